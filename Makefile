@@ -1,0 +1,23 @@
+LAB_COMMAND := tests/lab/lab
+
+.PHONY: lab demo test lint down
+
+# The lab boots while cargo builds, and a failure of either fails the target.
+lab:
+	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust 1.95 or later" >&2; exit 1; }
+	@cargo build --locked --bins & build=$$!; $(LAB_COMMAND) up; up=$$?; wait $$build && exit $$up
+	$(LAB_COMMAND) install
+
+demo: lab
+	tests/lab/demo.sh
+
+test: lab
+	cargo test --locked --workspace
+
+lint:
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	{ git ls-files '*.sh'; git grep -lE '^#!.*[/ ](ba|da)?sh$$' -- ':!*.*' .ci; } | sort -u | xargs shellcheck -x
+
+down:
+	$(LAB_COMMAND) down

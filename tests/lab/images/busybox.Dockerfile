@@ -1,0 +1,4 @@
+FROM scratch
+COPY busybox /
+ENV PATH=/bin
+CMD ["sh"]

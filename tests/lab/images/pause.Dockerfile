@@ -1,0 +1,4 @@
+FROM scratch
+COPY catatonit /pause
+USER 65535:65535
+ENTRYPOINT ["/pause", "-P"]

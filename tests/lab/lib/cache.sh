@@ -1,0 +1,104 @@
+# shellcheck shell=bash
+# What is fetched once and shared by all labs: a root file system and the Kubernetes programs.
+
+KUBERNETES_VERSION=1.34.3
+HELM_VERSION=3.19.0
+COREDNS_VERSION=1.12.1
+KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl)
+PROGRAMS=$LAB_CACHE/kubernetes-$KUBERNETES_VERSION
+
+PACKAGES=slurmctld,slurmd,slurmdbd,slurm-client,slurm-wlm-basic-plugins,munge,mariadb-server
+PACKAGES+=,openssh-server,openssh-client,openssl,tcsh,procps,jq,busybox-static,catatonit,buildah
+PACKAGES+=,containerd,runc,etcd-server,containernetworking-plugins,iproute2,iptables,nftables,conntrack
+case $SLURM_VERSION in
+24.11) SUITE=trixie PACKAGES+=,slurm-wlm-mysql-plugin,netavark ;;
+22.05) SUITE=bookworm ;;
+*) die "SLURM_VERSION is $SLURM_VERSION: use 24.11 or 22.05" ;;
+esac
+ROOTFS=$LAB_CACHE/$SUITE
+
+fill_cache() {
+  mkdir -p "$LAB_CACHE"
+  (
+    flock 8
+    [[ -e $PROGRAMS.done ]] || fetch_programs 8<&- &
+    [[ -e $ROOTFS.done ]] || fetch_rootfs 8<&-
+    wait $!
+  ) 8<"$LAB_CACHE"
+}
+
+fetch_rootfs() {
+  if ! has debootstrap; then
+    has apt-get || die "install debootstrap, which builds the lab's root file system"
+    say "installing debootstrap"
+    quietly apt-get update
+    quietly env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+      debootstrap debian-archive-keyring
+  fi
+  say "building a Debian $SUITE root file system: once, 1 GB, a few minutes (log: $ROOTFS.log)"
+  rm -rf --one-file-system "$ROOTFS"
+  # The namespaces end any mount or daemon that a package's scripts leave.
+  unshare --mount --pid --fork --kill-child --mount-proc \
+    debootstrap --variant=minbase --include="$PACKAGES" "$SUITE" "$ROOTFS" >"$ROOTFS.log" 2>&1 ||
+    die "debootstrap failed:"$'\n'"$(tail "$ROOTFS.log")"
+  [[ $SUITE != trixie ]] || use_older_mariadb_client
+  rm -f "$ROOTFS"/var/cache/apt/archives/*.deb
+  touch "$ROOTFS.done"
+}
+
+# With trixie's libmariadb3, slurmdbd dies of error 5027, "Number of columns in result set".
+use_older_mariadb_client() {
+  cp /etc/hosts "$ROOTFS/etc/hosts"
+  sed -i 's/ trixie / bookworm /' "$ROOTFS/etc/apt/sources.list"
+  quietly chroot "$ROOTFS" sh -ec 'cd /tmp; apt-get update; apt-get download libmariadb3/bookworm
+    dpkg-deb -x libmariadb3_*.deb old; cp old/usr/lib/*/libmariadb.so.3 /usr/local/lib; ldconfig; rm -r old ./*.deb'
+}
+
+fetch_programs() {
+  rm -rf "$PROGRAMS"
+  if programs_on_path; then
+    say "taking Kubernetes $KUBERNETES_VERSION from PATH"
+    local program
+    for program in "${KUBERNETES_PROGRAMS[@]}" helm coredns; do
+      install -D "$(command -v "$program")" "$PROGRAMS/bin/$program"
+    done
+  elif has micromamba; then
+    say "fetching Kubernetes $KUBERNETES_VERSION from conda-forge"
+    quietly micromamba create -y -p "$PROGRAMS" --override-channels -c conda-forge \
+      kubernetes-{server,client}="$KUBERNETES_VERSION" kubernetes-helm coredns
+  else
+    say "fetching the Kubernetes $KUBERNETES_VERSION release"
+    fetch_releases
+  fi
+  touch "$PROGRAMS.done"
+}
+
+programs_on_path() {
+  hash "${KUBERNETES_PROGRAMS[@]}" helm coredns 2>/dev/null && [[ $(kubelet --version) == *"v$KUBERNETES_VERSION"* ]]
+}
+
+fetch_releases() {
+  local arch program coredns=https://github.com/coredns/coredns/releases/download/v$COREDNS_VERSION
+  has curl || die "install curl or micromamba, to fetch Kubernetes"
+  case $HOSTTYPE in
+  x86_64) arch=amd64 ;;
+  aarch64) arch=arm64 ;;
+  *) die "no release is known for $HOSTTYPE: put the Kubernetes programs, helm and coredns on PATH" ;;
+  esac
+  mkdir -p "$PROGRAMS/bin"
+  for program in "${KUBERNETES_PROGRAMS[@]}"; do
+    download "https://dl.k8s.io/release/v$KUBERNETES_VERSION/bin/linux/$arch/$program" "$PROGRAMS/bin/$program"
+  done
+  download "https://get.helm.sh/helm-v$HELM_VERSION-linux-$arch.tar.gz" "$PROGRAMS/helm.tgz"
+  download "$coredns/coredns_${COREDNS_VERSION}_linux_$arch.tgz" "$PROGRAMS/coredns.tgz"
+  tar -C "$PROGRAMS/bin" -xf "$PROGRAMS/helm.tgz" --strip-components 1 "linux-$arch/helm"
+  tar -C "$PROGRAMS/bin" -xf "$PROGRAMS/coredns.tgz" coredns
+  chmod 755 "$PROGRAMS"/bin/*
+}
+
+download() {
+  local url=$1 file=$2 sum
+  curl -fsSL --retry 3 -o "$file" "$url"
+  sum=$(curl -fsSL --retry 3 "$url.sha256")
+  sha256sum --check --status <<<"${sum%% *}  $file" || die "$url does not match its checksum"
+}

@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# Installs the product as a user would, from the real Dockerfiles and manifests.
+
+NAME=k8s-slurm-injector
+IMAGE_TAG=0.1.0
+
+kube() { on head kubectl "$@"; }
+
+# Like `kubectl create`, but the object may exist already.
+create() { kube create "$@" --dry-run=client --output yaml | kube apply --filename - >&2; }
+
+checksum() { cat "$@" | sha256sum; }
+
+# product_image webhook|shim BINARY
+product_image() {
+  local image=$NAME/$1:$IMAGE_TAG dockerfile=Dockerfile.$1 binary=$2 context=$LAB/product/$1 sum
+  [[ -x $binary ]] || die "$binary is missing: run 'cargo build --bins'"
+  sum=$(checksum "$binary" "$dockerfile")
+  if [[ -e $context.sum && $(<"$context.sum") == "$sum" ]]; then return; fi
+  say "building $image"
+  install -D -t "$context" "$binary"
+  build_image "$image" "$dockerfile" "$context" --build-arg BINARY=prebuilt
+  echo "$sum" >"$context.sum"
+}
+
+injects() {
+  local names
+  # Under another name, because a pod that exists would turn the request into an update.
+  names=$(kube create --dry-run=client --filename deploy/sample-pod.yaml --output json |
+    on head jq '.metadata.name = "lab-probe"' |
+    kube create --dry-run=server --filename - --output 'jsonpath={.spec.initContainers[*].name}') || return
+  echo "init containers: $names"
+  [[ " $names " == *" slurm-shim "* ]]
+}
+
+install_product() {
+  cd "$REPO" || exit
+  local binaries existing sum running=$LAB/product/running.sum
+  binaries=${CARGO_TARGET_DIR:-target}/$(rustc --print host-tuple)/${PROFILE_DIR:-debug}
+  product_image webhook "$binaries/$NAME"
+  product_image shim "$binaries/slurm-shim"
+
+  say "installing deploy/"
+  create namespace $NAME
+  create secret generic $NAME-ssh-id-rsa --namespace $NAME --from-file /lab/id_rsa --from-file /lab/id_rsa.pub
+  create configmap $NAME-settings --namespace $NAME --from-env-file tests/lab/settings.env
+  [[ ! -e deploy/crds.yaml ]] || kube apply --filename deploy/crds.yaml >&2
+  existing=$(kube get deployment $NAME --namespace $NAME --ignore-not-found --output name)
+  sed -e "s/<SSH Destination>/k8s@${ALIAS[head]}/" -e 's/<SSH Port>/22/' deploy/app.yaml | kube apply --filename - >&2
+
+  # Neither a new image under the old tag nor a new ConfigMap changes the Deployment.
+  sum=$(checksum "$LAB/product/webhook.sum" tests/lab/settings.env)
+  if [[ $existing && ! (-e $running && $(<"$running") == "$sum") ]]; then
+    kube rollout restart deployment $NAME --namespace $NAME >&2
+  fi
+  echo "$sum" >"$running"
+  if ! kube rollout status deployment $NAME --namespace $NAME --timeout 120s >&2; then
+    kube get pods --namespace $NAME >&2
+    kube logs deployment/$NAME --namespace $NAME --all-pods --tail 20 >&2
+    die "the webhook did not become ready"
+  fi
+  kube apply --filename deploy/webhooks.yaml >&2
+  await 60 injects
+  say "installed"
+}

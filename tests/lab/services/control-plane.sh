@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# etcd, the API server, the controller manager and the scheduler. One key and one administrator serve them all.
+
+KEY=/lab/pki/key.pem
+CERTIFICATE=/lab/pki/ca.crt
+CONTROLLER_FLAGS=(--kubeconfig /lab/admin.kubeconfig --leader-elect=false --kube-api-qps 500 --kube-api-burst 1000
+  --bind-address 127.0.0.1 --tls-cert-file "$CERTIFICATE" --tls-private-key-file "$KEY")
+
+configure_control_plane() {
+  local token
+  token=$(openssl rand -hex 16)
+  mkdir -m 700 /lab/pki
+  quietly openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=lab -keyout $KEY -out $CERTIFICATE -addext \
+    "subjectAltName=IP:${ADDRESS[head]},IP:127.0.0.1,IP:${SERVICE_RANGE%.*}.1,DNS:kubernetes.default.svc"
+  echo "$token,admin,1,system:masters" >/lab/pki/tokens.csv
+  install -m 600 /dev/stdin /lab/admin.kubeconfig <<CONF
+apiVersion: v1
+kind: Config
+current-context: lab
+contexts: [{ name: lab, context: { cluster: lab, user: admin } }]
+users: [{ name: admin, user: { token: "$token" } }]
+clusters:
+  - name: lab
+    cluster:
+      server: https://${ADDRESS[head]}:6443
+      certificate-authority-data: $(base64 -w 0 $CERTIFICATE)
+CONF
+}
+
+run_etcd() { exec etcd --data-dir /run/etcd; }
+ready_etcd() { healthy 2379 /health; }
+
+# Aggregator routing sends webhook calls straight to pod addresses, so admission does not depend on kube-proxy.
+run_apiserver() {
+  exec kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "${ADDRESS[head]}" \
+    --tls-cert-file $CERTIFICATE --tls-private-key-file $KEY --token-auth-file /lab/pki/tokens.csv \
+    --authorization-mode RBAC --service-cluster-ip-range "$SERVICE_RANGE" --enable-aggregator-routing \
+    --service-account-issuer https://kubernetes.default.svc --service-account-key-file $KEY \
+    --service-account-signing-key-file $KEY --kubelet-preferred-address-types InternalIP --allow-privileged
+}
+ready_apiserver() { listening 6443 && kubectl get --raw /readyz --request-timeout 2s; }
+
+run_controllers() {
+  exec kube-controller-manager "${CONTROLLER_FLAGS[@]}" --service-account-private-key-file $KEY \
+    --root-ca-file $CERTIFICATE
+}
+ready_controllers() { listening 10257 && kubectl get --raw /healthz --server https://127.0.0.1:10257; }
+
+run_scheduler() { exec kube-scheduler "${CONTROLLER_FLAGS[@]}"; }
+ready_scheduler() { listening 10259 && kubectl get --raw /readyz --server https://127.0.0.1:10259; }
+
+cluster_takes_pods() {
+  kubectl wait node "${NODES[@]}" --for condition=Ready --timeout 30s
+  # A node keeps its not-ready taint a moment longer.
+  [[ -z $(kubectl get nodes --output 'jsonpath={.items[*].spec.taints}') ]]
+  kubectl get serviceaccount/default configmap/kube-root-ca.crt
+}

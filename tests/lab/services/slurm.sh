@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# Slurm's controller and node daemons. Scheduling and KillWait keep their defaults, as on most sites.
+
+configure_slurm() {
+  mkdir -p /lab/munge /lab/slurm /etc/slurm
+  mungekey --create --keyfile /lab/munge/key
+  # config_overrides lets each node claim more than this machine has.
+  cat >/etc/slurm/slurm.conf <<CONF
+ClusterName=lab
+SlurmctldHost=head
+SlurmUser=root
+StateSaveLocation=/lab/slurm
+SlurmdSpoolDir=/lab/%n/slurmd
+SlurmdParameters=config_overrides
+MailProg=/bin/true
+ProctrackType=proctrack/cgroup
+TaskPlugin=task/cgroup
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=64
+GresTypes=gpu
+ReturnToService=2
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=head
+AccountingStorageTRES=gres/gpu
+AccountingStorageEnforce=associations,limits,qos
+NodeName=node[1-2] CPUs=64 RealMemory=64000 Gres=gpu:a100:4
+PartitionName=main Nodes=ALL Default=YES PriorityTier=1
+PartitionName=urgent Nodes=ALL PriorityTier=10
+CONF
+  echo 'Name=gpu Type=a100 File=/run/gpu/nvidia[0-3]' >/etc/slurm/gres.conf
+  if [[ -e /sys/fs/cgroup/cgroup.controllers ]]; then
+    printf '%s\n' CgroupPlugin=cgroup/v2 IgnoreSystemd=yes ConstrainDevices=yes
+  else
+    printf '%s\n' CgroupPlugin=cgroup/v1 ConstrainDevices=yes
+  fi >/etc/slurm/cgroup.conf
+}
+
+# One munged serves all hosts: /run/munge is a link to /lab/munge.
+run_munged() { exec munged --foreground --force --key-file /lab/munge/key --seed-file /lab/munge/seed; }
+ready_munged() { munge --no-input; }
+
+run_slurmctld() { exec slurmctld -D; }
+ready_slurmctld() { listening 6817 && scontrol ping | grep -w UP; }
+stop_slurmctld() { terminate "$1"; }
+
+run_slurmd() {
+  local i
+  # Slurm tracks a GPU by its device file, which needs no driver behind it.
+  mkdir -p /run/gpu "/lab/$HOSTNAME/slurmd"
+  for i in 0 1 2 3; do [[ -e /run/gpu/nvidia$i ]] || mknod -m 666 /run/gpu/nvidia$i c 195 $i; done
+  exec slurmd -D
+}
+ready_slurmd() { listening 6818 && scontrol show slurmd; }
+stop_slurmd() { terminate "$1"; }
