@@ -36,6 +36,7 @@ init() {
   mount --make-rshared /
   mkdir /run/lab
   ln -s /lab/munge /run/munge
+  ln -s /lab/known_hosts /etc/ssh/ssh_known_hosts
   touch "/lab/$HOSTNAME/ready"
   exec catatonit -P
 }

@@ -13,7 +13,6 @@ configure_site_key() {
 configure_sshd() {
   local type key
   mkdir /run/sshd
-  ln -s /lab/known_hosts /etc/ssh/ssh_known_hosts
   ssh-keygen -q -N '' -t ed25519 -f /etc/ssh/ssh_host_ed25519_key
   ssh-keygen -q -N '' -t ecdsa -f /etc/ssh/ssh_host_ecdsa_key
   ssh-keygen -q -N '' -t rsa -b 2048 -f /etc/ssh/ssh_host_rsa_key
