@@ -17,7 +17,7 @@ test: lab
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	{ git ls-files '*.sh'; git grep -lE '^#!.*[/ ](ba|da)?sh$$' -- ':!*.*' .ci; } | sort -u | xargs shellcheck -x
+	{ git ls-files '*.sh'; git grep -nE '^#!.*[/ ](ba|da)?sh\b' | sed -n 's/:1:.*//p'; } | sort -u | xargs shellcheck -x
 
 down:
 	$(LAB_COMMAND) down
