@@ -1,0 +1,114 @@
+//! What a running job holds on each of its nodes.
+
+use super::{Gres, field, number};
+use crate::hostlist;
+
+/// A job's part of one node, from `scontrol --details show job`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Allocation {
+    pub name: String,
+    pub running: bool,
+    pub partition: String,
+    pub account: String,
+    pub qos: String,
+    pub cpus: u64,
+    pub memory_mib: u64,
+    /// Each with its global device indexes. There are none where `gres.conf` names no device files.
+    pub gres: Vec<(Gres, Vec<u32>)>,
+}
+
+impl Allocation {
+    pub fn parse(text: &str, node: &str) -> Result<Self, String> {
+        let lines: Vec<_> = text.lines().map(str::trim).skip_while(|line| !line.starts_with("JobId=")).collect();
+        // The job's owner can put newlines in its name, comment and paths. What they forge is then there twice.
+        let only = |start: &str| {
+            let mut found = lines.iter().enumerate().filter(|(_, line)| line.starts_with(start));
+            found.next().filter(|_| found.next().is_none()).ok_or(format!("scontrol did not print one {start} line"))
+        };
+        let word = |start, key| only(start).map(|(_, line)| field(line, key).unwrap_or_default().to_owned());
+        let holds_node = |line: &&&str| {
+            let nodes = line.strip_prefix("Nodes=").and_then(|_| hostlist::expand(field(line, "Nodes")?));
+            nodes.is_some_and(|nodes| nodes.iter().any(|name| name == node))
+        };
+        let mut details = lines.iter().filter(holds_node);
+        let detail = details.next().filter(|_| details.next().is_none());
+        let detail = detail.ok_or_else(|| format!("scontrol did not list {node} once among the job's nodes"))?;
+        let indexes = |detail: &str| detail.strip_prefix("IDX:").and_then(hostlist::indexes).unwrap_or_default();
+        Ok(Self {
+            name: word("JobId=", "JobName")?,
+            running: word("JobState=", "JobState")? == "RUNNING",
+            partition: word("Partition=", "Partition")?,
+            account: word("Priority=", "Account")?,
+            qos: word("Priority=", "QOS")?,
+            cpus: field(detail, "CPU_IDs").and_then(hostlist::indexes).map_or(0, |ids| ids.len() as u64),
+            memory_mib: number(detail, "Mem").unwrap_or(0),
+            gres: Gres::parse_printed(field(detail, "GRES").unwrap_or_default())
+                .map(|(gres, detail)| (gres, indexes(detail)))
+                .collect(),
+        })
+    }
+
+    /// The global indexes of the devices that can serve `wanted`, in order.
+    pub fn indexes(&self, wanted: &Gres) -> Vec<u32> {
+        let serving = self.gres.iter().filter(|(gres, _)| wanted.accepts(gres));
+        let mut indexes: Vec<_> = serving.flat_map(|(_, indexes)| indexes.iter().copied()).collect();
+        indexes.sort_unstable();
+        indexes
+    }
+}
+
+/// Names the granted GPUs for the container runtime: by UUID where the probe leaves no doubt, else by index.
+pub fn device_names(indexes: &[u32], probe: &str) -> Vec<String> {
+    let is_uuid = |name: &&str| {
+        (name.starts_with("GPU-") || name.starts_with("MIG-"))
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-/".contains(&byte))
+    };
+    let visible = probe.lines().find_map(|line| line.strip_prefix("CUDA_VISIBLE_DEVICES=")).unwrap_or_default();
+    let from_slurm: Vec<_> = visible.split(',').filter(is_uuid).collect();
+    // Under `ConstrainDevices` the driver lists the job's GPUs and no others.
+    let listed = probe.lines().filter(|line| line.starts_with("GPU "));
+    let from_driver = listed.filter_map(|line| line.rsplit_once("(UUID: ")?.1.strip_suffix(')')).filter(is_uuid);
+    match [from_slurm, from_driver.collect()].into_iter().find(|uuids| uuids.len() == indexes.len()) {
+        Some(uuids) => uuids.into_iter().map(str::to_owned).collect(),
+        None => indexes.iter().map(u32::to_string).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const JOB: &str = "JobId=7 JobName=a.k8s-i.uid
+   Priority=1 Nice=0 Account=lab QOS=normal
+   JobState=RUNNING Reason=None
+   Partition=main AllocNode:Sid=head:1
+   JOB_GRES=gpu:a100:4
+     Nodes=node[1,3] CPU_IDs=2-3 Mem=128 GRES=gpu:a100:2(IDX:2-3)
+     Nodes=node2 CPU_IDs=0,5 Mem=128 GRES=gpu:a100:2(IDX:0,3),nvme:10(CNT:10)
+";
+
+    #[test]
+    fn each_node_has_its_own_devices() {
+        let gpu = Gres::parse("gpu:2").unwrap();
+        assert_eq!(Allocation::parse(JOB, "node3").unwrap().indexes(&gpu), [2, 3]);
+        let second = Allocation::parse(JOB, "node2").unwrap();
+        assert_eq!((second.indexes(&gpu), second.cpus, second.account.as_str()), (vec![0, 3], 2, "lab"));
+        assert!(Allocation::parse(JOB, "node4").is_err());
+    }
+
+    #[test]
+    fn a_comment_cannot_add_devices() {
+        let forged = format!("{JOB}   Comment=x\n     Nodes=node2 CPU_IDs=0 Mem=1 GRES=gpu:a100:2(IDX:1-2)");
+        assert!(Allocation::parse(&forged, "node2").is_err());
+    }
+
+    #[test]
+    fn uuids_are_used_only_where_they_are_exactly_the_grant() {
+        let two = "CUDA_VISIBLE_DEVICES=0,1\nGPU 0: A100 (UUID: GPU-aa)\nGPU 1: A100 (UUID: GPU-bb)";
+        assert_eq!(device_names(&[2, 3], two), ["GPU-aa", "GPU-bb"]);
+        assert_eq!(device_names(&[1], two), ["1"]);
+        let mig = "CUDA_VISIBLE_DEVICES=MIG-cc\nGPU 0: A100 (UUID: GPU-aa)\n  MIG 1g.5gb Device 0: (UUID: MIG-cc)";
+        assert_eq!(device_names(&[5], mig), ["MIG-cc"]);
+        assert_eq!(device_names(&[2, 3], "CUDA_VISIBLE_DEVICES=0,1"), ["2", "3"]);
+    }
+}

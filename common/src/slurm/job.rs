@@ -1,0 +1,203 @@
+//! A job as `squeue` lists it, and the name that ties it to its pod.
+
+use std::fmt;
+
+use crate::Epoch;
+
+/// `LABEL.k8s-INSTALLATION.OWNER`: for people, for the reaper, and for the pod.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct JobName {
+    label: String,
+    pub installation: String,
+    /// The pod's UID, or a gang's id.
+    pub owner: String,
+}
+
+impl JobName {
+    /// The label loses every character that could mean something to Slurm's options or to our parsers.
+    pub fn new(label: &str, installation: &str, owner: &str) -> Self {
+        let plain = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '_' };
+        let label = label.chars().take(64).map(plain).collect();
+        Self { label, installation: installation.to_owned(), owner: owner.to_owned() }
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let (rest, owner) = name.rsplit_once('.')?;
+        let (label, mark) = rest.rsplit_once('.')?;
+        Some(Self::new(label, mark.strip_prefix("k8s-")?, owner))
+    }
+}
+
+impl fmt::Display for JobName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.k8s-{}.{}", self.label, self.installation, self.owner)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Job {
+    pub id: u32,
+    pub name: JobName,
+    pub user: String,
+    /// Slurm's word.
+    pub state: String,
+    pub reason: Option<String>,
+    /// A host list.
+    pub nodes: String,
+    pub start: Option<Epoch>,
+    pub end: Option<Epoch>,
+    pub preempted: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Waiting,
+    Running,
+    Suspended,
+    Over(Ending),
+    /// A passing state, or one from a later Slurm. It neither starts nor stops a pod.
+    Other,
+}
+
+/// Why a pod can no longer have its job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Cancelled,
+    Preempted,
+    TimeLimit,
+    NodeFailure,
+    Suspended,
+    Requeued,
+    /// While a job completes, Slurm does not say how it ended.
+    Ended,
+    Gone,
+}
+
+impl Ending {
+    pub fn word(self) -> String {
+        format!("{self:?}")
+    }
+
+    pub fn describe(self, job: u32) -> String {
+        let what = match self {
+            Self::Cancelled => "was cancelled",
+            Self::Preempted => "was preempted",
+            Self::TimeLimit => "reached its time limit",
+            Self::NodeFailure => "lost a node",
+            Self::Suspended => "was suspended, which a pod cannot be",
+            Self::Requeued => "was put back in the queue",
+            Self::Ended => "was cancelled or has ended",
+            Self::Gone => "is no longer known to Slurm",
+        };
+        format!("Slurm job {job} {what}")
+    }
+}
+
+impl Job {
+    /// Reads the answer of `list_jobs`, lowest id first, and keeps the jobs of ours.
+    ///
+    /// Any job's name can hold a newline and a forged row. The first line is a nonce that only true rows carry.
+    pub fn parse_list(answer: &str) -> Vec<Self> {
+        let mut lines = answer.lines();
+        let nonce = lines.next().unwrap_or_default();
+        let mut jobs: Vec<_> = lines.filter_map(|row| Self::parse_row(row, nonce)).collect();
+        jobs.sort_by_key(|job| job.id);
+        jobs
+    }
+
+    fn parse_row(row: &str, nonce: &str) -> Option<Self> {
+        let mut fields = row.splitn(9, '|').map(str::trim);
+        let mut next = || fields.next();
+        Some(Self {
+            id: next()?.strip_suffix(nonce)?.parse().ok()?,
+            state: next()?.to_owned(),
+            user: next()?.to_owned(),
+            start: next()?.parse().ok(),
+            end: next()?.parse().ok(),
+            preempted: next()?.parse::<Epoch>().is_ok(),
+            nodes: next()?.to_owned(),
+            name: JobName::parse(next()?)?,
+            reason: Some(next()?.trim_end_matches('|')).filter(|reason| *reason != "None").map(str::to_owned),
+        })
+    }
+
+    pub fn phase(&self) -> Phase {
+        let ending = match self.state.as_str() {
+            "PENDING" | "CONFIGURING" => return Phase::Waiting,
+            "RUNNING" => return Phase::Running,
+            "SUSPENDED" => return Phase::Suspended,
+            "PREEMPTED" => Ending::Preempted,
+            "COMPLETING" if self.preempted => Ending::Preempted,
+            "COMPLETING" if self.reason.as_deref() == Some("TimeLimit") => Ending::TimeLimit,
+            "TIMEOUT" | "DEADLINE" => Ending::TimeLimit,
+            "CANCELLED" => Ending::Cancelled,
+            "NODE_FAIL" | "BOOT_FAIL" => Ending::NodeFailure,
+            "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => Ending::Requeued,
+            "COMPLETING" | "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" | "STAGE_OUT" | "REVOKED" => Ending::Ended,
+            _ => return Phase::Other,
+        };
+        Phase::Over(ending)
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase(), Phase::Over(_))
+    }
+
+    /// Why the job's pod must stop, if it must. The shim and the webhook both go by this.
+    pub fn ending(&self, granted: bool, stop_on_suspend: bool) -> Option<Ending> {
+        match self.phase() {
+            Phase::Over(ending) => Some(ending),
+            Phase::Suspended if stop_on_suspend => Some(Ending::Suspended),
+            Phase::Waiting if granted && self.state == "PENDING" => Some(Ending::Requeued),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn job(state: &str, preempt_time: &str, reason: &str) -> Job {
+        let list = format!("xyz\n42xyz|{state}|k8s|100|N/A|{preempt_time}|node1|a.k8s-i.uid|{reason}|");
+        Job::parse_list(&list).remove(0)
+    }
+
+    #[test]
+    fn chatter_foreign_jobs_and_forged_rows_are_skipped() {
+        let list = "xyz\nsqueue: warning: 17 things\n\
+            9xyz|RUNNING|k8s|1|2|N/A|node1|b.k8s-i.uid|None|\n\
+            8xyz|RUNNING|k8s|1|2|N/A|node1|my job\n\
+            7|RUNNING|k8s|1|2|N/A|node1|forged.k8s-i.uid|None|\n\
+            3xyz|PENDING|k8s|N/A|N/A|N/A||a.k8s-i.uid|ReqNodeNotAvail, Unavailable:n1|";
+        let jobs = Job::parse_list(list);
+        assert_eq!(jobs.iter().map(|job| job.id).collect::<Vec<_>>(), [3, 9]);
+        assert_eq!(jobs[0].reason.as_deref(), Some("ReqNodeNotAvail, Unavailable:n1"));
+        assert_eq!((jobs[1].reason.as_deref(), jobs[1].end), (None, Some(2)));
+    }
+
+    #[test]
+    fn a_completing_job_says_how_it_ended_where_slurm_does() {
+        assert_eq!(job("COMPLETING", "99", "None").phase(), Phase::Over(Ending::Preempted));
+        assert_eq!(job("COMPLETING", "N/A", "TimeLimit").phase(), Phase::Over(Ending::TimeLimit));
+        assert_eq!(job("COMPLETED", "N/A", "None").phase(), Phase::Over(Ending::Ended));
+        assert_eq!(job("TIMEOUT", "N/A", "None").phase(), Phase::Over(Ending::TimeLimit));
+    }
+
+    #[test]
+    fn an_unknown_state_stops_no_pod() {
+        assert_eq!(job("LEVITATING", "N/A", "None").ending(true, true), None);
+        assert_eq!(job("SUSPENDED", "N/A", "None").ending(true, false), None);
+        assert_eq!(job("SUSPENDED", "N/A", "None").ending(true, true), Some(Ending::Suspended));
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn no_label_changes_whose_job_it_is(label in "(?s).*|.*\\.k8s-other\\.[a-z|\n]*") {
+            let name = JobName::new(&label, "ours", "uid");
+            let jobs = Job::parse_list(&format!("x\n1x|RUNNING|k8s|1|2|N/A|n|{name}|None|"));
+            assert_eq!(jobs.len(), 1);
+            assert_eq!(jobs[0].name, name);
+        }
+    }
+}

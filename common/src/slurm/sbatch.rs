@@ -1,0 +1,112 @@
+//! The `sbatch` line of a request, and what its failures mean.
+
+use super::JobName;
+use super::reply::Answer;
+use crate::request::Request;
+
+/// The nodes that the job may have.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Nodes {
+    Exactly(String),
+    /// Any but these. Slurm reads a list of wanted nodes as "all of them".
+    AnyBut(Vec<String>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Submission {
+    pub name: JobName,
+    /// The UIDs of the pods that the keeper looks for.
+    pub pods: Vec<String>,
+    /// `namespace/pod`, for the administrator.
+    pub comment: String,
+    pub request: Request,
+    pub nodes: Nodes,
+}
+
+impl Submission {
+    /// Each option is one word with its value, so no value can be read as another option.
+    pub fn arguments(&self) -> Vec<String> {
+        let request = &self.request;
+        let gres: Vec<_> = request.all_gres().map(ToString::to_string).collect();
+        let mut arguments = vec![
+            format!("--job-name={}", self.name),
+            format!("--comment={}", self.comment),
+            format!("--nodes={}", request.nodes()),
+            format!("--ntasks-per-node={}", request.tasks),
+            format!("--cpus-per-task={}", request.cpus_per_task),
+        ];
+        // To Slurm a memory of 0 is the whole node, and a time of 0 is no limit.
+        arguments.extend(request.memory_mib.filter(|mib| *mib > 0).map(|mib| format!("--mem={mib}M")));
+        arguments.extend(request.minutes.filter(|minutes| *minutes > 0).map(|minutes| format!("--time={minutes}")));
+        arguments.extend((!gres.is_empty()).then(|| format!("--gres={}", gres.join(","))));
+        arguments.extend(request.partition.iter().map(|partition| format!("--partition={partition}")));
+        arguments.extend(request.exclusive.then(|| "--exclusive".to_owned()));
+        arguments.extend(request.options.iter().map(|(option, value)| format!("--{}={value}", option.name())));
+        arguments.extend(match &self.nodes {
+            Nodes::Exactly(node) => Some(format!("--nodelist={node}")),
+            Nodes::AnyBut(nodes) => (!nodes.is_empty()).then(|| format!("--exclude={}", nodes.join(","))),
+        });
+        // A retry after a time-out can make a second job of the same name. As a singleton it never starts.
+        let fixed = ["--dependency=singleton", "--no-requeue", "--chdir=/tmp", "--output=/dev/null", "--export=ALL"];
+        arguments.extend(fixed.map(str::to_owned));
+        arguments
+    }
+}
+
+/// Slurm's words, if it will refuse this request however often we ask.
+pub fn refusal(answer: &Answer) -> Option<String> {
+    const PASSING: [&str; 14] = [
+        "unable to contact",
+        "timed out",
+        "temporarily",
+        "try again",
+        "zero bytes",
+        "connection",
+        "standby",
+        "authentication",
+        "submitjob",
+        "partition not available",
+        "node not available",
+        "submissions disabled",
+        "i/o error",
+        "unexpected message",
+    ];
+    let text = answer.text.to_ascii_lowercase();
+    let judged = text.contains("submission failed") || text.contains("invalid");
+    answer.result().err().filter(|_| judged && !PASSING.iter().any(|words| text.contains(words)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refused(code: i32, text: &str) -> bool {
+        refusal(&Answer { tag: "sbatch".into(), code, text: text.into() }).is_some()
+    }
+
+    #[test]
+    fn only_a_judgement_of_the_request_is_final() {
+        let failed = |why: &str| refused(1, &format!("sbatch: error: Batch job submission failed: {why}"));
+        assert!(failed("Invalid account or account/partition combination specified"));
+        assert!(failed("Requested node configuration is not available"));
+        assert!(!failed("Socket timed out on send/recv operation"));
+        assert!(!failed("Unable to contact slurm controller (connect failure)"));
+        assert!(!failed("Job violates accounting/QOS policy\nsbatch: error: QOSMaxSubmitJobPerUserLimit"));
+        assert!(!refused(127, "sh: sbatch: not found"));
+        assert!(!refused(0, "sbatch: warning: invalid hint ignored\n42;alpha"));
+    }
+
+    #[test]
+    fn no_memory_is_never_the_whole_node() {
+        for (memory_mib, expected) in [(None, None), (Some(0), None), (Some(512), Some("--mem=512M".to_owned()))] {
+            let submission = Submission {
+                name: JobName::new("a", "i", "uid"),
+                pods: vec![],
+                comment: String::new(),
+                request: Request { memory_mib, ..Request::default() },
+                nodes: Nodes::AnyBut(vec![]),
+            };
+            assert_eq!(submission.arguments().into_iter().find(|word| word.starts_with("--mem")), expected);
+        }
+    }
+}

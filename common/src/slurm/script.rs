@@ -1,0 +1,162 @@
+//! Builds the shell that runs on the Slurm side from the files in `scripts/`. Values enter only through `quote`.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+
+use super::JobName;
+use super::sbatch::Submission;
+use crate::Epoch;
+
+const PRELUDE: &str = include_str!("scripts/prelude.sh");
+const LINES: &str = include_str!("scripts/lines.sh");
+const QUEUE: &str = include_str!("scripts/queue.sh");
+const SIGHT: &str = include_str!("scripts/sight.sh");
+const KEEPER: &str = include_str!("scripts/keeper.sh");
+const TETHER: &str = include_str!("scripts/tether.sh");
+const HOLD: &str = include_str!("scripts/hold.sh");
+const PROBE: &str = include_str!("scripts/probe.sh");
+const ENROLL: &str = include_str!("scripts/enroll.sh");
+
+/// The command that reads a [`Script::for_stdin`]. It means the same to every login shell.
+pub const READ_FROM_STDIN: &str = "/bin/sh -s";
+
+/// What every script must know of the site.
+#[derive(Debug, Clone)]
+pub struct Site {
+    /// Where Slurm's commands are, if not on the PATH.
+    pub bin_dir: Option<String>,
+    pub lease_seconds: u64,
+    /// Off only to show that the soak's checker notices.
+    pub linger: bool,
+}
+
+impl Site {
+    pub fn heartbeat_seconds(&self) -> u64 {
+        (self.lease_seconds / 10).clamp(1, 10)
+    }
+}
+
+/// After this many seconds without a line, either end takes the link for dead.
+pub fn patience_seconds(heartbeat_seconds: u64) -> u64 {
+    heartbeat_seconds.saturating_mul(3).saturating_add(5)
+}
+
+/// What one pod's shim may do.
+#[derive(Debug)]
+pub struct Hold<'a> {
+    pub name: &'a JobName,
+    pub pod_uid: &'a str,
+    /// Slurm's name for the pod's node.
+    pub node: &'a str,
+    /// The job to submit if there is none, and until when.
+    pub submission: Option<(&'a Submission, Epoch)>,
+    /// A gang's job is not one member's to cancel.
+    pub may_cancel: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Script(String);
+
+impl Script {
+    /// A script for the login host, with `ask` and `list_jobs` defined.
+    pub fn new(site: &Site) -> Self {
+        Self::default().set("BIN_DIR", site.bin_dir.as_deref().unwrap_or_default()).include(PRELUDE).include(QUEUE)
+    }
+
+    /// Runs a command; its output comes back as the [`Answer`](super::reply::Answer) with this tag.
+    pub fn ask(self, tag: &str, command: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let words: Vec<_> = command.into_iter().map(|word| word.as_ref().to_owned()).collect();
+        self.call(["ask", tag].into_iter().chain(words.iter().map(String::as_str)))
+    }
+
+    /// Lists a user's jobs, under the tag `jobs USER`.
+    pub fn list_jobs(self, user: &str) -> Self {
+        self.ask(&format!("jobs {user}"), ["list_jobs", user])
+    }
+
+    /// Submits the jobs that are not in the queue, each under the tag `sbatch NAME`.
+    pub fn submit<'a>(self, site: &Site, submissions: impl IntoIterator<Item = &'a Submission>) -> Self {
+        let script = self.set("KEEPER", &keeper(site)).call(["read_queue"]);
+        submissions.into_iter().fold(script, |script, submission| script.call(submit_line(submission)))
+    }
+
+    /// Asks a node how it names the job's GPUs, under the tag `probe`.
+    pub fn probe(self, job: u32, node: &str) -> Self {
+        let probe = Self::default().include(PROBE).0;
+        self.ask("probe", ["step", &job.to_string(), node, "slurm-probe", &probe])
+    }
+
+    /// Makes sshd accept certificates signed by the key with this base64 body, under the tag `enroll`.
+    pub fn enroll(self, key_body: &str) -> Self {
+        self.include(ENROLL).ask("enroll", ["enroll", key_body])
+    }
+
+    pub fn hold(site: &Site, hold: &Hold<'_>) -> Self {
+        let patience = patience_seconds(site.heartbeat_seconds()).to_string();
+        let tether = Self::default().set("PATIENCE", &patience).set("PODS", hold.pod_uid);
+        let (submit, keeper, until) = match hold.submission {
+            Some((submission, until)) => (Self::default().call(submit_line(submission)).0, keeper(site), until),
+            None => Default::default(),
+        };
+        Self::new(site)
+            .set("NAME", &hold.name.to_string())
+            .set("NODE", hold.node)
+            .set("PATIENCE", &patience)
+            .set("MAY_CANCEL", if hold.may_cancel { "yes" } else { "" })
+            .set("SUBMIT", &submit)
+            .set("SUBMIT_UNTIL", &until.to_string())
+            .set("KEEPER", &keeper)
+            .set("TETHER", &tether.include(LINES).include(SIGHT).include(TETHER).0)
+            .include(LINES)
+            .include(HOLD)
+    }
+
+    /// For [`READ_FROM_STDIN`]. The braces make sh read it all before any command can, and run none of a cut one.
+    pub fn for_stdin(&self) -> String {
+        format!("{{\n{}}} </dev/null\n", self.0)
+    }
+
+    /// As one command that leaves stdin free. No login shell, tcsh included, finds anything in it to expand.
+    pub fn as_command(&self) -> String {
+        let encoded = base64::engine::general_purpose::STANDARD.encode(&self.0);
+        format!(r#"exec /bin/sh -c 'eval "$(printf %s "$1" | base64 -d)"' slurm-hold {encoded}"#)
+    }
+
+    fn set(mut self, variable: &str, value: &str) -> Self {
+        self.0.extend([variable, "=", &quote(value), "\n"]);
+        self
+    }
+
+    fn call(mut self, words: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        for word in words {
+            self.0.extend([&quote(word.as_ref()), " "]);
+        }
+        self.0.push('\n');
+        self
+    }
+
+    /// Comments and indentation stay behind: the hold script must fit in a certificate.
+    fn include(mut self, file: &str) -> Self {
+        let code = file.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        self.0.extend(code.flat_map(|line| [line, "\n"]));
+        self
+    }
+}
+
+fn keeper(site: &Site) -> String {
+    let script = Script::default().set("LEASE", &site.lease_seconds.to_string());
+    script.set("LINGER", if site.linger { "yes" } else { "" }).include(SIGHT).include(KEEPER).0
+}
+
+fn submit_line(submission: &Submission) -> Vec<String> {
+    let mut line = vec!["submit".to_owned(), submission.name.to_string(), submission.pods.join(" ")];
+    line.extend(submission.arguments());
+    line
+}
+
+/// The one character that shlex cannot quote, NUL, cannot be in an argument either.
+fn quote(text: &str) -> Cow<'_, str> {
+    shlex::try_quote(text).unwrap_or_else(|_| quote(&text.replace('\0', " ")).into_owned().into())
+}

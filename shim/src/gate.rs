@@ -1,0 +1,68 @@
+//! Keeps the user's containers from starting. The gate is a file lock, so it shuts by itself if the shim dies.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use common::protocol::{SHIM_CONTAINER, STATE_DIR};
+use nix::errno::Errno;
+use nix::fcntl::{Flock, FlockArg};
+
+use crate::pod::Marks;
+
+/// Open for as long as this lives.
+#[derive(Debug)]
+pub struct OpenGate {
+    _lock: Flock<File>,
+}
+
+fn file(dir: &Path) -> anyhow::Result<File> {
+    File::options().create(true).append(true).open(dir.join("gate")).context("cannot open the gate's file")
+}
+
+pub fn open(dir: &Path) -> anyhow::Result<OpenGate> {
+    let lock = Flock::lock(file(dir)?, FlockArg::LockExclusive).map_err(|(_, cause)| cause);
+    Ok(OpenGate { _lock: lock.context("cannot lock the gate's file")? })
+}
+
+fn is_open(dir: &Path) -> anyhow::Result<bool> {
+    match Flock::lock(file(dir)?, FlockArg::LockSharedNonblock) {
+        Ok(_) => Ok(false),
+        Err((_, Errno::EWOULDBLOCK)) => Ok(true),
+        Err((_, cause)) => Err(cause).context("cannot test the gate's lock"),
+    }
+}
+
+/// The init container.
+pub async fn wait(termination: impl Future<Output = ()>) -> anyhow::Result<()> {
+    tracing::info!("Waiting for Slurm. `kubectl logs POD -c {SHIM_CONTAINER}` tells why.");
+    let opened = async {
+        while !is_open(Path::new(STATE_DIR))? {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        result = opened => result,
+        () = termination => match Marks::read() {
+            Marks { stopped: true, reason, .. } => bail!("{reason}"),
+            _ => bail!("The pod was stopped before Slurm granted its job."),
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gate_is_open_only_while_it_is_held() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(!is_open(dir.path()).unwrap());
+        let gate = open(dir.path()).unwrap();
+        assert!(is_open(dir.path()).unwrap());
+        drop(gate);
+        assert!(!is_open(dir.path()).unwrap());
+    }
+}

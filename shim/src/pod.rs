@@ -1,0 +1,79 @@
+//! The shim's two volumes: what the kubelet shows it of the pod, and what it keeps across its own restarts.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Context;
+use common::Epoch;
+use common::keys::{PREFIX, mark};
+use common::protocol::{POD_DIR, STATE_DIR, STATE_LIMIT_BYTES};
+use serde::{Deserialize, Serialize};
+
+/// Our annotations, as far as the kubelet has seen them. The containers' env comes from the same view.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Marks {
+    pub job: Option<u32>,
+    pub state: String,
+    pub reason: String,
+    pub start: String,
+    pub end: Option<Epoch>,
+    pub granted: Option<String>,
+    pub stopped: bool,
+}
+
+impl Marks {
+    pub fn read() -> Self {
+        // The kubelet swaps this link for each change, so the files behind it belong together.
+        let dir = fs::canonicalize(Path::new(POD_DIR).join("..data")).unwrap_or_else(|_| POD_DIR.into());
+        let read = |mark: &str| {
+            let name = mark.trim_start_matches(PREFIX);
+            let text = fs::read_to_string(dir.join(name));
+            text.or_else(|_| fs::read_to_string(Path::new(POD_DIR).join(name))).unwrap_or_default()
+        };
+        Self {
+            job: read(mark::JOB_ID).parse().ok(),
+            state: read(mark::STATE),
+            reason: read(mark::REASON),
+            start: read(mark::START),
+            end: read(mark::END).parse().ok().map(jiff::Timestamp::as_second),
+            granted: Some(read(mark::GRANTED)).filter(|granted| !granted.is_empty()),
+            stopped: !read(mark::STOPPED).is_empty(),
+        }
+    }
+}
+
+/// Read for each request, since the kubelet rotates it.
+pub fn token() -> anyhow::Result<String> {
+    fs::read_to_string(Path::new(POD_DIR).join("token")).context("cannot read the pod's token")
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub job: Option<u32>,
+    /// The pod's containers may have started.
+    pub started: bool,
+    /// SIGTERM also comes when the sandbox dies and the same pod starts again, old annotations and all.
+    pub released: bool,
+}
+
+impl Record {
+    pub fn load() -> Self {
+        let saved = fs::read(Path::new(STATE_DIR).join("record")).unwrap_or_default();
+        serde_json::from_slice(&saved).unwrap_or_default()
+    }
+
+    pub fn save(self) -> anyhow::Result<()> {
+        let draft = Path::new(STATE_DIR).join("record.new");
+        fs::write(&draft, serde_json::to_vec(&self)?)
+            .and_then(|()| fs::rename(&draft, Path::new(STATE_DIR).join("record")))
+            .context("cannot write to the shim's emptyDir")
+    }
+}
+
+/// Overruns the emptyDir's size limit, so that the kubelet evicts the pod with no help from the API server.
+pub fn evict() -> anyhow::Result<()> {
+    // Noise, since a file system may compress.
+    let ballast: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(STATE_LIMIT_BYTES * 5 / 4).collect();
+    fs::write(Path::new(STATE_DIR).join("ballast"), ballast).context("cannot fill the shim's emptyDir")
+}
