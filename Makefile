@@ -1,6 +1,7 @@
 LAB_COMMAND := tests/lab/lab
+WEBHOOK = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)/debug/k8s-slurm-injector
 
-.PHONY: lab demo test lint down
+.PHONY: lab demo test lint down generate
 
 # The lab boots while cargo builds, and a failure of either fails the target.
 lab:
@@ -21,3 +22,8 @@ lint:
 
 down:
 	$(LAB_COMMAND) down
+
+generate:
+	cargo build --locked --bins
+	$(WEBHOOK) generate reference >docs/reference.md
+	$(WEBHOOK) generate crds >deploy/crds.yaml

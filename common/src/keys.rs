@@ -2,6 +2,8 @@
 
 pub const PREFIX: &str = "k8s-slurm-injector/";
 pub const ENV_PREFIX: &str = "K8S_SLURM_INJECTOR_";
+/// The scheduling gate that holds a pod until Slurm has picked its node.
+pub const GATE: &str = "k8s-slurm-injector/placement";
 
 macro_rules! keys {
     ($($variant:ident $name:literal $allowed:literal $meaning:literal)*) => {
@@ -109,6 +111,7 @@ pub mod mark {
     pub const STOPPED: &str = "k8s-slurm-injector/stopped";
     /// The Kubernetes node that Slurm picked.
     pub const PINNED: &str = "k8s-slurm-injector/pinned";
+    pub const PINNED_AT: &str = "k8s-slurm-injector/pinned-at";
     /// The UID in the name of a gang's job.
     pub const GANG_ID: &str = "k8s-slurm-injector/gang-id";
     pub const RANK: &str = "k8s-slurm-injector/rank";
@@ -119,7 +122,8 @@ pub mod mark {
 
     /// Whether the annotation belongs to one pod's life, and so must not pass to a copy.
     pub fn is_ours(name: &str) -> bool {
-        [STATUS, JOB_ID, STATE, REASON, USER, START, END, GRANTED, STOPPED, PINNED, GANG_ID, RANK].contains(&name)
+        [STATUS, JOB_ID, STATE, REASON, USER, START, END, GRANTED, STOPPED, PINNED, PINNED_AT, GANG_ID, RANK]
+            .contains(&name)
             || name.starts_with(ENV)
             || name.starts_with(GPUS)
     }
@@ -135,6 +139,8 @@ pub mod node {
     pub const MEMORY: &str = "k8s-slurm-injector/slurm-mem";
     /// Followed by a GPU type; the value is how many the node has.
     pub const GPUS_OF_TYPE: &str = "k8s-slurm-injector/slurm-gpus.";
+    /// Followed by `NAME` or `NAME.TYPE` of any other generic resource.
+    pub const GRES: &str = "k8s-slurm-injector/slurm-gres.";
     /// Followed by the name of a partition that holds the node.
     pub const PARTITION: &str = "k8s-slurm-injector/slurm-partition.";
     /// The start of every label above.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Epoch;
 use crate::ssh::Endpoint;
 
+pub const PORT: u16 = 8444;
 pub const CREDENTIALS_PATH: &str = "/v1/credentials";
 pub const REPORT_PATH: &str = "/v1/report";
 /// The audience of the pod's token. The API server itself does not accept it.
@@ -32,6 +33,8 @@ pub mod env {
     pub const REQUEST: &str = "SLURM_SHIM_REQUEST";
     /// `host:port` of the webhook.
     pub const WEBHOOK: &str = "SLURM_SHIM_WEBHOOK";
+    /// `ip:port` of the same, for pods that have no cluster DNS.
+    pub const WEBHOOK_IP: &str = "SLURM_SHIM_WEBHOOK_IP";
     /// The PEM certificate that vouches for the webhook.
     pub const AUTHORITY: &str = "SLURM_SHIM_AUTHORITY";
 }

@@ -30,8 +30,9 @@ const RELEASE_PATIENCE: Duration = Duration::from_millis(1800);
 pub async fn run(termination: impl Future<Output = ()>) -> anyhow::Result<()> {
     let variable = |name| std::env::var(name).with_context(|| format!("{name} is not set: the webhook sets it"));
     let request: Request = serde_json::from_str(&variable(env::REQUEST)?).context("cannot read the pod's request")?;
+    let ip = variable(env::WEBHOOK_IP).ok().and_then(|ip| ip.parse().ok());
     let mut sidecar = Sidecar {
-        webhook: Webhook::new(variable(env::WEBHOOK)?, &variable(env::AUTHORITY)?)?,
+        webhook: Webhook::new(variable(env::WEBHOOK)?, ip, &variable(env::AUTHORITY)?)?,
         key: ssh::generate_key()?.into(),
         hold: Hold::new(Record::load(), common::now()),
         story: Story::default(),

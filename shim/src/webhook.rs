@@ -1,5 +1,6 @@
 //! The shim's two calls to the webhook.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,18 +24,21 @@ const CALL: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 pub struct Webhook {
     address: String,
+    ip: Option<SocketAddr>,
     name: ServerName<'static>,
     tls: TlsConnector,
 }
 
 impl Webhook {
-    pub fn new(address: String, authority: &str) -> anyhow::Result<Self> {
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but kube and russh use it already")]
+    pub fn new(address: String, ip: Option<SocketAddr>, authority: &str) -> anyhow::Result<Self> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authority.as_bytes()).flatten());
-        let config = rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
         let host = address.rsplit_once(':').map_or(address.as_str(), |(host, _)| host);
         let name = ServerName::try_from(host.to_owned()).context("the webhook's address has no valid host name")?;
-        Ok(Self { address, name, tls: Arc::new(config).into() })
+        Ok(Self { address, ip, name, tls: Arc::new(config).into() })
     }
 
     pub async fn credentials(&self, public_key: String) -> anyhow::Result<CredentialsResponse> {
@@ -61,8 +65,18 @@ impl Webhook {
         Ok(body)
     }
 
+    /// The name still finds a Service that was made anew under another address.
+    async fn dial(&self) -> anyhow::Result<TcpStream> {
+        if let Some(ip) = self.ip
+            && let Ok(Ok(stream)) = timeout(DIAL, TcpStream::connect(ip)).await
+        {
+            return Ok(stream);
+        }
+        Ok(timeout(DIAL, TcpStream::connect(&self.address)).await.context("no answer")??)
+    }
+
     async fn exchange(&self, request: hyper::Request<Full<Bytes>>) -> anyhow::Result<(hyper::StatusCode, Bytes)> {
-        let stream = timeout(DIAL, TcpStream::connect(&self.address)).await.context("no answer")??;
+        let stream = self.dial().await?;
         stream.set_nodelay(true)?;
         let stream = self.tls.connect(self.name.clone(), stream).await?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;

@@ -1,1 +1,3 @@
+//! The product, in the lab. `make lab` boots it and installs the product.
 
+mod main_job;

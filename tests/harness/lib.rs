@@ -1,1 +1,191 @@
+//! Drives the lab as a user would. A test that cannot reach the lab fails.
 
+mod api;
+mod pods;
+mod shell;
+mod slurm;
+mod turn;
+pub mod webhook;
+
+use std::cell::RefCell;
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+pub use api::{Reply, get, items, request};
+pub use pods::{App, Pod, PodSpec, pod};
+pub use shell::{lab, on, repository, run, state_dir, try_on, try_run, with_input};
+pub use slurm::{Job, queue, sbatch};
+use turn::{Need, Turn};
+
+pub const NAME: &str = "k8s-slurm-injector";
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Waits for `look` to succeed, and fails with its last error if it never does.
+#[track_caller]
+pub fn eventually<T, E: Debug>(what: &str, mut look: impl FnMut() -> Result<T, E>) -> T {
+    let start = Instant::now();
+    loop {
+        match look() {
+            Ok(found) => return found,
+            Err(last) if start.elapsed() > PATIENCE => panic!("timed out until {what}; last seen: {last:?}"),
+            Err(_) => {
+                std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(50), Duration::from_millis(400)))
+            }
+        }
+    }
+}
+
+/// Waits until what `look` sees is accepted, and returns it.
+#[track_caller]
+pub fn until<T: Debug>(what: &str, mut look: impl FnMut() -> T, accept: impl Fn(&T) -> bool) -> T {
+    eventually(what, || Some(look()).map(|seen| if accept(&seen) { Ok(seen) } else { Err(seen) }).unwrap())
+}
+
+/// Asserts that something stays true, for where the passing of time is the thing under test.
+#[track_caller]
+pub fn throughout(seconds: u64, what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while start.elapsed().as_secs() < seconds {
+        assert!(holds(), "after {:?} it is no longer so that {what}", start.elapsed());
+        std::thread::sleep(Duration::from_millis(400));
+    }
+}
+
+/// One test's share of the lab: a namespace, and its turn. Dropping it puts everything back.
+pub struct Lab {
+    pub namespace: String,
+    /// The node whose GPUs this test has to itself, if it asked for one.
+    pub node: &'static str,
+    undo: RefCell<Vec<Box<dyn FnOnce()>>>,
+    turn: Turn,
+}
+
+impl Lab {
+    /// For a test that takes no GPU and breaks nothing.
+    pub fn shared() -> Self {
+        Self::enter(Need::Nothing, "test")
+    }
+
+    /// Like `shared`, in a namespace whose name starts so.
+    pub fn shared_as(prefix: &str) -> Self {
+        Self::enter(Need::Nothing, prefix)
+    }
+
+    /// With the GPUs of `self.node`.
+    pub fn one_node() -> Self {
+        Self::enter(Need::OneNode, "test")
+    }
+
+    pub fn both_nodes() -> Self {
+        Self::enter(Need::BothNodes, "test")
+    }
+
+    /// With no other test running, for faults and for settings.
+    pub fn alone() -> Self {
+        Self::enter(Need::Everything, "test")
+    }
+
+    fn enter(need: Need, prefix: &str) -> Self {
+        let turn = Turn::take(need);
+        let namespace = format!("{prefix}-{:06x}", fastrand::u32(..1 << 24));
+        let made = request("POST", "/api/v1/namespaces", &serde_json::json!({ "metadata": { "name": namespace } }));
+        assert!(made.is_ok(), "cannot reach the lab (run `make lab`): {made:?}");
+        let account = format!("/api/v1/namespaces/{namespace}/serviceaccounts/default");
+        until("the namespace has its service account", || get(&account), |account| !account.is_null());
+        Self { namespace, node: turn.node(), undo: RefCell::default(), turn }
+    }
+
+    /// Runs kubectl in the test's namespace. The arguments are read by a shell.
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        run(&format!("kubectl -n {} {arguments}", self.namespace))
+    }
+
+    pub fn try_kubectl(&self, arguments: &str) -> Result<String, String> {
+        try_run(&format!("kubectl -n {} {arguments}", self.namespace))
+    }
+
+    /// `kubectl apply` of YAML or JSON. Both outcomes carry what it printed, warnings included.
+    pub fn try_apply(&self, manifest: &impl ToString) -> Result<String, String> {
+        with_input("head", &format!("kubectl -n {} apply -f - 2>&1", self.namespace), &manifest.to_string())
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifest: &impl ToString) -> String {
+        self.try_apply(manifest).unwrap()
+    }
+
+    /// The API's path for a kind in the test's namespace, such as `path("apis/batch/v1", "jobs")`.
+    pub fn path(&self, group: &str, plural: &str) -> String {
+        format!("/{group}/namespaces/{}/{plural}", self.namespace)
+    }
+
+    /// Has this done when the test ends, however it ends.
+    pub fn afterwards(&self, undo: impl FnOnce() + 'static) {
+        self.undo.borrow_mut().push(Box::new(undo));
+    }
+
+    /// Stops a service until `start`, or until the test ends.
+    pub fn stop(&self, service: &'static str) {
+        assert!(self.turn.is_alone(), "a fault needs Lab::alone()");
+        self.afterwards(move || _ = lab(&["start", service]));
+        lab(&["stop", service]);
+    }
+
+    pub fn start(&self, service: &str) {
+        lab(&["start", service]);
+    }
+
+    /// Restarts the webhook with these `SLURM_INJECTOR_NAME=value` settings, until the test ends.
+    pub fn configure(&self, settings: &[&str]) {
+        assert!(self.turn.is_alone(), "settings need Lab::alone()");
+        let names: Vec<_> = settings.iter().map(|setting| format!("{}-", setting.split('=').next().unwrap())).collect();
+        self.afterwards(move || webhook::change(&format!("set env deployment/{NAME} {}", names.join(" "))));
+        let quoted: Vec<_> = settings.iter().map(|setting| format!("'{setting}'")).collect();
+        webhook::change(&format!("set env deployment/{NAME} {}", quoted.join(" ")));
+    }
+
+    /// Scales the webhook to nothing until `webhook::scale(2)`, or until the test ends.
+    pub fn stop_webhook(&self) {
+        assert!(self.turn.is_alone(), "a fault needs Lab::alone()");
+        self.afterwards(|| webhook::scale(2));
+        webhook::scale(0);
+    }
+
+    /// What a failed test's author needs to see.
+    fn print_evidence(&self) {
+        let script = format!(
+            "kubectl -n {0} get pods -o wide; kubectl -n {0} get events | tail -n 20; squeue; \
+             for pod in $(kubectl -n {0} get pods -o name | head -n 4); do kubectl -n {0} logs $pod --all-containers --prefix --ignore-errors --tail 15; done; \
+             kubectl -n {NAME} logs deployment/{NAME} --all-pods --tail 12",
+            self.namespace
+        );
+        println!("{}", try_run(&format!("exec 2>&1; {script}")).unwrap_or_else(|output| output));
+    }
+
+    fn clean_up(&self) {
+        let none = serde_json::json!({ "gracePeriodSeconds": 1 });
+        request("DELETE", &format!("/api/v1/namespaces/{}", self.namespace), &serde_json::Value::Null);
+        // The namespace's controller takes five seconds to begin.
+        let is_mine = |job: &Job| job.comment.starts_with(&self.namespace);
+        let left = || {
+            request("DELETE", &self.path("api/v1", "pods"), &none);
+            queue().into_iter().filter(is_mine).collect::<Vec<_>>()
+        };
+        until("the test's jobs have left the queue", left, Vec::is_empty);
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.print_evidence();
+        }
+        let mut steps = self.undo.take();
+        let attempt =
+            |step: Box<dyn FnOnce() + '_>| std::panic::catch_unwind(std::panic::AssertUnwindSafe(step)).is_ok();
+        let undone = steps.drain(..).rev().map(|step| attempt(step)).filter(|done| !done).count() == 0;
+        let cleaned = attempt(Box::new(|| self.clean_up()));
+        assert!(undone && cleaned || std::thread::panicking(), "the lab could not be put back");
+    }
+}

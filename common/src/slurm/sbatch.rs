@@ -72,7 +72,7 @@ pub fn refusal(answer: &Answer) -> Option<String> {
         "unexpected message",
     ];
     let text = answer.text.to_ascii_lowercase();
-    let judged = text.contains("submission failed") || text.contains("invalid");
+    let judged = ["submission failed", "allocation failure", "invalid"].iter().any(|words| text.contains(words));
     answer.result().err().filter(|_| judged && !PASSING.iter().any(|words| text.contains(words)))
 }
 

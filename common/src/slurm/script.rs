@@ -82,10 +82,16 @@ impl Script {
         submissions.into_iter().fold(script, |script, submission| script.call(submit_line(submission)))
     }
 
-    /// Asks a node how it names the job's GPUs, under the tag `probe`.
+    /// Asks whether Slurm would take the job, under the tag `trial`.
+    pub fn try_out(self, submission: &Submission) -> Self {
+        let line = ["feed_sbatch", "", "", "--test-only"].map(str::to_owned);
+        self.ask("trial", line.into_iter().chain(submission.arguments()))
+    }
+
+    /// Asks a node how it names the job's GPUs, under the tag `probe JOB`.
     pub fn probe(self, job: u32, node: &str) -> Self {
         let probe = Self::default().include(PROBE).0;
-        self.ask("probe", ["step", &job.to_string(), node, "slurm-probe", &probe])
+        self.ask(&format!("probe {job}"), ["brief_step", &job.to_string(), node, "slurm-probe", &probe])
     }
 
     /// Makes sshd accept certificates signed by the key with this base64 body, under the tag `enroll`.

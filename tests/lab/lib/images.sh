@@ -27,4 +27,8 @@ build_base_images() {
   local name
   inside head lay_out_base_images /lab/base
   for name in pause busybox cuda; do build_image "lab.local/$name:1" "$HERE/images/$name.Dockerfile" "$LAB/base"; done
+  # The examples name the public image.
+  for name in "${NODES[@]}"; do
+    quietly on "$name" ctr --namespace k8s.io images tag lab.local/busybox:1 docker.io/library/busybox:1
+  done
 }

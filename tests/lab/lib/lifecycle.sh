@@ -81,7 +81,7 @@ boot_kubernetes() {
   local node name
   inside head configure_control_plane
   inside head configure_coredns
-  for name in etcd apiserver controllers scheduler coredns; do service start "$name"; done
+  for name in etcd apiserver controllers scheduler coredns apiproxy; do service start "$name"; done
   say "the control plane answers"
   for node in "${NODES[@]}"; do
     inside "$node" configure_containerd

@@ -49,6 +49,10 @@ ready_controllers() { listening 10257 && kubectl get --raw /healthz --server htt
 run_scheduler() { exec kube-scheduler "${CONTROLLER_FLAGS[@]}"; }
 ready_scheduler() { listening 10259 && kubectl get --raw /readyz --server https://127.0.0.1:10259; }
 
+# Tests poll through this socket, since a kubectl for each look would take most of the machine.
+run_apiproxy() { rm -f /lab/api.sock && exec kubectl proxy --unix-socket /lab/api.sock; }
+ready_apiproxy() { [[ $(ss -Hlx src /lab/api.sock) ]]; }
+
 cluster_takes_pods() {
   kubectl wait node "${NODES[@]}" --for condition=Ready --timeout 30s
   # A node keeps its not-ready taint a moment longer.

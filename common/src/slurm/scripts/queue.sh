@@ -2,6 +2,7 @@
 # Listing and submitting jobs, and running steps in them.
 
 me=$(id -un)
+seconds=
 
 # list_jobs USER [OPTION...]: a nonce, then rows that carry it. In the environment, other users cannot read it.
 list_jobs() {
@@ -35,6 +36,11 @@ feed_sbatch() {
 
 # step JOB NODE NAME SCRIPT
 step() {
-  srun --jobid="$1" --nodelist="$2" --job-name="$3" --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 \
-    --mpi=none --chdir=/ /bin/sh -c "$4" "$3"
+  ${seconds:+timeout -k 1 "$seconds"} srun --jobid="$1" --nodelist="$2" --job-name="$3" --overlap --nodes=1 \
+    --ntasks=1 --cpus-per-task=1 --mpi=none --chdir=/ /bin/sh -c "$4" "$3"
+}
+
+brief_step() {
+  seconds=15
+  step "$@"
 }

@@ -1,0 +1,125 @@
+//! Holds a request against the cached picture of Slurm, and gives names the letter case that Slurm uses.
+
+use std::collections::BTreeSet;
+
+use common::keys::Key;
+use common::request::Request;
+use common::slurm::{self, Picture};
+use common::text::count;
+
+use super::keys::complaint;
+use super::{Denial, Surroundings};
+use crate::cluster::Node;
+
+/// Leaves Kubernetes' name for the node in `request.node`.
+pub fn against_slurm(request: &mut Request, around: &Surroundings<'_>) -> Result<(), Denial> {
+    match around.picture {
+        Some(picture) => check(request, picture, around).map_err(Denial::Unservable),
+        None => {
+            let found = request.node.as_deref().and_then(|name| find_without_slurm(name, around));
+            request.node = found.map(|node| node.name.clone()).or(request.node.take());
+            Ok(())
+        }
+    }
+}
+
+fn check(request: &mut Request, picture: &Picture, around: &Surroundings<'_>) -> Result<(), String> {
+    if let Some(list) = &mut request.partition {
+        let known = || picture.partitions.iter().map(|partition| partition.name.as_str());
+        let names = list.split(',').map(|name| pick(Key::Partition, name, known()));
+        *list = names.collect::<Result<Vec<_>, _>>()?.join(",");
+    }
+    let offered = || picture.nodes.values().flat_map(|node| &node.gres);
+    if let Some(gpus) = &mut request.gpus
+        && let Some(kind) = &mut gpus.gres.kind
+    {
+        let of_name = offered().filter(|gres| gres.name == gpus.gres.name);
+        *kind = pick(Key::GpuType, kind, of_name.filter_map(|gres| gres.kind.as_deref()))?;
+    }
+    for gres in &mut request.gres {
+        gres.name = pick(Key::Gres, &gres.name, offered().map(|gres| gres.name.as_str()))?;
+    }
+    match request.node.clone() {
+        Some(name) => {
+            let (node, twin) = find_node(&name, picture, around)?;
+            request.node = Some(node.name.clone());
+            can_serve(request, [twin].into_iter(), &format!("node {name}"))
+        }
+        None => can_serve(request, picture.nodes.values(), "any node"),
+    }
+}
+
+fn pick<'a>(key: Key, wanted: &str, known: impl Iterator<Item = &'a str> + Clone) -> Result<String, String> {
+    let exact = known.clone().find(|name| *name == wanted);
+    let found = exact.or_else(|| known.clone().find(|name| name.eq_ignore_ascii_case(wanted)));
+    found.map(str::to_owned).ok_or_else(|| complaint(key, wanted, &one_of(known)))
+}
+
+fn one_of<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    const MOST: usize = 12;
+    let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
+    match names.len() {
+        0 => "none, since Slurm has none".to_owned(),
+        1..=MOST => format!("one of {}", names.join(", ")),
+        all => format!("one of {} and {} more", names[..MOST].join(", "), all - MOST),
+    }
+}
+
+fn find_without_slurm<'a>(name: &str, around: &Surroundings<'a>) -> Option<&'a Node> {
+    let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
+    let alike = |node: &&Node| node.slurm_name.as_deref() == Some(name) || short(&node.name) == short(name);
+    around.nodes.get(name).map(AsRef::as_ref).or_else(|| around.nodes.values().map(AsRef::as_ref).find(alike))
+}
+
+/// Takes the name that either system has for the node.
+fn find_node<'a>(
+    name: &str,
+    picture: &'a Picture,
+    around: &Surroundings<'a>,
+) -> Result<(&'a Node, &'a slurm::Node), String> {
+    let shared = around.nodes.values().filter_map(|node| Some((node.as_ref(), node.in_slurm(picture)?)));
+    let by_kubernetes = shared.clone().find(|(node, _)| node.name.eq_ignore_ascii_case(name));
+    let in_slurm = picture.find_node(name).map(|node| &node.name);
+    let found = by_kubernetes.or_else(|| shared.clone().find(|(_, twin)| Some(&twin.name) == in_slurm));
+    found.ok_or_else(|| complaint(Key::Node, name, &one_of(shared.map(|(node, _)| node.name.as_str()))))
+}
+
+fn can_serve<'a>(
+    request: &Request,
+    nodes: impl Iterator<Item = &'a slurm::Node> + Clone,
+    place: &str,
+) -> Result<(), String> {
+    let needed = request.nodes() as usize;
+    let able = nodes.clone().filter(|node| node.could_serve(request)).take(needed).count();
+    if able == needed {
+        return Ok(());
+    }
+    if able > 0 {
+        let allowed = format!("at most {able}, the number of nodes that could serve a member");
+        return Err(complaint(Key::GangSize, &needed.to_string(), &allowed));
+    }
+    let too_much = |key: Key, what: String, asked: u64, has: &dyn Fn(&slurm::Node) -> u64| {
+        let most = nodes.clone().map(has).max().unwrap_or(0);
+        let key = key.qualified();
+        (asked > most).then(|| {
+            format!(
+                "the pod asks for {what}, by its resources or {key}, which is more than {place} has: use at most {most}"
+            )
+        })
+    };
+    let mib = request.memory_mib.unwrap_or(0);
+    let mut excesses = vec![
+        too_much(Key::Ncpus, count(request.cpus(), "CPU"), request.cpus(), &|node| node.cpus),
+        too_much(Key::Mem, format!("{mib} MiB"), mib, &|node| node.memory_mib),
+    ];
+    let gpus = request.gpus.iter().map(|gpus| (Key::Ngpus, count(gpus.gres.count, "GPU"), &gpus.gres));
+    for (key, what, gres) in gpus.chain(request.gres.iter().map(|gres| (Key::Gres, gres.to_string(), gres))) {
+        excesses.push(too_much(key, what, gres.count, &|node| gres.count_in(&node.gres)));
+    }
+    let excesses: Vec<_> = excesses.into_iter().flatten().collect();
+    Err(if excesses.is_empty() {
+        format!("the pod asks for {request}, and Slurm cannot give all of that on {place}: see `sinfo --Node --long`")
+    } else {
+        excesses.join("; ")
+    })
+}

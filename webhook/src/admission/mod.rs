@@ -1,0 +1,78 @@
+//! Admission: from an object to a patch or a refusal. It does no I/O, and answers from what the replica has cached.
+
+mod affinity;
+mod check;
+mod containers;
+mod diff;
+mod inject;
+pub mod json;
+mod keys;
+mod mesh;
+mod pod;
+mod request;
+mod resources;
+mod review;
+mod undo;
+mod workload;
+
+use common::slurm::Picture;
+pub use review::{Review, Subject, serve};
+use serde_json::Value;
+
+use crate::cluster::{Items, Node};
+use crate::settings::Settings;
+
+/// All that admission knows beyond the object.
+#[derive(Debug, Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub settings: &'a Settings,
+    pub own_namespace: &'a str,
+    /// The certificate by which shims know us.
+    pub authority: &'a str,
+    /// Absent when it is stale. Requests are then admitted unchecked, and Slurm judges them.
+    pub picture: Option<&'a Picture>,
+    pub kill_wait_seconds: Option<i64>,
+    pub nodes: &'a Items<Node>,
+}
+
+/// Why an object is refused.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    /// The object is wrong wherever it runs.
+    #[error("{0}")]
+    Invalid(String),
+    /// Slurm, as we last saw it, cannot serve the request.
+    #[error("{0}")]
+    Unservable(String),
+}
+
+#[derive(Debug)]
+pub struct Verdict {
+    /// The operations of a JSON patch.
+    pub result: Result<Vec<Value>, Denial>,
+    pub warnings: Vec<String>,
+}
+
+impl Verdict {
+    /// For the metrics.
+    pub fn outcome(&self) -> &'static str {
+        match &self.result {
+            Ok(patch) if patch.is_empty() => "unchanged",
+            Ok(_) => "patched",
+            Err(Denial::Invalid(_)) => "invalid",
+            Err(Denial::Unservable(_)) => "unservable",
+        }
+    }
+}
+
+pub fn decide(subject: &Subject, around: &Surroundings<'_>) -> Verdict {
+    let (mut edited, mut warnings) = (subject.object.clone(), Vec::new());
+    let result = match (subject.kind.kind.as_str(), subject.operation.as_str(), subject.sub_resource.as_str()) {
+        _ if [around.own_namespace, "kube-system"].contains(&subject.namespace.as_str()) => Ok(()),
+        ("Pod", "CREATE", "") => pod::admit(&mut edited, &subject.namespace, around, &mut warnings),
+        ("Pod", "UPDATE", "ephemeralcontainers") => pod::admit_debuggers(&mut edited, &subject.old_object, around),
+        (_, "CREATE" | "UPDATE", "") => workload::admit(&mut edited, subject, around, &mut warnings),
+        _ => Ok(()),
+    };
+    Verdict { result: result.map(|()| diff::patch(&subject.object, &edited)), warnings }
+}

@@ -1,0 +1,90 @@
+//! Whether a pod is ours, and the steps that it then goes through.
+
+use common::keys::{Key, mark};
+use common::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
+use common::request::Request;
+use serde_json::Value;
+
+use super::containers::{POD_VOLUME, STATE_VOLUME};
+use super::json::{self, list, text};
+use super::keys::Keys;
+use super::{Denial, Surroundings, check, inject, request, undo};
+
+pub fn admit(
+    pod: &mut Value,
+    namespace: &str,
+    around: &Surroundings<'_>,
+    warnings: &mut Vec<String>,
+) -> Result<(), Denial> {
+    // `kubectl debug --copy-to` drops the labels, and the copy must not run outside Slurm.
+    let had_shim = undo::undo(pod);
+    let keys = Keys::of_pod(pod);
+    if let Some(request) = judge(pod, &keys, had_shim || is_swept_in(pod, namespace, around), around, warnings)? {
+        inject::inject(pod, &request, around, warnings);
+    }
+    Ok(())
+}
+
+pub fn is_swept_in(pod: &Value, namespace: &str, around: &Surroundings<'_>) -> bool {
+    let is_katib_suggestion =
+        ["experiment", "suggestion"].iter().all(|label| !pod["metadata"]["labels"][label].is_null());
+    around.settings.target_namespaces.matches(namespace) && !is_katib_suggestion
+}
+
+/// The request of a pod or a template, if it is to be injected.
+pub fn judge(
+    pod: &Value,
+    keys: &Keys,
+    by_default: bool,
+    around: &Surroundings<'_>,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Request>, Denial> {
+    let is_mirror = !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null();
+    if is_mirror || keys.switch() == Some(false) {
+        return Ok(None);
+    }
+    warnings.extend_from_slice(&keys.warnings);
+    if keys.switch().is_none() && !by_default && keys.problems.is_empty() {
+        let hint = || format!("our keys do nothing here without {}: enabled", Key::Injection.qualified());
+        warnings.extend((!keys.is_empty()).then(hint));
+        return Ok(None);
+    }
+    let mut request = request::build(pod, keys, around.settings, warnings)?;
+    check::against_slurm(&mut request, around)?;
+    json::containers(pod).try_for_each(keeps_off_the_shim)?;
+    let bound_to = text(&pod["spec"]["nodeName"]);
+    match &request.node {
+        Some(node) if !bound_to.is_empty() && node != bound_to => {
+            Err(Denial::Invalid(format!("{} is {node:?} and nodeName is {bound_to:?}: use one", Key::Node.qualified())))
+        }
+        _ => Ok(Some(request)),
+    }
+}
+
+/// With the shim's emptyDir, a container could open the gate itself.
+fn keeps_off_the_shim(container: &Value) -> Result<(), Denial> {
+    let name = text(&container["name"]);
+    let mounts = list(&container["volumeMounts"]).iter().map(|mount| text(&mount["name"]));
+    let mut used = mounts.chain([name, text(&container["targetContainerName"])]);
+    match used.find(|used| [POD_VOLUME, STATE_VOLUME, SHIM_CONTAINER, WAIT_CONTAINER].contains(used)) {
+        Some(ours) => {
+            Err(Denial::Invalid(format!("container {name} uses {ours}, which is the shim's: use another name")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Ephemeral containers that join an injected pod see no GPU.
+pub fn admit_debuggers(pod: &mut Value, old: &Value, around: &Surroundings<'_>) -> Result<(), Denial> {
+    if old["metadata"]["labels"][mark::STATUS] != mark::INJECTED {
+        return Ok(());
+    }
+    let is_new =
+        |container: &Value| !list(&old["spec"]["ephemeralContainers"]).iter().any(|c| c["name"] == container["name"]);
+    let all = json::find(pod, &["spec", "ephemeralContainers"]).and_then(Value::as_array_mut).into_iter().flatten();
+    for container in all.filter(|container| is_new(container)) {
+        keeps_off_the_shim(container)?;
+        inject::set_gpu_variables(container, None, around.settings, &mut Vec::new());
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! What a pod's resources come to, by Kubernetes' rules.
+
+use std::collections::BTreeMap;
+
+use common::quantity::Quantity;
+use common::request::Share;
+use serde_json::Value;
+
+use super::json::{list, text};
+
+/// A request defaults to the limit. The API server has applied that to a pod, but not to a template.
+pub fn requested(holder: &Value, resource: &str) -> Option<Quantity> {
+    ["requests", "limits"].iter().find_map(|kind| quantity(&holder["resources"][kind][resource]))
+}
+
+fn quantity(value: &Value) -> Option<Quantity> {
+    match value {
+        Value::String(text) => Quantity::parse(text),
+        Value::Number(number) => Quantity::parse(&number.to_string()),
+        _ => None,
+    }
+}
+
+fn is_sidecar(init_container: &Value) -> bool {
+    init_container["restartPolicy"] == "Always"
+}
+
+/// The most that the pod needs at any time.
+pub fn effective(spec: &Value, resource: &str) -> Quantity {
+    let of = |container| requested(container, resource).unwrap_or_default();
+    let (mut lasting, mut peak) = (Quantity::default(), Quantity::default());
+    for container in list(&spec["initContainers"]) {
+        peak = peak.max(lasting + of(container));
+        if is_sidecar(container) {
+            lasting = lasting + of(container);
+        }
+    }
+    let containers = peak.max(list(&spec["containers"]).iter().fold(lasting, |sum, container| sum + of(container)));
+    let pod_level = quantity(&spec["resources"]["requests"][resource]);
+    let pod_limit = quantity(&spec["resources"]["limits"][resource]).filter(|_| containers == Quantity::default());
+    pod_level.or(pod_limit).unwrap_or(containers) + quantity(&spec["overhead"][resource]).unwrap_or_default()
+}
+
+/// Gives each container its slice of the job's GPUs, and tells how many the job needs.
+///
+/// Containers that run together get different GPUs. If the keys ask for more than the containers do, the first
+/// container that asked gets the rest. If only the keys ask, `by_key` or else all containers share them.
+pub fn share_gpus(spec: &Value, resource: &str, at_least: u32, by_key: &[String]) -> (u32, BTreeMap<String, Share>) {
+    let init = list(&spec["initContainers"]).iter().map(|container| (container, is_sidecar(container)));
+    let all: Vec<_> = init.chain(list(&spec["containers"]).iter().map(|container| (container, true))).collect();
+    let asked = |container| requested(container, resource).map_or(0, |q| u32::try_from(q.whole()).unwrap_or(u32::MAX));
+    let lay_out = |favourite: &str, extra: u32| {
+        let (mut first, mut total, mut shares) = (0u32, 0, BTreeMap::new());
+        for (container, lasts) in all.iter().filter(|(container, _)| asked(container) > 0) {
+            let (name, asked) = (text(&container["name"]), asked(container));
+            let count = if name == favourite { asked.saturating_add(extra) } else { asked };
+            shares.insert(name.to_owned(), Share { first, count, asked });
+            total = first.saturating_add(count).max(total);
+            first = if *lasts { first.saturating_add(count) } else { first };
+        }
+        (total, shares, first)
+    };
+    let (total, shares, lasting) = lay_out("", 0);
+    if total >= at_least {
+        return (total, shares);
+    }
+    let apps_first = list(&spec["containers"]).iter().chain(list(&spec["initContainers"]));
+    match apps_first.clone().find(|container| asked(container) > 0).map(|container| text(&container["name"])) {
+        Some(favourite) => {
+            let end = shares.get(favourite).map_or(0, |share| share.first.saturating_add(share.count));
+            let (total, shares, _) = lay_out(favourite, at_least - lasting.max(end));
+            (total, shares)
+        }
+        None => {
+            let names = apps_first.map(|container| text(&container["name"]).to_owned());
+            let sharers = names.filter(|name| by_key.is_empty() || by_key.contains(name));
+            (at_least, sharers.map(|name| (name, Share { first: 0, count: at_least, asked: 0 })).collect())
+        }
+    }
+}
+
+/// Whether the pod's QoS class rests on every container having equal requests and limits.
+pub fn is_guaranteed(container: &Value) -> bool {
+    ["cpu", "memory"].iter().all(|resource| {
+        let limit = quantity(&container["resources"]["limits"][resource]);
+        limit.is_some() && limit == requested(container, resource)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn container(name: &str, amount: &str) -> Value {
+        let policy = name.starts_with("sidecar").then_some("Always");
+        json!({ "name": name, "restartPolicy": policy, "resources": { "limits": { "x": amount } } })
+    }
+
+    fn spec() -> Value {
+        json!({
+            "initContainers": [container("early", "3"), container("sidecar", "1"), container("late", "4")],
+            "containers": [container("a", "1"), container("b", "2"), container("none", "0")],
+        })
+    }
+
+    #[test]
+    fn an_init_container_counts_with_the_sidecars_before_it() {
+        assert_eq!(effective(&spec(), "x").whole(), 5);
+    }
+
+    #[test]
+    fn the_sum_is_rounded_once() {
+        let spec =
+            json!({ "containers": [container("a", "400m"), container("b", "400m")], "overhead": { "x": "200m" } });
+        assert_eq!(effective(&spec, "x").whole(), 1);
+    }
+
+    #[test]
+    fn a_pod_level_request_replaces_the_containers() {
+        let mut spec = spec();
+        spec["resources"] = json!({ "requests": { "x": "8" } });
+        spec["overhead"] = json!({ "x": "1" });
+        assert_eq!(effective(&spec, "x").whole(), 9);
+    }
+
+    fn slices(at_least: u32) -> (u32, String) {
+        let (total, shares) = share_gpus(&spec(), "x", at_least, &[]);
+        (total, shares.iter().map(|(name, share)| format!("{name}:{}+{} ", share.first, share.count)).collect())
+    }
+
+    #[test]
+    fn containers_that_run_together_get_different_gpus() {
+        assert_eq!(slices(2), (5, "a:1+1 b:2+2 early:0+3 late:1+4 sidecar:0+1 ".into()));
+    }
+
+    #[test]
+    fn what_a_key_adds_goes_to_the_first_app_that_asked() {
+        assert_eq!(slices(7), (7, "a:1+4 b:5+2 early:0+3 late:1+4 sidecar:0+1 ".into()));
+    }
+}

@@ -1,0 +1,117 @@
+//! AdmissionReview v1 over HTTP.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use hyper::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use super::{Denial, Surroundings, Verdict};
+use crate::certificates::issue::AUTHORITY;
+use crate::context::Context;
+use crate::metrics::METRICS;
+use crate::server::{Handler, Rejection, Request, Response, Server, read_body, respond_json};
+
+pub const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
+const LARGEST: usize = 8 << 20;
+/// A review above this size is worked on apart, one at a time, so that it holds up no other.
+const LARGE: usize = 128 << 10;
+
+#[derive(Debug, Deserialize)]
+pub struct Review {
+    pub request: Subject,
+}
+
+/// The request in a review.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    pub uid: String,
+    pub kind: Kind,
+    pub operation: String,
+    #[serde(default)]
+    pub sub_resource: String,
+    #[serde(default)]
+    pub namespace: String,
+    #[serde(default)]
+    pub object: Value,
+    #[serde(default)]
+    pub old_object: Value,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Kind {
+    pub kind: String,
+}
+
+impl Verdict {
+    pub fn into_review(mut self, uid: &str) -> Value {
+        self.warnings.dedup();
+        self.warnings.truncate(20);
+        let mut response = json!({ "uid": uid, "allowed": self.result.is_ok(), "warnings": self.warnings });
+        match self.result {
+            Ok(patch) if patch.is_empty() => {}
+            Ok(patch) => {
+                response["patchType"] = "JSONPatch".into();
+                response["patch"] =
+                    base64::engine::general_purpose::STANDARD.encode(Value::from(patch).to_string()).into();
+            }
+            Err(denial) => response["status"] = json!({ "code": 400, "message": denial.to_string() }),
+        }
+        json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response })
+    }
+}
+
+struct Admission {
+    context: Arc<Context>,
+    large_turn: Semaphore,
+}
+
+impl Handler for Admission {
+    async fn handle(&self, request: Request) -> Response {
+        if (request.method(), request.uri().path()) != (&Method::POST, MUTATE_PATH) {
+            return Rejection::not_found().into();
+        }
+        let result = match read_body(request, LARGEST).await {
+            Ok(body) if body.len() > LARGE => {
+                let _turn = self.large_turn.acquire().await;
+                tokio::task::block_in_place(|| answer(&self.context, &body))
+            }
+            body => body.and_then(|body| answer(&self.context, &body)),
+        };
+        result.inspect_err(|_| _ = METRICS.admissions.of("unreadable").inc()).unwrap_or_else(Response::from)
+    }
+}
+
+fn answer(context: &Context, body: &[u8]) -> Result<Response, Rejection> {
+    let Review { request: subject } = serde_json::from_slice(body)
+        .map_err(|cause| Rejection(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {cause}")))?;
+    let (state, nodes, seen) = (context.state.now(), context.nodes.now(), context.slurm.sight.current());
+    let (Some(authority), Some(nodes)) = (state.get(AUTHORITY), nodes) else {
+        return Err(Rejection(StatusCode::SERVICE_UNAVAILABLE, "this replica is still starting".into()));
+    };
+    let around = Surroundings {
+        settings: &context.settings,
+        own_namespace: context.namespace(),
+        authority,
+        picture: seen.as_ref().map(|seen| &seen.picture),
+        kill_wait_seconds: context.slurm.sight.last().map(|seen| seen.config.kill_wait_seconds),
+        nodes: &nodes,
+    };
+    let verdict = super::decide(&subject, &around);
+    if let Err(Denial::Unservable(_)) = verdict.result {
+        // If the partition or node is new, the user's next try finds it.
+        context.slurm.sight.look_at_all();
+    }
+    tracing::debug!(kind = subject.kind.kind, namespace = subject.namespace, outcome = verdict.outcome(), "Reviewed");
+    METRICS.admissions.of(verdict.outcome()).inc();
+    Ok(respond_json(&verdict.into_review(&subject.uid)))
+}
+
+pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> {
+    let tls = context.serving.admission.acceptor()?;
+    server.serve(Some(tls), Admission { context, large_turn: Semaphore::new(1) }).await;
+    Ok(())
+}

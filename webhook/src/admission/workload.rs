@@ -1,0 +1,120 @@
+//! Objects that make pods. Their pods are injected one by one; here wrong values are refused while the user is
+//! still looking, and a Job's or CronJob's own keys are handed down.
+
+use std::collections::BTreeMap;
+
+use common::keys::Key;
+use serde_json::Value;
+
+use super::json::{self, text};
+use super::keys::{INHERITED, Keys};
+use super::{Denial, Subject, Surroundings, pod, undo};
+
+const TEMPLATE: [&str; 2] = ["spec", "template"];
+const JOB_TEMPLATE: [&str; 2] = ["spec", "jobTemplate"];
+
+pub fn admit(
+    object: &mut Value,
+    subject: &Subject,
+    around: &Surroundings<'_>,
+    warnings: &mut Vec<String>,
+) -> Result<(), Denial> {
+    let mut judge = Judge { namespace: &subject.namespace, around, warnings };
+    let old = &subject.old_object;
+    match subject.kind.kind.as_str() {
+        "Job" if old.is_null() => judge.job(object),
+        "CronJob" => {
+            let problems = hand_down_to_jobs(object, judge.warnings);
+            // An update that is about something else must not fail because Slurm has changed.
+            if problems.is_empty() && json::at(object, &JOB_TEMPLATE) == json::at(old, &JOB_TEMPLATE) {
+                return Ok(());
+            }
+            judge.job(&mut json::at(object, &JOB_TEMPLATE).clone())?;
+            problems.into_iter().next().map_or(Ok(()), |problem| Err(Denial::Invalid(problem)))
+        }
+        "Deployment" | "StatefulSet" if json::at(object, &TEMPLATE) != json::at(old, &TEMPLATE) => {
+            let keys = Keys::of_pod(json::at(object, &TEMPLATE));
+            if keys.switch().is_none() && Keys::of_metadata(&object["metadata"]).switch().is_some() {
+                let key = Key::Injection.qualified();
+                judge.warnings.push(format!("{key} does nothing here: put it under spec.template.metadata"));
+            }
+            judge.template(json::at(object, &TEMPLATE), &keys)
+        }
+        _ => Ok(()),
+    }
+}
+
+struct Judge<'a> {
+    namespace: &'a str,
+    around: &'a Surroundings<'a>,
+    warnings: &'a mut Vec<String>,
+}
+
+impl Judge<'_> {
+    fn template(&mut self, template: &Value, keys: &Keys) -> Result<(), Denial> {
+        let mut pod = template.clone();
+        let by_default = undo::undo(&mut pod) || pod::is_swept_in(&pod, self.namespace, self.around);
+        pod::judge(&pod, keys, by_default, self.around, self.warnings).map(drop)
+    }
+
+    fn job(&mut self, job: &mut Value) -> Result<(), Denial> {
+        let template = json::at(job, &TEMPLATE);
+        let mut keys = Keys::of_pod(template);
+        let mut added = keys.inherit(Keys::of_metadata(&job["metadata"]));
+        if keys.switch().unwrap_or_else(|| pod::is_swept_in(template, self.namespace, self.around)) {
+            let has_limit = keys.get(Key::Time).is_some() || !template["spec"]["activeDeadlineSeconds"].is_null();
+            if let Some(seconds) = job["spec"]["activeDeadlineSeconds"].as_u64().filter(|_| !has_limit) {
+                added.push((Key::Time, seconds.div_ceil(60).min(i32::MAX as u64).to_string()));
+            }
+            let is_sizeless_gang = keys.get(Key::Gang).is_some() && keys.get(Key::GangSize).is_none();
+            if is_sizeless_gang && job["spec"]["completionMode"] == "Indexed" {
+                added.push((Key::GangSize, self.size_of_gang(job)?.to_string()));
+            }
+        }
+        for (key, value) in added {
+            keys.set(key, &value);
+            *json::make(json::make(job, &TEMPLATE), &["metadata", "annotations", &key.qualified()]) = value.into();
+        }
+        self.template(json::at(job, &TEMPLATE), &keys)
+    }
+
+    fn size_of_gang(&mut self, job: &mut Value) -> Result<u64, Denial> {
+        let size = job["spec"]["completions"].as_u64().unwrap_or(1);
+        match job["spec"]["parallelism"].as_u64().unwrap_or(1) {
+            parallelism if parallelism >= size => {}
+            // The default, which cannot be told from a choice.
+            1 => {
+                self.warnings.push(format!("parallelism is raised to {size}, since a gang's pods run together"));
+                *json::make(job, &["spec", "parallelism"]) = size.into();
+            }
+            parallelism => {
+                let problem =
+                    format!("parallelism is {parallelism}, so a gang of {size} would never be whole: use {size}");
+                return Err(Denial::Invalid(problem));
+            }
+        }
+        Ok(size)
+    }
+}
+
+/// Copies a CronJob's keys to its Jobs' metadata, in place of those copied before. Returns what is wrong with them.
+fn hand_down_to_jobs(cron_job: &mut Value, warnings: &mut Vec<String>) -> Vec<String> {
+    const ANNOTATIONS: [&str; 4] = ["spec", "jobTemplate", "metadata", "annotations"];
+    if let Some(Value::Object(annotations)) = json::find(cron_job, &ANNOTATIONS)
+        && let Some(record) = annotations.remove(INHERITED)
+    {
+        let copied: BTreeMap<String, Value> = serde_json::from_str(text(&record)).unwrap_or_default();
+        annotations.retain(|name, value| copied.get(name) != Some(value));
+    }
+    let mut outer = Keys::of_metadata(&cron_job["metadata"]);
+    warnings.append(&mut outer.warnings);
+    let problems = std::mem::take(&mut outer.problems);
+    let taken = Keys::of_metadata(&json::at(cron_job, &JOB_TEMPLATE)["metadata"]).inherit(outer);
+    let copied: serde_json::Map<_, _> = taken.into_iter().map(|(key, value)| (key.qualified(), value.into())).collect();
+    if !copied.is_empty() {
+        let annotations = json::make_object(cron_job, &ANNOTATIONS);
+        annotations.extend(copied.clone());
+        annotations.insert(INHERITED.to_owned(), Value::Object(copied).to_string().into());
+    }
+    problems
+}

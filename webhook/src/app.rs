@@ -1,0 +1,149 @@
+//! A replica's life: start, serve, lead when elected, drain.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use common::backoff::Backoff;
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::runtime::watcher;
+use kube::{Api, Client, ResourceExt};
+use ring::digest;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tracing::{Level, info, warn};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::certificates::{self, Serving};
+use crate::cluster::{Events, Mirror, Node, State, leader};
+use crate::context::Context;
+use crate::server::{self, Readiness, Server};
+use crate::settings::{Listen, LogFormat, Settings};
+use crate::slurm::{self, Slurm};
+use crate::{admission, jobs, node_labels, registration, shims};
+
+/// The API server keeps calling a terminating pod until it has seen the endpoint go.
+const LINGER: Duration = Duration::from_secs(4);
+
+pub fn run(settings: Settings) -> anyhow::Result<()> {
+    start_logging(&settings);
+    for flag in settings.idle_flags() {
+        warn!("{flag} does nothing in this implementation, and can be removed");
+    }
+    // Left to itself, tokio would start a thread for each CPU of a large node.
+    let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+    let result = runtime.block_on(live(settings));
+    runtime.shutdown_background();
+    result
+}
+
+fn start_logging(settings: &Settings) {
+    let ours = if settings.debug { Level::DEBUG } else { Level::INFO };
+    let levels = Targets::new().with_target(env!("CARGO_CRATE_NAME"), ours).with_default(Level::ERROR);
+    let (logs, lines) = (tracing_subscriber::registry().with(levels), tracing_subscriber::fmt::layer());
+    match settings.log_format {
+        LogFormat::Json if !settings.development => logs.with(lines.json().flatten_event(true)).init(),
+        _ => logs.with(lines.with_target(false)).init(),
+    }
+}
+
+async fn live(settings: Settings) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = std::pin::pin!(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    let readiness = Arc::new(Readiness::default());
+    let health = Server::bind(&settings.metrics_listen_address).await?;
+    tokio::spawn(server::health::serve(health, readiness.clone(), settings.metrics_path.clone()));
+    let context = tokio::select! {
+        context = connect(settings, readiness) => Arc::new(context?),
+        () = &mut stop => return Ok(()),
+    };
+
+    let reviews = Server::bind(&context.settings.webhook_listen_address).await?;
+    let calls = Server::bind(&Listen { host: None, port: common::protocol::PORT }).await?;
+    let mut duties = JoinSet::new();
+    duties.spawn(admission::serve(reviews.clone(), context.clone()));
+    duties.spawn(shims::serve(calls.clone(), context.clone()));
+    duties.spawn(watch(context.clone()).map(Ok));
+    tokio::select! {
+        ended = duties.join_next() => anyhow::bail!("a task that must run for good has ended: {ended:?}"),
+        result = leader::campaign(&context.client, &mut stop, || lead(context.clone())) => result?,
+    }
+    info!("Shutting down");
+    tokio::time::sleep(LINGER).await;
+    tokio::join!(reviews.drain(), calls.drain());
+    Ok(())
+}
+
+async fn connect(settings: Settings, readiness: Arc<Readiness>) -> anyhow::Result<Context> {
+    let destinations = settings.webhook_ssh_destination.clone();
+    let user = destinations.context("--webhook-ssh-destination is missing: give USER@HOST of the login host")?.user;
+    let client = Client::try_default().await.context("cannot find a Kubernetes cluster to run in")?;
+    let installation = match settings.installation_id.clone() {
+        Some(id) => id,
+        None => derive_installation(&client, &readiness).await,
+    };
+    info!(installation, version = env!("CARGO_PKG_VERSION"), "Starting");
+    let state = Arc::new(State::new(client.clone()));
+    Ok(Context {
+        slurm: Slurm::new(&settings, user, state.clone()),
+        events: Events::new(client.clone()),
+        nodes: Mirror::default(),
+        serving: Serving::default(),
+        client,
+        settings,
+        installation,
+        state,
+        readiness,
+    })
+}
+
+/// The same after a reinstall, so that the reaper still knows the old jobs, and different in any other cluster.
+async fn derive_installation(client: &Client, readiness: &Readiness) -> String {
+    let mut backoff = Backoff::up_to(Duration::from_secs(5));
+    loop {
+        match Api::<Namespace>::all(client.clone()).get("kube-system").await {
+            Ok(system) => {
+                let identity = format!("{}/{}", system.uid().unwrap_or_default(), client.default_namespace());
+                let hash = digest::digest(&digest::SHA256, identity.as_bytes());
+                return hash.as_ref().iter().take(4).map(|byte| format!("{byte:02x}")).collect();
+            }
+            Err(error) => readiness.set(Readiness::START, Err(format!("cannot ask the API server: {error}"))),
+        }
+        backoff.wait().await;
+    }
+}
+
+/// What every replica does.
+async fn watch(context: Arc<Context>) {
+    let context = &*context;
+    context.readiness.expect(&[certificates::READINESS, slurm::READINESS]);
+    let filled = async {
+        tokio::join!(context.nodes.filled(), context.slurm.accounts.filled());
+        context.readiness.set(Readiness::START, Ok(()));
+    };
+    tokio::join!(
+        context.state.follow(),
+        context.nodes.follow(Api::all(context.client.clone()), watcher::Config::default(), Node::read),
+        certificates::run(context),
+        slurm::run(context),
+        filled,
+    );
+}
+
+/// What only the leader does. Each part is safe to run twice at once, since a lease cannot rule that out.
+async fn lead(context: Arc<Context>) {
+    let mut controllers = JoinSet::new();
+    controllers.spawn(registration::run(context.clone()));
+    controllers.spawn(jobs::run(context.clone()));
+    controllers.spawn(node_labels::run(context.clone()));
+    // A controller that is turned off returns, and the others go on.
+    while let Some(Ok(())) = controllers.join_next().await {}
+}

@@ -1,0 +1,14 @@
+//! Kubernetes, as far as we need to know it.
+
+mod events;
+pub mod leader;
+mod mirror;
+mod node;
+mod pod;
+mod state;
+
+pub use events::{Events, Tone};
+pub use mirror::{Items, Mirror};
+pub use node::{Node, NodeMap};
+pub use pod::{Constraints, Life, Marks, Pod, timestamp};
+pub use state::{Entries, State, entries};

@@ -1,0 +1,36 @@
+//! What every part of a replica shares.
+
+use std::sync::Arc;
+
+use kube::Client;
+
+use crate::certificates::Serving;
+use crate::cluster::{Events, Mirror, Node, State};
+use crate::server::Readiness;
+use crate::settings::Settings;
+use crate::slurm::Slurm;
+
+pub struct Context {
+    pub client: Client,
+    pub settings: Settings,
+    /// The mark in the names of this installation's jobs.
+    pub installation: String,
+    pub state: Arc<State>,
+    pub slurm: Slurm,
+    pub nodes: Mirror<Node>,
+    pub serving: Serving,
+    pub events: Events,
+    pub readiness: Arc<Readiness>,
+}
+
+impl Context {
+    /// The namespace that we run in.
+    pub fn namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    /// Admission never sees the pods of two namespaces, so marks on those prove nothing.
+    pub fn serves(&self, namespace: &str) -> bool {
+        ![self.namespace(), "kube-system"].contains(&namespace)
+    }
+}

@@ -1,0 +1,102 @@
+//! Publishes what Slurm granted. It is read from Slurm under the site's login, so the pod has no say in it.
+
+use std::sync::Arc;
+
+use common::keys::mark;
+use common::slurm::reply::Answers;
+use common::slurm::{Allocation, Job, device_names};
+use common::text::count;
+use serde_json::{Map, Value};
+
+use super::note::Note;
+use super::variables::{self, Facts};
+use super::{Stop, Warden};
+use crate::cluster::{Pod, Tone};
+use crate::metrics::METRICS;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Grant {
+    pub pod: Arc<Pod>,
+    pub job: Job,
+    /// Slurm's name for the pod's node.
+    pub node: String,
+    /// The address of rank 0, in a gang.
+    pub master: String,
+}
+
+#[derive(Debug, PartialEq)]
+enum Trouble {
+    Passing(String),
+    Final(String),
+}
+
+pub async fn publish(warden: &Warden, grants: Vec<Grant>) -> anyhow::Result<()> {
+    let slurm = &warden.context.slurm;
+    // Only a job's owner can run a step in it.
+    let is_probed = |grant: &Grant| grant.pod.request.gpus.is_some() && grant.job.user == slurm.accounts.site_user();
+    let script = grants.iter().fold(slurm.script(), |script, grant| {
+        let id = grant.job.id.to_string();
+        let script = script.ask(&format!("job {id}"), ["scontrol", "--all", "--details", "show", "job", &id]);
+        if is_probed(grant) { script.probe(grant.job.id, &grant.node) } else { script }
+    });
+    let answers = slurm.site_shell()?.run(script).await?;
+    let cluster = slurm.sight.last().map(|seen| seen.config.cluster.clone()).unwrap_or_default();
+    let each = grants.iter().map(async |grant| match grant.annotations(&answers, is_probed(grant), &cluster) {
+        Ok(annotations) => {
+            let news =
+                format!("Granted {}", annotations.get(mark::GRANTED).and_then(Value::as_str).unwrap_or_default());
+            warden.write(&grant.pod, annotations.into(), serde_json::json!({})).await?;
+            warden.context.events.publish(grant.pod.reference(), Tone::Normal, "SlurmGranted", &news);
+            METRICS.queue_wait.observe((common::now() - grant.pod.created).max(0) as f64);
+            slurm.sight.look_at_nodes();
+            Ok(())
+        }
+        Err(Trouble::Final(why)) => warden.stop(&grant.pod, &Stop::refused(why).of(&grant.job)).await,
+        Err(Trouble::Passing(why)) => {
+            let note = Note { reason: Some(why), ..Note::of(&grant.job) };
+            if note.is_news_to(&grant.pod) { note.publish(warden, &grant.pod).await } else { Ok(()) }
+        }
+    });
+    futures::future::join_all(each).await.into_iter().collect()
+}
+
+impl Grant {
+    fn annotations(&self, answers: &Answers, probed: bool, cluster: &str) -> Result<Map<String, Value>, Trouble> {
+        let (request, job, node) = (&self.pod.request, &self.job, &self.node);
+        let passing = |why| Trouble::Passing(format!("cannot read what job {} holds: {why}", job.id));
+        let allocation =
+            Allocation::parse(answers.get(&format!("job {}", job.id)).map_err(passing)?, node).map_err(passing)?;
+        if !allocation.running || allocation.name != job.name.to_string() {
+            return Err(passing("it is no longer running".into()));
+        }
+        let mut annotations = Note { reason: None, ..Note::of(job) }.annotations();
+        let mut words = format!("job {} on {node}: {}", job.id, count(allocation.cpus, "CPU"));
+        if allocation.memory_mib > 0 {
+            words += &format!(", {} MiB", allocation.memory_mib);
+        }
+        if let Some(gpus) = &request.gpus {
+            let indexes = allocation.indexes(&gpus.gres);
+            if (indexes.len() as u64) < gpus.gres.count {
+                return Err(Trouble::Final(format!(
+                    "Slurm does not say which GPUs of {node} it granted, and we do not guess. \
+                     The administrator must name their device files in gres.conf"
+                )));
+            }
+            let probe = if probed { answers.get(&format!("probe {}", job.id)).map_err(passing)? } else { "" };
+            let devices = device_names(&indexes, probe);
+            let slice = |first: u32, count: u64| {
+                devices.iter().skip(first as usize).take(count as usize).cloned().collect::<Vec<_>>().join(",")
+            };
+            for share in gpus.shares.values() {
+                annotations.insert(share.annotation(), slice(share.first, share.count.into()).into());
+            }
+            words += &format!(", GPU{} {}", if gpus.gres.count == 1 { "" } else { "s" }, slice(0, gpus.gres.count));
+        }
+        let rank = self.pod.marks.rank.unwrap_or(0);
+        let facts = Facts { request, job, allocation: &allocation, cluster, node, rank, master: &self.master };
+        let variables = variables::values(&facts).into_iter();
+        annotations.extend(variables.map(|(name, value)| (format!("{}{name}", mark::ENV), value.into())));
+        annotations.insert(mark::GRANTED.into(), words.into());
+        Ok(annotations)
+    }
+}

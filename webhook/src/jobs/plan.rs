@@ -1,0 +1,289 @@
+//! From the pods and Slurm's queue to what must be done. No I/O and no clock.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use common::request::Mode;
+use common::slurm::{Ending, Job, Phase};
+use common::{Epoch, hostlist};
+
+use super::Stop;
+use super::grant::Grant;
+use super::note::Note;
+use super::queue::Queue;
+use crate::cluster::{Life, NodeMap, Pod};
+use crate::placement::gang;
+
+/// A pod that has done its work cancels its job before the API server hears that it is done.
+const STATUS_LAG: Epoch = 3;
+/// Without word from Slurm, a pod is stopped this long after its time limit.
+const OVERTIME: Epoch = 6;
+
+pub struct World<'a> {
+    pub now: Epoch,
+    /// Read before the queue was, so that a job on a pod's record is in the queue unless it is gone.
+    pub pods: &'a [Arc<Pod>],
+    pub queue: &'a Queue,
+    /// The Slurm user that submits for a namespace, or why there is none.
+    pub users: &'a HashMap<String, Result<String, String>>,
+    pub nodes: &'a NodeMap<'a>,
+    pub stop_on_suspend: bool,
+    pub placement_seconds: Epoch,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Note(Arc<Pod>, Note),
+    Grant(Grant),
+    Stop(Arc<Pod>, Stop),
+    /// Sends a gated pod to this Kubernetes node.
+    Pin(Arc<Pod>, Note, String),
+    Enlist {
+        pod: Arc<Pod>,
+        gang_id: String,
+        rank: u32,
+    },
+    /// Rank 0 has a new address.
+    Redirect(Arc<Pod>, String),
+    /// These gated pods are ready for their one job, which is waiting if it is given.
+    Queue(Vec<Arc<Pod>>, Option<Job>),
+    /// Keeps a job from starting, or lets it again.
+    Hold(Job, bool),
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    pub pace: Pace,
+}
+
+/// How soon the queue is worth reading again.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pace {
+    #[default]
+    Holding,
+    Waiting,
+    /// A job is about to appear or to start.
+    Imminent,
+}
+
+pub fn plan(world: &World<'_>) -> Plan {
+    let mut plan = Plan::default();
+    let mut crews: BTreeMap<(&str, &str), Vec<&Arc<Pod>>> = BTreeMap::new();
+    for pod in world.pods {
+        if let Some(owner) = pod.owner() {
+            crews.entry((&pod.namespace, owner)).or_default().push(pod);
+        }
+        let unfinished = Stop::unfinished(pod).filter(|_| pod.life == Life::Live);
+        plan.steps.extend(unfinished.map(|stop| Step::Stop(pod.clone(), stop)));
+    }
+    plan.steps.extend(gang::muster(world.pods));
+    for ((namespace, owner), members) in crews {
+        Crew { world, members: &members, plan: &mut plan }.plan(namespace, owner);
+    }
+    plan
+}
+
+/// The pods of one job: a single pod, or a gang.
+struct Crew<'a> {
+    world: &'a World<'a>,
+    members: &'a [&'a Arc<Pod>],
+    plan: &'a mut Plan,
+}
+
+impl<'a> Crew<'a> {
+    fn active(&self) -> impl Iterator<Item = &'a Arc<Pod>> + Clone + use<'a> {
+        self.members.iter().copied().filter(|pod| pod.is_active())
+    }
+
+    /// How many members it lacks.
+    fn missing(&self) -> usize {
+        let size = self.members.first().map_or(0, |pod| pod.request.nodes() as usize);
+        size.saturating_sub(self.active().count())
+    }
+
+    fn has_started(&self) -> bool {
+        self.members.iter().any(|pod| pod.marks.granted)
+    }
+
+    fn hurry(&mut self, pace: Pace) {
+        self.plan.pace = self.plan.pace.max(pace);
+    }
+
+    fn note(&mut self, pod: &Arc<Pod>, note: Note) {
+        if note.is_news_to(pod) {
+            self.plan.steps.push(Step::Note(pod.clone(), note));
+        }
+    }
+
+    fn tell_all(&mut self, why: &str) {
+        self.active().for_each(|pod| self.note(pod, Note::waiting(why)));
+    }
+
+    fn stop_all(&mut self, stop: &Stop) {
+        self.plan.steps.extend(self.active().map(|pod| Step::Stop(pod.clone(), stop.clone())));
+    }
+
+    fn plan(&mut self, namespace: &str, owner: &str) {
+        let recorded = self.members.iter().find_map(|pod| pod.marks.job);
+        let user = match (self.members.iter().find_map(|pod| pod.marks.user.as_ref()), self.world.users.get(namespace))
+        {
+            (Some(user), _) | (None, Some(Ok(user))) => user,
+            (None, Some(Err(why))) => return self.tell_all(why),
+            (None, None) => return,
+        };
+        match (self.world.queue.jobs_of(user, owner), recorded) {
+            (Err(why), _) => self.unable_to_ask(why, recorded),
+            (Ok(jobs), _) if let Some(job) = jobs.iter().find(|job| recorded.is_none_or(|id| id == job.id)) => {
+                self.with_job(job);
+            }
+            (Ok(_), Some(id)) => self.stop_all(&Stop::ended(Ending::Gone, id)),
+            (Ok(_), None) => self.without_job(),
+        }
+    }
+
+    /// "Could not ask" is not "gone". Only the clock can end a job now.
+    fn unable_to_ask(&mut self, why: &str, recorded: Option<u32>) {
+        for pod in self.active() {
+            match recorded {
+                Some(id) if pod.marks.granted && pod.marks.end.is_some_and(|end| self.world.now >= end + OVERTIME) => {
+                    self.plan.steps.push(Step::Stop(pod.clone(), Stop::ended(Ending::TimeLimit, id)));
+                }
+                // Any other pod has a shim to say so.
+                None if pod.gated.is_some() => self.note(pod, Note::waiting(&format!("cannot ask Slurm: {why}"))),
+                _ => {}
+            }
+            self.hurry(if pod.marks.granted { Pace::Holding } else { Pace::Waiting });
+        }
+    }
+
+    fn without_job(&mut self) {
+        let Some(first) = self.active().next() else { return };
+        if first.request.mode != Mode::Slurm {
+            let shim_will_submit = first.node.as_ref().is_some_and(|node| self.world.nodes.in_slurm(node).is_some());
+            return self.hurry(if shim_will_submit { Pace::Imminent } else { Pace::Holding });
+        }
+        match (gang::other_gates(first), self.missing()) {
+            (Some(why), _) => self.tell_all(&why),
+            (None, 0) => {
+                self.plan.steps.push(Step::Queue(self.active().cloned().collect(), None));
+                self.hurry(Pace::Waiting);
+            }
+            (None, missing) => self.tell_all(&gang::lacks(first, missing)),
+        }
+    }
+
+    fn with_job(&mut self, job: &Job) {
+        for pod in self.members.iter().filter(|pod| !pod.is_active() && pod.marks.job == Some(job.id)) {
+            self.note(pod, Note::of(job));
+        }
+        let Some(first) = self.active().next() else { return };
+        if let Some(ending) = job.ending(self.has_started(), self.world.stop_on_suspend) {
+            let may_be_done = matches!(ending, Ending::Cancelled | Ending::Ended)
+                && first.marks.granted
+                && !first.restarts_always
+                && first.request.gang.is_none();
+            if may_be_done && self.world.now < self.world.queue.seen_in_this_phase(job) + STATUS_LAG {
+                return self.hurry(Pace::Waiting);
+            }
+            return self.stop_all(&Stop::ended(ending, job.id).of(job));
+        }
+        match job.phase() {
+            Phase::Running => self.while_running(job),
+            Phase::Waiting => self.while_waiting(job, first),
+            _ => {
+                self.active().for_each(|pod| self.note(pod, Note::of(job)));
+                self.hurry(if self.has_started() { Pace::Holding } else { Pace::Waiting });
+            }
+        }
+    }
+
+    fn while_waiting(&mut self, job: &Job, first: &Pod) {
+        let (missing, mut note) = (self.missing(), Note::of(job));
+        // A gang that has lost a member keeps its place in the queue, and must not take nodes meanwhile.
+        if first.request.gang.is_some() && (missing > 0) != (job.reason.as_deref() == Some("JobHeldUser")) {
+            self.plan.steps.push(Step::Hold(job.clone(), missing > 0));
+        }
+        if missing > 0 {
+            note.reason = Some(gang::lacks(first, missing));
+        } else if first.gated.is_some() {
+            self.plan.steps.push(Step::Queue(self.active().cloned().collect(), Some(job.clone())));
+        }
+        self.active().for_each(|pod| self.note(pod, note.clone()));
+        self.hurry(if job.reason.is_none() { Pace::Imminent } else { Pace::Waiting });
+    }
+
+    fn while_running(&mut self, job: &Job) {
+        let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
+        let master = self.master();
+        for pod in self.active() {
+            let node = nodes.get(pod.marks.rank.unwrap_or(0) as usize).map_or("", String::as_str);
+            if pod.marks.granted {
+                self.note(pod, Note::of(job));
+                let moved = master.filter(|master| pod.marks.master.as_deref().is_some_and(|old| old != *master));
+                self.plan.steps.extend(moved.map(|master| Step::Redirect(pod.clone(), master.to_owned())));
+                continue;
+            }
+            self.hurry(Pace::Imminent);
+            match self.next_step(pod, job, node, master) {
+                Ok(Some(step)) => self.plan.steps.push(step),
+                Ok(None) if pod.marks.state.as_ref() != Some(&job.state) => self.note(pod, Note::of(job)),
+                Ok(None) => {}
+                Err(stop) if self.has_started() => self.plan.steps.push(Step::Stop(pod.clone(), stop.of(job))),
+                Err(stop) => return self.stop_all(&stop.of(job)),
+            }
+        }
+    }
+
+    /// Rank 0's address, once the gang may start. For a single pod it is empty.
+    fn master(&self) -> Option<&'a str> {
+        if self.members.iter().all(|pod| pod.request.gang.is_none()) {
+            return Some("");
+        }
+        let ready = self.has_started() || (self.missing() == 0 && self.active().all(|pod| pod.ip.is_some()));
+        match self.active().find(|pod| pod.marks.rank == Some(0)) {
+            Some(first) => first.ip.as_deref().filter(|_| ready),
+            None => self.members.iter().find_map(|pod| pod.marks.master.as_deref()),
+        }
+    }
+
+    /// The way of a pod whose job runs: to its node, then to its grant.
+    fn next_step(&self, pod: &Arc<Pod>, job: &Job, node: &str, master: Option<&str>) -> Result<Option<Step>, Stop> {
+        let World { now, nodes, queue, placement_seconds, .. } = self.world;
+        let since = pod.marks.pinned_at.unwrap_or_else(|| queue.seen_in_this_phase(job).max(pod.created));
+        let late = *now >= since + placement_seconds;
+        let released = |why: String| Stop::unplaceable(format!("{why}, so Slurm job {} was released", job.id));
+        if !self.has_started() && self.missing() > 0 {
+            // A member that could not be placed takes the others with it. One that was deleted may be replaced.
+            let failed = self.members.iter().find(|member| member.marks.stopped.is_some());
+            return match failed {
+                Some(member) => Err(released(format!("Pod {} of the gang could not start", member.name))),
+                None if late => Err(released("The gang lost a member as it started".into())),
+                None => Ok(None),
+            };
+        }
+        let Some(bound_to) = &pod.node else {
+            return match nodes.in_kubernetes(node) {
+                Some(target) if pod.gated.is_some() => {
+                    Ok(Some(Step::Pin(pod.clone(), Note::of(job), target.name.clone())))
+                }
+                _ if late => {
+                    Err(released(format!("Kubernetes did not place the pod on {node} in {placement_seconds} s")))
+                }
+                _ => Ok(None),
+            };
+        };
+        match nodes.in_slurm(bound_to) {
+            Some(twin) if twin.name != node => Err(released(format!("The pod is on {bound_to} and its job on {node}"))),
+            Some(_) => Ok(master.map(|master| {
+                Step::Grant(Grant {
+                    pod: pod.clone(),
+                    job: job.clone(),
+                    node: node.to_owned(),
+                    master: master.to_owned(),
+                })
+            })),
+            None => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Labels that tell kube-scheduler what Slurm has on each node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use common::keys::node as label;
+use common::slurm::{self, Gres};
+use k8s_openapi::api::core::v1 as core;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+
+use crate::context::Context;
+
+const REFRESH: Duration = Duration::from_secs(10);
+
+pub async fn run(context: Arc<Context>) {
+    let api = Api::<core::Node>::all(context.client.clone());
+    let (mut nodes, mut pictures) = (context.nodes.changes(), context.slurm.sight.changes());
+    let mut refresh = tokio::time::interval(REFRESH);
+    loop {
+        tokio::select! {
+            _ = refresh.tick() => context.slurm.sight.look_at_nodes(),
+            _ = nodes.changed() => {}
+            _ = pictures.changed() => {}
+        }
+        let Some(seen) = context.slurm.sight.last() else { continue };
+        for node in context.nodes.filled().await.values() {
+            let changes = changes(&node.labels, node.in_slurm(&seen.picture).map(labels).unwrap_or_default());
+            if changes.is_empty() {
+                continue;
+            }
+            let patch = Patch::Merge(json!({ "metadata": { "labels": changes } }));
+            match api.patch_metadata(&node.name, &PatchParams::default(), &patch).await {
+                Ok(written) => context.nodes.catch_up_with(&written).await,
+                Err(error) => tracing::warn!("Cannot label node {}: {error}", node.name),
+            }
+        }
+    }
+}
+
+/// The label that counts a resource, if its name can be a label's.
+pub fn gres_label(name: &str, kind: Option<&str>) -> Option<String> {
+    valid(match (name, kind) {
+        (Gres::GPU, None) => label::GPUS.to_owned(),
+        (Gres::GPU, Some(kind)) => format!("{}{kind}", label::GPUS_OF_TYPE),
+        (name, None) => format!("{}{name}", label::GRES),
+        (name, Some(kind)) => format!("{}{name}.{kind}", label::GRES),
+    })
+}
+
+pub fn partition_label(partition: &str) -> Option<String> {
+    valid(format!("{}{partition}", label::PARTITION))
+}
+
+fn valid(label: String) -> Option<String> {
+    let name = label.split_once('/')?.1;
+    let valid = name.len() <= 63
+        && name.ends_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    valid.then_some(label)
+}
+
+fn labels(node: &slurm::Node) -> BTreeMap<String, String> {
+    let gpus = |list: &[Gres]| Gres { name: Gres::GPU.into(), kind: None, count: 0 }.count_in(list);
+    let free = |all: u64, used: u64| if node.available { all.saturating_sub(used) } else { 0 };
+    let counts = [
+        (label::CPUS, node.cpus),
+        (label::MEMORY, node.memory_mib),
+        (label::GPUS, 0),
+        (label::FREE_CPUS, free(node.cpus, node.used_cpus)),
+        (label::FREE_MEMORY, free(node.memory_mib, node.used_memory_mib)),
+        (label::FREE_GPUS, free(gpus(&node.gres), gpus(&node.used_gres))),
+    ];
+    let mut counts: BTreeMap<_, _> = counts.into_iter().map(|(label, count)| (label.to_owned(), count)).collect();
+    for gres in &node.gres {
+        let typed = gres.kind.as_deref().and_then(|kind| gres_label(&gres.name, Some(kind)));
+        for label in gres_label(&gres.name, None).into_iter().chain(typed) {
+            let count = counts.entry(label).or_default();
+            *count = count.saturating_add(gres.count);
+        }
+    }
+    let partitions = node.partitions.iter().filter_map(|name| Some((partition_label(name)?, "true".to_owned())));
+    counts.into_iter().map(|(label, count)| (label, count.to_string())).chain(partitions).collect()
+}
+
+/// A merge patch from the labels that are there to those that should be.
+fn changes(present: &BTreeMap<String, String>, wanted: BTreeMap<String, String>) -> BTreeMap<String, Option<String>> {
+    let stale = present.keys().filter(|name| name.starts_with(label::LABEL_PREFIX) && !wanted.contains_key(*name));
+    let mut changes: BTreeMap<_, _> = stale.map(|name| (name.clone(), None)).collect();
+    changes
+        .extend(wanted.into_iter().filter(|(name, value)| present.get(name) != Some(value)).map(|(n, v)| (n, Some(v))));
+    changes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(available: bool) -> slurm::Node {
+        let gres = |list| Gres::parse_printed(list).map(|(gres, _)| gres).collect();
+        slurm::Node {
+            available,
+            cpus: 8,
+            gres: gres("gpu:a100:2,gpu:v100:1,fpga:1"),
+            used_gres: gres("gpu:a100:1"),
+            partitions: vec!["main".into(), "odd+".into()],
+            ..slurm::Node::default()
+        }
+    }
+
+    #[test]
+    fn a_drained_node_has_nothing_free_and_keeps_its_totals() {
+        assert_eq!(labels(&node(true))[label::FREE_GPUS], "2");
+        let drained = labels(&node(false));
+        assert_eq!([&drained[label::FREE_GPUS], &drained[label::GPUS]], ["0", "3"]);
+        assert!(drained.keys().all(|name| !name.contains('+')));
+    }
+
+    #[test]
+    fn only_our_labels_that_differ_are_patched() {
+        let mut present = labels(&node(true));
+        present.insert("zone".into(), "a".into());
+        assert!(changes(&present, labels(&node(true))).is_empty());
+        assert_eq!(changes(&present, labels(&node(false))).len(), 2);
+        assert_eq!(changes(&present, BTreeMap::new()).len(), present.len() - 1);
+    }
+}

@@ -1,0 +1,182 @@
+//! Puts gated pods in Slurm's queue, in batches, and keeps their jobs' excluded nodes current while they wait.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use common::Epoch;
+use common::keys::node::LABEL_PREFIX;
+use common::slurm::Job;
+use common::slurm::reply::Answers;
+use common::slurm::sbatch::{self, Nodes, Submission};
+use parking_lot::Mutex;
+
+use super::fit::{self, Room};
+use super::volumes;
+use crate::cluster::{NodeMap, Pod};
+use crate::context::Context;
+use crate::jobs::note::Note;
+use crate::jobs::{Stop, Warden, submission};
+
+/// Small enough for one script to end well within its time limit on a busy controller.
+const BATCH: usize = 100;
+const RETRY_SECONDS: Epoch = 3;
+
+/// The pods of one job, and the job if it is in the queue.
+#[derive(Debug)]
+pub struct Candidate {
+    pub members: Vec<Arc<Pod>>,
+    pub job: Option<Job>,
+}
+
+/// The last look at each candidate. A new leader starts without, and looks at each once.
+#[derive(Debug, Default)]
+pub struct Memory(Mutex<HashMap<String, Look>>);
+
+#[derive(Debug)]
+struct Look {
+    at: Epoch,
+    nodes: u64,
+    excluded: Option<u64>,
+}
+
+impl Candidate {
+    fn owner(&self) -> &str {
+        self.members.first().and_then(|pod| pod.owner()).unwrap_or_default()
+    }
+
+    fn pods(&self) -> Vec<&Pod> {
+        self.members.iter().map(AsRef::as_ref).collect()
+    }
+}
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Changes when a node could have opened or closed to some pod.
+fn digest_of_nodes(context: &Context) -> u64 {
+    let (nodes, seen) = (context.nodes.now().unwrap_or_default(), context.slurm.sight.last());
+    let of_kubernetes = nodes.values().map(|node| {
+        let labels: Vec<_> = node.labels.iter().filter(|(name, _)| !name.starts_with(LABEL_PREFIX)).collect();
+        let taints: Vec<_> = node.taints.iter().map(|taint| (&taint.key, &taint.value, &taint.effect)).collect();
+        digest((&node.name, &node.slurm_name, node.open, labels, taints))
+    });
+    let of_slurm =
+        seen.iter().flat_map(|seen| seen.picture.nodes.values()).map(|node| digest((&node.name, &node.partitions)));
+    digest(of_kubernetes.chain(of_slurm).collect::<Vec<_>>())
+}
+
+/// The next batch for each account, oldest pods first. The key is the namespace of an own key, or empty.
+pub fn due(warden: &Warden, mut candidates: Vec<Candidate>) -> BTreeMap<String, Vec<Candidate>> {
+    let (nodes, now) = (digest_of_nodes(&warden.context), common::now());
+    let mut looks = warden.placement.0.lock();
+    if looks.len() > 2 * candidates.len() + 2 * BATCH {
+        let owners: HashSet<_> = candidates.iter().map(Candidate::owner).collect();
+        looks.retain(|owner, _| owners.contains(owner.as_str()));
+    }
+    candidates.retain(|candidate| {
+        looks
+            .get(candidate.owner())
+            .is_none_or(|look| look.nodes != nodes || (candidate.job.is_none() && now >= look.at + RETRY_SECONDS))
+    });
+    // Those that were tried before go last, so that pods that cannot be queued starve no others.
+    candidates.sort_by_cached_key(|candidate| {
+        (
+            looks.get(candidate.owner()).map(|look| look.at),
+            candidate.members.first().map(|pod| (pod.created, pod.name.clone())),
+        )
+    });
+    let mut batches: BTreeMap<String, Vec<Candidate>> = BTreeMap::new();
+    for candidate in candidates {
+        let namespace = candidate.members.first().map(|pod| pod.namespace.clone());
+        let own = namespace.filter(|namespace| !matches!(warden.context.slurm.accounts.own(namespace), Ok(None)));
+        let batch = batches.entry(own.unwrap_or_default()).or_default();
+        if batch.len() < BATCH {
+            batch.push(candidate);
+        }
+    }
+    batches
+}
+
+/// Works through one batch of [`due`].
+pub async fn queue(warden: &Warden, batch: Vec<Candidate>) -> anyhow::Result<()> {
+    let context = &*warden.context;
+    let mut submissions = Vec::new();
+    for candidate in &batch {
+        let nodes = digest_of_nodes(context);
+        let room = find_room(context, &candidate.pods()).await.map_err(|why| format!("{why:#}"));
+        let excluded = room.as_ref().ok().map(|room| digest(&room.excluded));
+        let before = warden.placement.0.lock().get(candidate.owner()).and_then(|look| look.excluded);
+        match (&candidate.job, room) {
+            (None, Ok(Room { partition, excluded })) => {
+                let job =
+                    submission::of(&candidate.pods(), Some(partition), Nodes::AnyBut(excluded), &context.installation);
+                submissions.extend(job.map(|job| (candidate, job)));
+            }
+            (None, Err(why)) => tell(warden, candidate, &Note::waiting(&why)).await?,
+            // A new leader takes an empty list for unchanged, and so spares slurmctld a call for every job.
+            (Some(job), Ok(room)) if before.map_or(!room.excluded.is_empty(), |before| Some(before) != excluded) => {
+                let command = [
+                    "scontrol",
+                    "update",
+                    &format!("JobId={}", job.id),
+                    &format!("ExcNodeList={}", room.excluded.join(",")),
+                ];
+                if let Err(error) = warden.run_as(&job.user, context.slurm.script().ask("update", command)).await {
+                    tracing::warn!(job = job.id, "Cannot change a job's excluded nodes: {error:#}");
+                }
+            }
+            (Some(_), _) => {}
+        }
+        let look = Look { at: common::now(), nodes, excluded: excluded.or(before) };
+        warden.placement.0.lock().insert(candidate.owner().to_owned(), look);
+    }
+    submit(warden, &submissions).await
+}
+
+async fn find_room(context: &Context, members: &[&Pod]) -> anyhow::Result<Room> {
+    let volumes = volumes::topology(&context.client, members).await?;
+    let (nodes, seen) =
+        (context.nodes.filled().await, context.slurm.sight.last().context("Slurm's nodes are not known yet")?);
+    fit::room(members, &volumes, &seen.picture, &NodeMap::new(&nodes, &seen.picture)).map_err(anyhow::Error::msg)
+}
+
+async fn submit(warden: &Warden, submissions: &[(&Candidate, Submission)]) -> anyhow::Result<()> {
+    let Context { slurm, settings, .. } = &*warden.context;
+    let Some(first) = submissions.first().and_then(|(candidate, _)| candidate.members.first()) else { return Ok(()) };
+    let answers = async {
+        let allowed = settings.ssh_certificates || slurm.accounts.own(&first.namespace)?.is_some();
+        anyhow::ensure!(allowed, "this site lets only a namespace with its own Secret k8s-slurm-injector-ssh run pods");
+        let script = slurm.script().submit(&slurm.site, submissions.iter().map(|(_, submission)| submission));
+        anyhow::Ok::<Answers>(slurm.shell(&slurm.accounts.of(&first.namespace)?).run(script).await?)
+    };
+    let answers = answers.await.map_err(|why| format!("{why:#}"));
+    for (candidate, submission) in submissions {
+        let answer = answers.as_ref().map(|answers| answers.find(&format!("sbatch {}", submission.name)));
+        let failure = match answer {
+            Ok(Some(answer)) if let Some(words) = sbatch::refusal(answer) => {
+                for pod in &candidate.members {
+                    warden.stop(pod, &Stop::refused_by_slurm(&words)).await?;
+                }
+                None
+            }
+            Ok(answer) => answer.and_then(|answer| answer.result().err()),
+            Err(why) => Some(why.clone()),
+        };
+        if let Some(why) = failure {
+            tell(warden, candidate, &Note::waiting(&format!("cannot submit the job: {why}"))).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn tell(warden: &Warden, candidate: &Candidate, note: &Note) -> anyhow::Result<()> {
+    for pod in candidate.members.iter().filter(|pod| note.is_news_to(pod)) {
+        note.publish(warden, pod).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Keeps our part of the MutatingWebhookConfiguration current: the `caBundle`, and the entries that follow settings.
+//!
+//! The manifest holds neither, so applying it again disturbs neither.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use k8s_openapi::api::admissionregistration::v1::{MatchCondition, MutatingWebhook, MutatingWebhookConfiguration};
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher;
+use serde_json::{Value, json};
+
+use crate::cluster::Mirror;
+use crate::context::Context;
+use crate::settings::Patterns;
+
+const CONFIGURATION: &str = "k8s-slurm-injector-webhook";
+const MAIN_ENTRY: &str = "inject-slurm-job.d-hayashi.dev";
+/// Ends the names of the entries that we add.
+const ADDED: &str = ".added.k8s-slurm-injector.io";
+
+pub async fn run(context: Arc<Context>) {
+    let api = Api::<MutatingWebhookConfiguration>::all(context.client.clone());
+    let mirror = Mirror::default();
+    let config = watcher::Config::default().fields(&format!("metadata.name={CONFIGURATION}"));
+    let keep = async {
+        let (mut edits, mut bundles) = (mirror.changes(), context.serving.ca_bundle.subscribe());
+        loop {
+            let bundle = bundles.borrow_and_update().clone();
+            let found: Option<Arc<Vec<MutatingWebhook>>> = mirror.filled().await.values().next().cloned();
+            let mut pause = Duration::MAX;
+            if let Some(found) = found {
+                let patch = Patch::Apply(json!({
+                    "apiVersion": "admissionregistration.k8s.io/v1",
+                    "kind": "MutatingWebhookConfiguration",
+                    "webhooks": entries(&found, bundle.as_deref(), &context.settings.target_namespaces),
+                }));
+                if let Err(error) = api.patch(CONFIGURATION, &PatchParams::apply(crate::NAME).force(), &patch).await {
+                    tracing::warn!("Cannot update {CONFIGURATION}: {error}");
+                    pause = Duration::from_secs(2);
+                }
+            }
+            tokio::select! {
+                _ = edits.changed() => {}
+                _ = bundles.changed() => {}
+                () = tokio::time::sleep(pause) => {}
+            }
+        }
+    };
+    tokio::join!(mirror.follow(api.clone(), config, |found| found.webhooks), keep);
+}
+
+/// Our fields of the configuration's entries.
+fn entries(found: &[MutatingWebhook], bundle: Option<&str>, targets: &Patterns) -> Vec<Value> {
+    let from_manifest = found.iter().filter(|entry| !entry.name.ends_with(ADDED));
+    let with_bundle = |entry: &MutatingWebhook| {
+        Some(json!({ "name": entry.name, "clientConfig": { "caBundle": STANDARD.encode(bundle?) } }))
+    };
+    let mut entries: Vec<_> = from_manifest.filter_map(with_bundle).collect();
+    if let Some(main) = found.iter().find(|entry| entry.name == MAIN_ENTRY) {
+        let mut main = main.clone();
+        main.client_config.ca_bundle =
+            bundle.map(|pem| k8s_openapi::ByteString(pem.into())).or(main.client_config.ca_bundle);
+        entries.extend(for_targets(main, targets).map(|entry| json!(entry)));
+    }
+    entries
+}
+
+/// Like the main entry, but for the objects of target namespaces that say nothing of us.
+fn for_targets(main: MutatingWebhook, targets: &Patterns) -> Option<MutatingWebhook> {
+    let patterns = targets.sources().collect::<Vec<_>>();
+    let condition = |name: &str, expression: String| MatchCondition { name: name.into(), expression };
+    let conditions = vec![
+        condition(
+            "target-namespace",
+            format!("{}.exists(pattern, request.namespace.matches(pattern))", json!(patterns)),
+        ),
+        condition("swept-in", include_str!("admission/swept_in.cel").trim().to_owned()),
+    ];
+    let name = format!("target-namespaces{ADDED}");
+    (!patterns.is_empty()).then_some(MutatingWebhook { name, match_conditions: Some(conditions), ..main })
+}

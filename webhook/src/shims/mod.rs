@@ -1,0 +1,85 @@
+//! The API that shims call. A caller proves which pod it is; all else comes from the pod and from Slurm.
+
+mod caller;
+mod credentials;
+mod limit;
+mod reports;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use common::protocol::{CREDENTIALS_PATH, REPORT_PATH};
+use hyper::StatusCode;
+use hyper::header::AUTHORIZATION;
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+use self::limit::Limit;
+use crate::context::Context;
+use crate::metrics::METRICS;
+use crate::server::{Handler, Rejection, Request, Response, Server, read_body, respond_json};
+
+const LARGEST: usize = 16 << 10;
+
+struct Shims {
+    context: Arc<Context>,
+    /// Generous, since all pods of a node may come from its address.
+    by_address: Limit<IpAddr>,
+    by_pod: Limit<String>,
+}
+
+impl Handler for Shims {
+    /// So that the limit on connections is one on requests too.
+    const KEEP_ALIVE: bool = false;
+
+    fn admits(&self, peer: IpAddr) -> bool {
+        let admitted = self.by_address.allows(peer, Instant::now());
+        METRICS.shim_calls.of("dropped").inc_by((!admitted).into());
+        admitted
+    }
+
+    async fn handle(&self, request: Request) -> Response {
+        let response = self.answer(request).await.unwrap_or_else(Response::from);
+        METRICS.shim_calls.of(response.status().as_str()).inc();
+        response
+    }
+}
+
+impl Shims {
+    async fn answer(&self, request: Request) -> Result<Response, Rejection> {
+        let path = request.uri().path().to_owned();
+        if ![CREDENTIALS_PATH, REPORT_PATH].contains(&path.as_str()) {
+            return Err(Rejection::not_found());
+        }
+        let header = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+        let token = header.and_then(|header| header.strip_prefix("Bearer ")).unwrap_or_default().to_owned();
+        let body = read_body(request, LARGEST).await?;
+        let caller = caller::identify(&self.context, token).await?;
+        if !self.by_pod.allows(caller.uid.clone(), Instant::now()) {
+            return Err(Rejection(StatusCode::TOO_MANY_REQUESTS, "this pod calls too often".into()));
+        }
+        let pod = caller.pod(&self.context).await?;
+        Ok(match path.as_str() {
+            CREDENTIALS_PATH => respond_json(&credentials::issue(&self.context, &pod, parse(&body)?).await?),
+            _ => respond_json(&reports::hear(&self.context, &pod, parse(&body)?).await?),
+        })
+    }
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Rejection> {
+    serde_json::from_slice(body)
+        .map_err(|cause| Rejection(StatusCode::BAD_REQUEST, format!("cannot read the call: {cause}")))
+}
+
+/// For what may work on the next try.
+fn unavailable(cause: impl std::fmt::Display) -> Rejection {
+    Rejection(StatusCode::SERVICE_UNAVAILABLE, format!("{cause:#}"))
+}
+
+pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> {
+    let tls = context.serving.shims.acceptor()?;
+    server
+        .serve(Some(tls), Shims { context, by_address: Limit::new(10.0, 100.0), by_pod: Limit::new(1.0, 20.0) })
+        .await;
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Whether sshd takes the certificates that the site's key signs. Readiness waits for that.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use common::backoff::Backoff;
+use common::ssh::{self, CertificateTerms, Identity};
+
+use super::Account;
+use crate::cluster::Entries;
+use crate::context::Context;
+
+pub const READINESS: &str = "ssh";
+/// The entry of the state that names the last user and key that passed.
+const PASSED: &str = "ssh-checked";
+const RECHECK: Duration = Duration::from_secs(120);
+
+pub async fn run(context: &Context) {
+    let accounts = &context.slurm.accounts;
+    let mut changes = accounts.site_keyring.changes();
+    tokio::join!(accounts.filled(), context.state.mirror.filled());
+    let mut backoff = Backoff::up_to(Duration::from_secs(10));
+    loop {
+        changes.mark_unchanged();
+        let result = async { judge(context, &accounts.site()?).await }.await;
+        let pause = if matches!(result, Ok(true)) { RECHECK } else { backoff.next_delay() };
+        context.readiness.set(READINESS, result.map(drop).map_err(|error| format!("{error:#}")));
+        tokio::time::timeout(pause, changes.changed()).await.ok();
+    }
+}
+
+/// Tells whether the check ran. An outage leaves standing what was proved before, so that admission goes on.
+async fn judge(context: &Context, account: &Account) -> anyhow::Result<bool> {
+    let public = account.key.public_key().to_openssh()?.split(' ').take(2).collect::<Vec<_>>().join(" ");
+    let subject = format!("{} {public}", account.user);
+    let passed_before = context.state.now().get(PASSED) == Some(&subject);
+    let mut result = check(context, account).await;
+    if context.settings.enroll && matches!(result, Err(ssh::Error::CertificateRefused { .. })) {
+        let script = context.slurm.script().enroll(public.split(' ').nth(1).unwrap_or_default());
+        let answers = context.slurm.shell(account).run(script).await?;
+        answers
+            .get("enroll")
+            .map_err(|why| anyhow!("cannot enroll: {why}. The line is: cert-authority,restrict {public}"))?;
+        tracing::info!("Made sure of the cert-authority line in the authorized_keys of {}", account.user);
+        result = check(context, account).await;
+    }
+    match result {
+        Ok(()) if passed_before => Ok(true),
+        Ok(()) => {
+            let record = |entries: &mut Entries| {
+                entries.insert(PASSED.to_owned(), subject.clone());
+                Ok(())
+            };
+            Ok(context.state.update(record).await.is_ok())
+        }
+        Err(ssh::Error::Unreachable { .. } | ssh::Error::Lost(_)) if passed_before => Ok(false),
+        Err(ssh::Error::CertificateRefused { endpoint, user }) => Err(anyhow!(
+            "{endpoint} does not take our certificates yet. Start with --enroll, or add this line to \
+             ~{user}/.ssh/authorized_keys: cert-authority,restrict {public}"
+        )),
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn check(context: &Context, account: &Account) -> Result<(), ssh::Error> {
+    let slurm = &context.slurm;
+    slurm.shell(account).run(slurm.script()).await?;
+    slurm.hosts.pin_new_hosts(&account.user, &Identity { key: account.key.clone(), certificate: None }).await;
+    if !context.settings.ssh_certificates {
+        return Ok(());
+    }
+    let key = ssh::generate_key()?;
+    let terms = CertificateTerms { id: "readiness", user: &account.user, command: "true", until: common::now() + 600 };
+    let certificate = Some(ssh::certify(&account.key, key.public_key(), &terms)?);
+    slurm.hosts.connect(&account.user, &Identity { key: key.into(), certificate }).await.map(drop)
+}

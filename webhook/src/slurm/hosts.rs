@@ -1,0 +1,74 @@
+//! The login hosts, and the keys by which we know them.
+
+use std::sync::Arc;
+
+use common::ssh::{self, Connection, Endpoint, Identity, KnownHosts, Login};
+use parking_lot::Mutex;
+
+use super::Accounts;
+use crate::cluster::{Entries, State};
+
+const PINNED: &str = "known_hosts";
+
+pub struct Hosts {
+    /// The one that last answered comes first.
+    endpoints: Mutex<Vec<Endpoint>>,
+    accounts: Arc<Accounts>,
+    state: Arc<State>,
+}
+
+impl Hosts {
+    pub fn new(endpoints: Vec<Endpoint>, accounts: Arc<Accounts>, state: Arc<State>) -> Self {
+        Self { endpoints: Mutex::new(endpoints), accounts, state }
+    }
+
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        self.endpoints.lock().clone()
+    }
+
+    /// The given `known_hosts`, else the keys that we pinned.
+    pub fn known_hosts(&self) -> String {
+        self.accounts.given_known_hosts().or_else(|| self.state.now().get(PINNED).cloned()).unwrap_or_default()
+    }
+
+    fn login(&self, user: &str, identity: &Identity) -> Login {
+        Login { user: user.to_owned(), identity: identity.clone(), known_hosts: KnownHosts::parse(&self.known_hosts()) }
+    }
+
+    pub async fn connect(&self, user: &str, identity: &Identity) -> Result<Connection, ssh::Error> {
+        // Before both are listed, a known host would look new.
+        tokio::join!(self.accounts.site_keyring.filled(), self.state.mirror.filled());
+        let mut endpoints = self.endpoints();
+        let mut result = self.login(user, identity).connect_any(&mut endpoints).await;
+        if result.is_err() && self.pin_new_hosts(user, identity).await {
+            result = self.login(user, identity).connect_any(&mut endpoints).await;
+        }
+        *self.endpoints.lock() = endpoints;
+        result
+    }
+
+    /// Pins every host that has no key yet, so that shims can fail over without us. Tells whether it pinned any.
+    pub async fn pin_new_hosts(&self, user: &str, identity: &Identity) -> bool {
+        if self.accounts.given_known_hosts().is_some() {
+            return false;
+        }
+        let login = self.login(user, identity);
+        let mut pinned = false;
+        for endpoint in self.endpoints().iter().filter(|endpoint| login.known_hosts.of(endpoint).is_empty()) {
+            let Err(ssh::Error::UnknownHost { line, .. }) = login.connect(endpoint).await else { continue };
+            let pin = |entries: &mut Entries| {
+                let known = entries.entry(PINNED.to_owned()).or_default();
+                if KnownHosts::parse(known).of(endpoint).is_empty() {
+                    tracing::info!("Pinning a host key on first use: {line}");
+                    *known = known.lines().chain([line.as_str()]).flat_map(|line| [line, "\n"]).collect();
+                }
+                Ok(())
+            };
+            match self.state.update(pin).await {
+                Ok(()) => pinned = true,
+                Err(error) => tracing::warn!("Cannot pin the host key of {endpoint}: {error:#}"),
+            }
+        }
+        pinned
+    }
+}
