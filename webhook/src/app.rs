@@ -42,7 +42,9 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
 
 fn start_logging(settings: &Settings) {
     let ours = if settings.debug { Level::DEBUG } else { Level::INFO };
-    let levels = Targets::new().with_target(env!("CARGO_CRATE_NAME"), ours).with_default(Level::ERROR);
+    // The libraries log each failed try, which our own lines sum up.
+    let levels =
+        Targets::new().with_target(env!("CARGO_CRATE_NAME"), ours).with_default(settings.debug.then_some(Level::INFO));
     let (logs, lines) = (tracing_subscriber::registry().with(levels), tracing_subscriber::fmt::layer());
     match settings.log_format {
         LogFormat::Json if !settings.development => logs.with(lines.json().flatten_event(true)).init(),
@@ -115,7 +117,8 @@ async fn derive_installation(client: &Client, readiness: &Readiness) -> String {
                 let hash = digest::digest(&digest::SHA256, identity.as_bytes());
                 return hash.as_ref().iter().take(4).map(|byte| format!("{byte:02x}")).collect();
             }
-            Err(error) => readiness.set(Readiness::START, Err(format!("cannot ask the API server: {error}"))),
+            Err(error) => readiness
+                .set(Readiness::START, Err(format!("cannot ask the API server: {:#}", anyhow::Error::from(error)))),
         }
         backoff.wait().await;
     }

@@ -2,7 +2,8 @@
 # etcd, the API server, the controller manager and the scheduler. One key and one administrator serve them all.
 
 KEY=/lab/pki/key.pem
-CERTIFICATE=/lab/pki/ca.crt
+AUTHORITY=/lab/pki/ca.crt
+CERTIFICATE=/lab/pki/server.crt
 CONTROLLER_FLAGS=(--kubeconfig /lab/admin.kubeconfig --leader-elect=false --kube-api-qps 500 --kube-api-burst 1000
   --bind-address 127.0.0.1 --tls-cert-file "$CERTIFICATE" --tls-private-key-file "$KEY")
 
@@ -10,7 +11,10 @@ configure_control_plane() {
   local token
   token=$(openssl rand -hex 16)
   mkdir -m 700 /lab/pki
-  quietly openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=lab -keyout $KEY -out $CERTIFICATE -addext \
+  quietly openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=lab -keyout /lab/pki/ca.key -out $AUTHORITY
+  # rustls takes no authority's certificate for a server's.
+  quietly openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=head -keyout $KEY -out $CERTIFICATE \
+    -CA $AUTHORITY -CAkey /lab/pki/ca.key -addext basicConstraints=CA:FALSE -addext \
     "subjectAltName=IP:${ADDRESS[head]},IP:127.0.0.1,IP:${SERVICE_RANGE%.*}.1,DNS:kubernetes.default.svc"
   echo "$token,admin,1,system:masters" >/lab/pki/tokens.csv
   install -m 600 /dev/stdin /lab/admin.kubeconfig <<CONF
@@ -23,7 +27,7 @@ clusters:
   - name: lab
     cluster:
       server: https://${ADDRESS[head]}:6443
-      certificate-authority-data: $(base64 -w 0 $CERTIFICATE)
+      certificate-authority-data: $(base64 -w 0 $AUTHORITY)
 CONF
 }
 
@@ -42,7 +46,7 @@ ready_apiserver() { listening 6443 && kubectl get --raw /readyz --request-timeou
 
 run_controllers() {
   exec kube-controller-manager "${CONTROLLER_FLAGS[@]}" --service-account-private-key-file $KEY \
-    --root-ca-file $CERTIFICATE
+    --root-ca-file $AUTHORITY
 }
 ready_controllers() { listening 10257 && kubectl get --raw /healthz --server https://127.0.0.1:10257; }
 
