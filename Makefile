@@ -1,5 +1,6 @@
 LAB_COMMAND := tests/lab/lab
 WEBHOOK = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)/debug/k8s-slurm-injector
+LAB_PROGRAMS = $(lastword $(wildcard $(or $(LAB_CACHE),/var/cache/k8s-slurm-injector-lab)/kubernetes-*/bin))
 
 .PHONY: lab demo test lint down generate
 
@@ -27,3 +28,4 @@ generate:
 	cargo build --locked --bins
 	$(WEBHOOK) generate reference >docs/reference.md
 	$(WEBHOOK) generate crds >deploy/crds.yaml
+	PATH="$$PATH$(addprefix :,$(LAB_PROGRAMS))" deploy/generate.sh

@@ -1,3 +1,4 @@
 //! The product, in the lab. `make lab` boots it and installs the product.
 
+mod chart;
 mod main_job;

@@ -1,0 +1,71 @@
+# A container reads the grant from its pod's annotations whenever it restarts. This holds while the webhook is down.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: k8s-slurm-injector-freeze
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - { apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status, pods/resize], operations: [UPDATE] }
+  matchConditions:
+    - name: marked
+      expression: "[object, oldObject].exists(pod, 'k8s-slurm-injector/status' in pod.metadata.?labels.orValue({}))"
+    - name: not-the-webhook
+      expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:k8s-slurm-injector'
+  variables:
+    - name: names
+      expression: >-
+        [[object.metadata.?labels.orValue({}), oldObject.metadata.?labels.orValue({})],
+         [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})]]
+    - name: images
+      expression: >-
+        [object, oldObject].map(pod,
+          pod.spec.?initContainers.orValue([]).filter(c, c.name in ['slurm-shim', 'slurm-wait']).map(c, c.image))
+    - name: gated
+      expression: >-
+        [object, oldObject].map(pod,
+          pod.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'k8s-slurm-injector/placement'))
+  validations:
+    - expression: >-
+        variables.names.all(pair, pair.all(side, side.all(name,
+          !name.startsWith('k8s-slurm-injector/') || pair[0][?name] == pair[1][?name])))
+      message: the k8s-slurm-injector/ labels and annotations of a pod are its Slurm request and grant, and cannot change
+    - expression: variables.images[0] == variables.images[1]
+      message: the images of slurm-shim and slurm-wait cannot change
+    - expression: variables.gated[0] == variables.gated[1]
+      message: the gate k8s-slurm-injector/placement is lifted when Slurm starts the pod's job
+    - expression: request.?subResource.orValue('') != 'resize'
+      message: Slurm cannot resize a job, so make a new pod instead
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: k8s-slurm-injector-freeze
+spec:
+  policyName: k8s-slurm-injector-freeze
+  validationActions: [Deny]
+---
+# The API server copies a Binding's annotations and labels to the pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: k8s-slurm-injector-bindings
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - { apiGroups: [""], apiVersions: [v1], resources: [bindings, pods/binding], operations: [CREATE] }
+  validations:
+    - expression: >-
+        [object.metadata.?labels.orValue({}), object.metadata.?annotations.orValue({})].all(names,
+          names.all(name, !name.startsWith('k8s-slurm-injector/')))
+      message: a Binding cannot carry k8s-slurm-injector/ labels or annotations
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: k8s-slurm-injector-bindings
+spec:
+  policyName: k8s-slurm-injector-bindings
+  validationActions: [Deny]

@@ -1,0 +1,52 @@
+# The webhook fills in the caBundle, and adds an entry for its target namespaces.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: k8s-slurm-injector-webhook
+webhooks:
+  - name: inject-slurm-job.d-hayashi.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    # A later webhook may add containers, which need our variables too.
+    reinvocationPolicy: IfNeeded
+    timeoutSeconds: 10
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: {{ .Release.Namespace }}, path: /wh/mutating/injectsidecar }
+    namespaceSelector:
+      matchExpressions:
+        - { key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ .Release.Namespace }}, kube-system] }
+    rules:
+      - { apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE] }
+      - { apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE] }
+      - { apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE] }
+      - { apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE] }
+      - { apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets], operations: [CREATE, UPDATE] }
+    matchConditions:
+      # An object that names a key of ours and has not opted out, or a pod that carries our marks.
+      - name: concerns-us
+        expression: >-
+          [has(object.spec.jobTemplate) ? [object, object.spec.jobTemplate, object.spec.jobTemplate.spec.template]
+            : has(object.spec.template) ? [object, object.spec.template] : [object]].exists(levels,
+          [levels[size(levels) - 1]].exists(pod,
+          [pod.?spec.?initContainers.orValue([]) + pod.?spec.?containers.orValue([])].exists(containers,
+            'k8s-slurm-injector/status' in pod.?metadata.?labels.orValue({}) ||
+            containers.exists(c, c.?name.orValue('') == 'slurm-shim') ||
+            ((levels.exists(level,
+                level.?metadata.?labels.orValue({}).exists(name, name.startsWith('k8s-slurm-injector/')) ||
+                level.?metadata.?annotations.orValue({}).exists(name, name.startsWith('k8s-slurm-injector/'))) ||
+              containers.exists(c,
+                c.?env.orValue([]).exists(e, e.?name.orValue('').startsWith('K8S_SLURM_INJECTOR_')))) &&
+            !([pod.?metadata.?labels.orValue({}), pod.?metadata.?annotations.orValue({})].exists(names,
+                names[?'k8s-slurm-injector/injection'].orValue('').trim().lowerAscii() in ['disabled', 'false']) ||
+              containers.exists(c, c.?env.orValue([]).exists(e,
+                e.?name.orValue('') == 'K8S_SLURM_INJECTOR_INJECTION' &&
+                e.?value.orValue('').trim().lowerAscii() in ['disabled', 'false'])))))))
+      # Scaling, or removing a finalizer, must work while the webhook is down.
+      - name: template-changed
+        expression: >-
+          request.operation == 'CREATE' || request.kind.group == '' ||
+          (request.kind.group == 'apps' ? object.spec.template != oldObject.spec.template
+            : object.spec.jobTemplate != oldObject.spec.jobTemplate ||
+              object.metadata.?labels != oldObject.metadata.?labels ||
+              object.metadata.?annotations != oldObject.metadata.?annotations)

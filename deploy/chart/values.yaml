@@ -1,0 +1,49 @@
+ssh:
+  # USER@HOST of the login host. Required. Name more hosts with commas, as HOST or HOST:PORT, for failover.
+  destination: ""
+  port: 22
+  # The Secret with the key. The chart makes it if privateKey is given; otherwise you do.
+  secretName: k8s-slurm-injector-ssh-id-rsa
+  # Give these two with --set-file. Without knownHosts, each host's key is pinned on first use.
+  privateKey: ""
+  knownHosts: ""
+  # Lets the webhook add the cert-authority line to the account's authorized_keys.
+  enroll: false
+
+image:
+  # The REGISTRY of `make images`. The images are REGISTRY/webhook and REGISTRY/shim.
+  registry: k8s-slurm-injector
+  # By default the chart's appVersion.
+  tag: ""
+  # Names of Secrets, for the webhook alone. The shim is pulled with the credentials of the pod that it joins.
+  pullSecrets: []
+
+# Any other flag of the webhook, without its dashes, such as {slurm-bin-dir: /opt/slurm/bin, log-format: json}.
+settings: {}
+
+replicas: 2
+resources:
+  requests: { cpu: 100m, memory: 64Mi }
+  limits: { memory: 512Mi }
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podAnnotations: {}
+
+# The certificate that the API server sees. By default the webhook makes and renews its own.
+tls:
+  # A Secret of yours with tls.crt, tls.key and ca.crt.
+  secretName: ""
+  certManager:
+    enabled: false
+    # An issuer that fills in ca.crt, such as {kind: ClusterIssuer, name: site}. By default the chart makes one.
+    issuerRef: {}
+
+networkPolicy:
+  enabled: false
+  # Peers, as in a NetworkPolicy. An empty list means anyone.
+  admissionFrom: []
+  metricsFrom: []
+  sshTo: []
+  apiServerPorts: [443, 6443]
