@@ -23,6 +23,7 @@ fill_cache() {
     flock 8
     [[ -e $PROGRAMS.done ]] || fetch_programs 8<&- &
     [[ -e $ROOTFS.done ]] || fetch_rootfs 8<&-
+    [[ -e $ROOTFS/opt/mpich ]] || fetch_mpich 8<&-
     wait $!
   ) 8<"$LAB_CACHE"
 }
@@ -52,6 +53,24 @@ use_older_mariadb_client() {
   sed -i 's/ trixie / bookworm /' "$ROOTFS/etc/apt/sources.list"
   quietly chroot "$ROOTFS" sh -ec 'cd /tmp; apt-get update; apt-get download libmariadb3/bookworm
     dpkg-deb -x libmariadb3_*.deb old; cp old/usr/lib/*/libmariadb.so.3 /usr/local/lib; ldconfig; rm -r old ./*.deb'
+}
+
+# For the MiniCluster tests' image. Unpacked and not installed: its dependencies would bring compilers and GPU runtimes.
+# Always trixie's, with the libraries that it loads, since bookworm's can hang in MPI_Finalize.
+fetch_mpich() {
+  local work=/tmp/mpich package
+  local apt=(chroot "$ROOTFS" env --chdir "$work" apt-get -o "Dir::Etc::SourceList=$work/sources"
+    -o "Dir::State::Lists=$work/lists" -o Dir::State::status=/dev/null)
+  rm -rf "$ROOTFS$work"
+  mkdir -p "$ROOTFS$work/lists"
+  cp /etc/hosts "$ROOTFS/etc/hosts"
+  sed 's/ bookworm / trixie /' "$ROOTFS/etc/apt/sources.list" >"$ROOTFS$work/sources"
+  quietly "${apt[@]}" update
+  quietly "${apt[@]}" download mpich libmpich{12,-dev} libucx0 libslurm42t64 libhwloc15 libudev1 libcap2 libc6 libgcc-s1
+  for package in "$ROOTFS$work"/*.deb; do chroot "$ROOTFS" dpkg-deb -x "${package#"$ROOTFS"}" $work/root; done
+  find "$ROOTFS$work/root" \( -name '*.a' -o -name 'libmpich[cf]*' -o -path '*/gconv/*' -o -path '*/ucx/*' \) -delete
+  mv "$ROOTFS$work/root" "$ROOTFS/opt/mpich"
+  rm -r "$ROOTFS$work"
 }
 
 fetch_programs() {
