@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod duration;
 pub mod hostlist;
 pub mod keys;
+pub mod minicluster;
 pub mod protocol;
 pub mod quantity;
 pub mod request;

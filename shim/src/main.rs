@@ -3,6 +3,7 @@
 mod gate;
 mod hold;
 mod link;
+mod minicluster;
 mod pod;
 mod sidecar;
 mod story;
@@ -14,7 +15,8 @@ use anyhow::{Context, bail};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::io::AsyncReadExt;
 
-const USAGE: &str = "usage: slurm-shim [wait | --version]\nk8s-slurm-injector puts this program into pods.";
+const USAGE: &str =
+    "usage: slurm-shim [wait | minicluster | --version]\nk8s-slurm-injector puts this program into pods.";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -34,6 +36,10 @@ async fn run() -> anyhow::Result<()> {
     match std::env::args_os().nth(1).map(|word| word.to_string_lossy().into_owned()).as_deref() {
         None => sidecar::run(termination()?).await,
         Some("wait") => gate::wait(termination()?).await,
+        Some("minicluster") => {
+            let arguments: Vec<_> = std::env::args_os().skip(2).map(|word| word.to_string_lossy().into()).collect();
+            std::process::exit(minicluster::main(&arguments, termination()?).await?)
+        }
         Some("--version") => {
             println!("slurm-shim {}", env!("CARGO_PKG_VERSION"));
             Ok(())

@@ -2,3 +2,4 @@
 
 mod chart;
 mod main_job;
+mod minicluster;

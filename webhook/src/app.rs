@@ -147,6 +147,7 @@ async fn lead(context: Arc<Context>) {
     controllers.spawn(registration::run(context.clone()));
     controllers.spawn(jobs::run(context.clone()));
     controllers.spawn(node_labels::run(context.clone()));
+    controllers.spawn(crate::minicluster::run(context.clone()));
     // A controller that is turned off returns, and the others go on.
     while let Some(Ok(())) = controllers.join_next().await {}
 }

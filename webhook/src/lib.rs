@@ -8,6 +8,7 @@ pub mod context;
 pub mod generate;
 pub mod jobs;
 pub mod metrics;
+pub mod minicluster;
 pub mod node_labels;
 pub mod placement;
 pub mod registration;

@@ -44,6 +44,25 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [get]
+  # For MiniClusters. A Job's Events say why its pods are refused. The Secrets are written and never read.
+  - apiGroups: [k8s-slurm-injector.io]
+    resources: [miniclusters]
+    verbs: [list, watch]
+  - apiGroups: [k8s-slurm-injector.io]
+    resources: [miniclusters/status]
+    verbs: [patch]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, create, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
   # For the caBundle and the selectors.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -57,6 +76,18 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: k8s-slurm-injector }
 subjects:
   - { kind: ServiceAccount, name: k8s-slurm-injector, namespace: {{ .Release.Namespace }} }
+---
+# Whoever may edit a namespace's Jobs may edit its MiniClusters.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: k8s-slurm-injector-miniclusters
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [k8s-slurm-injector.io]
+    resources: [miniclusters, miniclusters/scale]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

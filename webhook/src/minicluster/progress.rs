@@ -1,0 +1,133 @@
+//! Reads where a MiniCluster stands from its Job and pods.
+
+use common::keys::mark;
+use common::text::count;
+use k8s_openapi::api::batch::v1::JobStatus;
+
+use super::member::Member;
+use super::plan::Plan;
+use super::status::{Phase, Verdict};
+
+/// `refusal` is why the Job last failed to create a pod.
+pub fn judge(plan: &Plan<'_>, job: &JobStatus, members: &[Member<'_>], refusal: Option<&str>) -> Verdict {
+    let of_rank = |rank| members.iter().copied().find(|member| member.rank == rank);
+    let lead = of_rank(0);
+    let was_running = plan.cluster.status.as_ref().is_some_and(|status| status.phase == Phase::Running);
+    let is_running = was_running || lead.is_some_and(Member::is_up);
+    let failure = |rank| match of_rank(rank).map(Member::failure) {
+        Some((reason, message)) => Verdict::new(Phase::Failed, reason, message),
+        None => Verdict::new(Phase::Failed, "PodLost", format!("the pod of rank {rank} was deleted")),
+    };
+
+    // The Job remembers each rank's result, even when the pod is gone.
+    let failed = ranks(job.failed_indexes.as_deref());
+    if ranks(job.completed_indexes.as_deref()).contains(&0) {
+        return Verdict::new(Phase::Succeeded, "Succeeded", "rank 0 exited with code 0");
+    }
+    if failed.contains(&0) {
+        return failure(0);
+    }
+    if let Some(end) = job.conditions.iter().flatten().find(|c| c.type_ == "Failed" && c.status == "True") {
+        let reason = end.reason.as_deref().unwrap_or("Failed");
+        return Verdict::new(Phase::Failed, reason, end.message.as_deref().unwrap_or_default());
+    }
+    // Rank 0 would wait for such a pod for ever, and hold the nodes.
+    let never_joined = |rank: &u32| {
+        let joined =
+            |member: Member<'_>| member.joined_before_it_ended() || plan.role().is_none() && member.end().is_some();
+        *rank < plan.least && !of_rank(*rank).is_some_and(joined)
+    };
+    if !is_running && let Some(rank) = failed.iter().copied().find(never_joined) {
+        return failure(rank);
+    }
+
+    let mut waiting = members.iter().filter(|member| member.is_live() && !member.is_up());
+    let obstacle = waiting.find_map(|member| member.obstacle()).or(refusal.map(str::to_owned));
+    let with_obstacle = |state: String| obstacle.iter().fold(state, |state, obstacle| format!("{state}: {obstacle}"));
+    if is_running {
+        let up = format!("{} of {} up", size(members), count(plan.spec.size, "pod"));
+        Verdict::new(Phase::Running, "Running", with_obstacle(up))
+    } else if lead.is_some_and(|lead| lead.mark(mark::GRANTED).is_some()) {
+        Verdict::new(Phase::Starting, "Starting", with_obstacle("the pods are starting".into()))
+    } else if let Some(refusal) = refusal {
+        Verdict::new(Phase::Queued, "PodsRefused", refusal)
+    } else {
+        Verdict::new(Phase::Queued, "Queued", with_obstacle("waiting for Slurm".into()))
+    }
+}
+
+fn ranks(indexes: Option<&str>) -> Vec<u32> {
+    indexes.and_then(common::hostlist::indexes).unwrap_or_default()
+}
+
+pub fn size(members: &[Member<'_>]) -> u32 {
+    members.iter().map(|member| u32::from(member.is_up())).sum()
+}
+
+/// Whether some rank has neither a pod nor a result.
+pub fn lacks_pods(plan: &Plan<'_>, job: &JobStatus, members: &[Member<'_>]) -> bool {
+    let ended = ranks(job.failed_indexes.as_deref()).len() + ranks(job.completed_indexes.as_deref()).len();
+    ended + members.iter().filter(|member| member.is_live()).count() < plan.spec.size as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use common::minicluster::JOINED;
+    use serde_json::{Value, json};
+
+    use super::super::member::{self, members};
+    use super::super::plan;
+    use super::*;
+
+    fn main_is(phase: &str, started: bool, state: &Value) -> Value {
+        let main = json!({ "name": "sim", "started": started, "state": state });
+        let marks = json!({ mark::GRANTED: "1 CPU" });
+        json!({ "metadata": { "annotations": marks }, "status": { "phase": phase, "containerStatuses": [main] } })
+    }
+
+    fn up() -> Value {
+        main_is("Running", true, &json!({}))
+    }
+
+    fn at_the_roll_call() -> Value {
+        main_is("Running", false, &json!({}))
+    }
+
+    fn exited(code: i32, message: Option<&str>) -> Value {
+        main_is("Failed", false, &json!({ "terminated": { "exitCode": code, "reason": "Error", "message": message } }))
+    }
+
+    fn verdict(job: Value, pods: &[Value]) -> (Phase, String) {
+        let cluster = plan::example(json!({ "size": 2, "containers": [{ "image": "i", "command": "true" }] }));
+        let pods: Vec<_> = (0..).zip(pods).map(|(rank, changes)| member::example(rank, changes)).collect();
+        let verdict = judge(&Plan::of(&cluster), &serde_json::from_value(job).unwrap(), &members(&pods), None);
+        (verdict.phase, verdict.message)
+    }
+
+    #[test]
+    fn each_wait_says_what_it_is_for() {
+        let queued = json!({ "metadata": { "annotations": { mark::REASON: "Resources" } } });
+        assert_eq!(verdict(json!({}), &[queued.clone()]), (Phase::Queued, "waiting for Slurm: Resources".into()));
+        let pulling = main_is("Pending", false, &json!({ "waiting": { "message": "no such image" } }));
+        let starting = (Phase::Starting, "the pods are starting: no such image".into());
+        assert_eq!(verdict(json!({}), &[at_the_roll_call(), pulling]), starting);
+        assert_eq!(verdict(json!({}), &[up(), queued]), (Phase::Running, "1 of 2 pods up: Resources".into()));
+    }
+
+    #[test]
+    fn the_result_is_that_of_rank_0_even_with_its_pod_gone() {
+        assert_eq!(verdict(json!({ "completedIndexes": "0", "failedIndexes": "1" }), &[]).0, Phase::Succeeded);
+        assert_eq!(verdict(json!({ "failedIndexes": "0-1" }), &[]).0, Phase::Failed);
+        let failed = verdict(json!({ "completedIndexes": "1", "failedIndexes": "0" }), &[exited(3, Some(JOINED))]);
+        assert_eq!(failed, (Phase::Failed, "sim-0-x exited with code 3".into()));
+    }
+
+    #[test]
+    fn a_worker_fails_the_cluster_only_if_rank_0_would_wait_for_it_for_ever() {
+        let phase = |pods: &[Value]| verdict(json!({ "failedIndexes": "1" }), pods).0;
+        assert_eq!(phase(&[at_the_roll_call(), exited(1, None)]), Phase::Failed);
+        assert_eq!(phase(&[at_the_roll_call()]), Phase::Failed);
+        assert_eq!(phase(&[at_the_roll_call(), exited(1, Some(JOINED))]), Phase::Starting);
+        assert_eq!(phase(&[up()]), Phase::Running);
+    }
+}

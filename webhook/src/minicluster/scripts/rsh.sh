@@ -1,0 +1,3 @@
+#!/bin/sh
+# What mpirun calls in place of ssh.
+exec /minicluster/run/slurm-shim minicluster rsh "$@"
