@@ -115,6 +115,8 @@ pub mod mark {
     /// The UID in the name of a gang's job.
     pub const GANG_ID: &str = "k8s-slurm-injector/gang-id";
     pub const RANK: &str = "k8s-slurm-injector/rank";
+    /// The PodRules that applied, the winner first.
+    pub const RULES: &str = "k8s-slurm-injector/rules";
     /// Followed by a variable's name.
     pub const ENV: &str = "k8s-slurm-injector/env.";
     /// Followed by a container's share of the job's GPUs.
@@ -122,7 +124,7 @@ pub mod mark {
 
     /// Whether the annotation belongs to one pod's life, and so must not pass to a copy.
     pub fn is_ours(name: &str) -> bool {
-        [STATUS, JOB_ID, STATE, REASON, USER, START, END, GRANTED, STOPPED, PINNED, PINNED_AT, GANG_ID, RANK]
+        [STATUS, JOB_ID, STATE, REASON, USER, START, END, GRANTED, STOPPED, PINNED, PINNED_AT, GANG_ID, RANK, RULES]
             .contains(&name)
             || name.starts_with(ENV)
             || name.starts_with(GPUS)

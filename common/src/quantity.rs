@@ -53,6 +53,10 @@ impl Quantity {
         if tens < 0 { Some(Self(digits.div_ceil(power))) } else { digits.checked_mul(power).map(Self) }
     }
 
+    pub fn thousandths(self) -> u128 {
+        self.0
+    }
+
     pub fn whole(self) -> u64 {
         u64::try_from(self.0.div_ceil(1000)).unwrap_or(u64::MAX)
     }

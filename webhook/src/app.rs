@@ -22,7 +22,7 @@ use crate::context::Context;
 use crate::server::{self, Readiness, Server};
 use crate::settings::{Listen, LogFormat, Settings};
 use crate::slurm::{self, Slurm};
-use crate::{admission, jobs, node_labels, registration, shims};
+use crate::{admission, jobs, node_labels, registration, rules, shims};
 
 /// The API server keeps calling a terminating pod until it has seen the endpoint go.
 const LINGER: Duration = Duration::from_secs(4);
@@ -98,6 +98,7 @@ async fn connect(settings: Settings, readiness: Arc<Readiness>) -> anyhow::Resul
         slurm: Slurm::new(&settings, user, state.clone()),
         events: Events::new(client.clone()),
         nodes: Mirror::default(),
+        rules: rules::Watch::new(&settings)?,
         serving: Serving::default(),
         client,
         settings,
@@ -127,7 +128,7 @@ async fn derive_installation(client: &Client, readiness: &Readiness) -> String {
 /// What every replica does.
 async fn watch(context: Arc<Context>) {
     let context = &*context;
-    context.readiness.expect(&[certificates::READINESS, slurm::READINESS]);
+    context.readiness.expect(&[certificates::READINESS, slurm::READINESS, rules::READINESS]);
     let filled = async {
         tokio::join!(context.nodes.filled(), context.slurm.accounts.filled());
         context.readiness.set(Readiness::START, Ok(()));
@@ -137,6 +138,7 @@ async fn watch(context: Arc<Context>) {
         context.nodes.follow(Api::all(context.client.clone()), watcher::Config::default(), Node::read),
         certificates::run(context),
         slurm::run(context),
+        context.rules.run(context),
         filled,
     );
 }

@@ -6,6 +6,7 @@ use kube::Client;
 
 use crate::certificates::Serving;
 use crate::cluster::{Events, Mirror, Node, State};
+use crate::rules;
 use crate::server::Readiness;
 use crate::settings::Settings;
 use crate::slurm::Slurm;
@@ -18,6 +19,7 @@ pub struct Context {
     pub state: Arc<State>,
     pub slurm: Slurm,
     pub nodes: Mirror<Node>,
+    pub rules: rules::Watch,
     pub serving: Serving,
     pub events: Events,
     pub readiness: Arc<Readiness>,

@@ -26,7 +26,7 @@ pub fn text(what: Generated) -> anyhow::Result<String> {
 }
 
 fn crds() -> Vec<CustomResourceDefinition> {
-    let kinds: [Vec<CustomResourceDefinition>; _] = [crate::minicluster::crds()];
+    let kinds: [Vec<CustomResourceDefinition>; _] = [crate::minicluster::crds(), crate::rules::crds()];
     kinds.concat()
 }
 

@@ -12,6 +12,7 @@ pub mod minicluster;
 pub mod node_labels;
 pub mod placement;
 pub mod registration;
+pub mod rules;
 pub mod server;
 pub mod settings;
 pub mod shims;

@@ -1,7 +1,9 @@
-//! Keeps our part of the MutatingWebhookConfiguration current: the `caBundle`, and the entries that follow settings.
+//! Keeps our part of the MutatingWebhookConfiguration current: the `caBundle`, and the entries that follow the
+//! settings and the rules.
 //!
 //! The manifest holds neither, so applying it again disturbs neither.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +15,10 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use serde_json::{Value, json};
 
+use crate::admission::json::make_list;
 use crate::cluster::Mirror;
 use crate::context::Context;
+use crate::rules::{guard, reach};
 use crate::settings::Patterns;
 
 const CONFIGURATION: &str = "k8s-slurm-injector-webhook";
@@ -28,7 +32,12 @@ pub async fn run(context: Arc<Context>) {
     let config = watcher::Config::default().fields(&format!("metadata.name={CONFIGURATION}"));
     let keep = async {
         let (mut edits, mut bundles) = (mirror.changes(), context.serving.ca_bundle.subscribe());
+        let mut books = context.rules.book.subscribe();
         loop {
+            // Without the rules, we would take their entries out.
+            let book = books.wait_for(Option::is_some).await.ok().and_then(|book| book.clone()).unwrap_or_default();
+            let guarded = guard::nodes(&*context.nodes.filled().await, &context.settings);
+            let for_rules = reach::entries(&book, &guarded, &context.settings);
             let bundle = bundles.borrow_and_update().clone();
             let found: Option<Arc<Vec<MutatingWebhook>>> = mirror.filled().await.values().next().cloned();
             let mut pause = Duration::MAX;
@@ -36,7 +45,7 @@ pub async fn run(context: Arc<Context>) {
                 let patch = Patch::Apply(json!({
                     "apiVersion": "admissionregistration.k8s.io/v1",
                     "kind": "MutatingWebhookConfiguration",
-                    "webhooks": entries(&found, bundle.as_deref(), &context.settings.target_namespaces),
+                    "webhooks": entries(&found, bundle.as_deref(), &context.settings.target_namespaces, for_rules),
                 }));
                 if let Err(error) = api.patch(CONFIGURATION, &PatchParams::apply(crate::NAME).force(), &patch).await {
                     tracing::warn!("Cannot update {CONFIGURATION}: {error}");
@@ -46,6 +55,8 @@ pub async fn run(context: Arc<Context>) {
             tokio::select! {
                 _ = edits.changed() => {}
                 _ = bundles.changed() => {}
+                _ = books.changed() => {}
+                () = guarded_nodes_change(&context, &guarded) => {}
                 () = tokio::time::sleep(pause) => {}
             }
         }
@@ -53,8 +64,18 @@ pub async fn run(context: Arc<Context>) {
     tokio::join!(mirror.follow(api.clone(), config, |found| found.webhooks), keep);
 }
 
+async fn guarded_nodes_change(context: &Context, known: &BTreeSet<String>) {
+    let differ = |nodes: &_| guard::nodes(nodes, &context.settings) != *known;
+    context.nodes.changes().wait_for(|nodes| nodes.as_deref().is_some_and(differ)).await.ok();
+}
+
 /// Our fields of the configuration's entries.
-fn entries(found: &[MutatingWebhook], bundle: Option<&str>, targets: &Patterns) -> Vec<Value> {
+fn entries(
+    found: &[MutatingWebhook],
+    bundle: Option<&str>,
+    targets: &Patterns,
+    for_rules: Vec<reach::Entry>,
+) -> Vec<Value> {
     let from_manifest = found.iter().filter(|entry| !entry.name.ends_with(ADDED));
     let with_bundle = |entry: &MutatingWebhook| {
         Some(json!({ "name": entry.name, "clientConfig": { "caBundle": STANDARD.encode(bundle?) } }))
@@ -64,9 +85,21 @@ fn entries(found: &[MutatingWebhook], bundle: Option<&str>, targets: &Patterns) 
         let mut main = main.clone();
         main.client_config.ca_bundle =
             bundle.map(|pem| k8s_openapi::ByteString(pem.into())).or(main.client_config.ca_bundle);
+        entries.extend(for_rules.into_iter().map(|entry| for_rule(&main, entry)));
         entries.extend(for_targets(main, targets).map(|entry| json!(entry)));
     }
     entries
+}
+
+fn for_rule(main: &MutatingWebhook, entry: reach::Entry) -> Value {
+    let mut made = json!(main);
+    let condition = |(place, expression)| json!({ "name": format!("condition-{place}"), "expression": expression });
+    made["name"] = format!("{}{ADDED}", entry.name).into();
+    made["rules"] = entry.requests;
+    made["matchConditions"] = entry.conditions.iter().enumerate().map(condition).collect();
+    let requirements = make_list(&mut made, &["namespaceSelector", "matchExpressions"]);
+    requirements.extend(entry.namespaces.iter().map(|requirement| json!(requirement)));
+    made
 }
 
 /// Like the main entry, but for the objects of target namespaces that say nothing of us.

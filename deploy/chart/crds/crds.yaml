@@ -1081,3 +1081,248 @@ spec:
         specReplicasPath: .spec.size
         statusReplicasPath: .status.size
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podrules.k8s-slurm-injector.io
+spec:
+  group: k8s-slurm-injector.io
+  names:
+    kind: PodRule
+    plural: podrules
+    singular: podrule
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.priority
+      name: Priority
+      type: integer
+    - jsonPath: .spec.slurm.enforce.account
+      name: Account
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Gives pods tolerations, labels, limits and Slurm keys, by who made them and
+          what they are.
+        properties:
+          spec:
+            description: What admission does to the pods that match.
+            properties:
+              labels:
+                additionalProperties:
+                  type: string
+                description: >-
+                  Labels that the pod is created with. In the rule's namespaces no one else can
+                  set these keys.
+                nullable: true
+                type: object
+              limits:
+                description: What the pod may not exceed.
+                nullable: true
+                properties:
+                  images:
+                    description: >-
+                      Each image, as the pod writes it, must match one of these. `*` stands for any
+                      text.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  maxCpu:
+                    description: The most CPU for the whole pod, such as 2 or 500m.
+                    x-kubernetes-preserve-unknown-fields: true
+                  maxGpus:
+                    description: The most GPUs for the whole pod.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  maxMemory:
+                    description: The most memory for the whole pod, such as 8Gi.
+                    x-kubernetes-preserve-unknown-fields: true
+                  message:
+                    description: Ends each refusal. Say here what to do, or whom to ask.
+                    nullable: true
+                    type: string
+                  requireLimits:
+                    description: Refuses a container that has no limit on what maxCpu or maxMemory caps.
+                    nullable: true
+                    type: boolean
+                type: object
+              match:
+                description: All that are given must hold. With none, the rule is for every pod.
+                nullable: true
+                properties:
+                  groups:
+                    description: >-
+                      The pod's user is in one of these, by its request, by an OpenShift Group, or by
+                      members.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  members:
+                    description: Users who count as members of groups.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  namespaceSelector:
+                    description: Selects by the namespace's labels.
+                    nullable: true
+                    properties:
+                      matchExpressions:
+                        items:
+                          properties:
+                            key:
+                              type: string
+                            operator:
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        nullable: true
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        nullable: true
+                        type: object
+                    type: object
+                  namespaces:
+                    description: The pod is in one of these.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  podSelector:
+                    description: Selects by the pod's labels.
+                    nullable: true
+                    properties:
+                      matchExpressions:
+                        items:
+                          properties:
+                            key:
+                              type: string
+                            operator:
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        nullable: true
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        nullable: true
+                        type: object
+                    type: object
+                  serviceAccounts:
+                    description: The pod's user is one of these, each as NAMESPACE/NAME, or of users.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  userLabel:
+                    description: A label that names the user for whom a notebook's controller made the pod.
+                    nullable: true
+                    properties:
+                      creators:
+                        description: The label is believed only if one of these users made the pod or its workload.
+                        items:
+                          type: string
+                        type: array
+                      key:
+                        description: Such as opendatahub.io/user.
+                        type: string
+                    required:
+                    - creators
+                    - key
+                    type: object
+                  users:
+                    description: The pod's user is one of these, or of serviceAccounts.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                type: object
+              priority:
+                default: 0
+                description: The higher wins a conflict, and then the name that sorts first.
+                format: int32
+                type: integer
+              slurm:
+                description: What the pod asks of Slurm.
+                nullable: true
+                properties:
+                  defaults:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Keys, such as time or partition, for a pod that does not say.
+                    nullable: true
+                    type: object
+                  enforce:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Keys that beat the pod's own.
+                    nullable: true
+                    type: object
+                  inject:
+                    description: With true, a pod is injected unless it opts out. With false, it is not injected.
+                    nullable: true
+                    type: boolean
+                type: object
+              tolerations:
+                description: Added to pods and to Deployments' templates, beside their own.
+                items:
+                  properties:
+                    effect:
+                      description: NoSchedule, PreferNoSchedule or NoExecute. By default all three.
+                      type: string
+                    key:
+                      type: string
+                    operator:
+                      description: Equal, which is the default, or Exists.
+                      type: string
+                    tolerationSeconds:
+                      format: int64
+                      nullable: true
+                      type: integer
+                    value:
+                      type: string
+                  type: object
+                nullable: true
+                type: array
+            type: object
+        required:
+        - spec
+        title: PodRule
+        type: object
+    served: true
+    storage: true

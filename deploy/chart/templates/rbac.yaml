@@ -63,6 +63,16 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  # For PodRules, and the namespaces and OpenShift Groups that they name.
+  - apiGroups: [k8s-slurm-injector.io]
+    resources: [podrules]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [user.openshift.io]
+    resources: [groups]
+    verbs: [list, watch]
   # For the caBundle and the selectors.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]

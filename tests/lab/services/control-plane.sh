@@ -44,9 +44,10 @@ run_apiserver() {
 }
 ready_apiserver() { listening 6443 && kubectl get --raw /readyz --request-timeout 2s; }
 
+# Each controller acts as its own service account, as in a real cluster: PodRules tell them from users by that.
 run_controllers() {
   exec kube-controller-manager "${CONTROLLER_FLAGS[@]}" --service-account-private-key-file $KEY \
-    --root-ca-file $AUTHORITY
+    --root-ca-file $AUTHORITY --use-service-account-credentials
 }
 ready_controllers() { listening 10257 && kubectl get --raw /healthz --server https://127.0.0.1:10257; }
 

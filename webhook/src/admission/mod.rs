@@ -6,11 +6,11 @@ mod containers;
 mod diff;
 mod inject;
 pub mod json;
-mod keys;
+pub(crate) mod keys;
 mod mesh;
 mod pod;
-mod request;
-mod resources;
+pub(crate) mod request;
+pub(crate) mod resources;
 mod review;
 mod undo;
 mod workload;
@@ -20,6 +20,7 @@ pub use review::{Review, Subject, serve};
 use serde_json::Value;
 
 use crate::cluster::{Items, Node};
+use crate::rules::{self, Rules};
 use crate::settings::Settings;
 
 /// All that admission knows beyond the object.
@@ -33,6 +34,7 @@ pub struct Surroundings<'a> {
     pub picture: Option<&'a Picture>,
     pub kill_wait_seconds: Option<i64>,
     pub nodes: &'a Items<Node>,
+    pub rules: &'a Rules,
 }
 
 /// Why an object is refused.
@@ -44,6 +46,9 @@ pub enum Denial {
     /// Slurm, as we last saw it, cannot serve the request.
     #[error("{0}")]
     Unservable(String),
+    /// A PodRule or the guard does not allow it.
+    #[error("{0}")]
+    Forbidden(String),
 }
 
 #[derive(Debug)]
@@ -61,6 +66,7 @@ impl Verdict {
             Ok(_) => "patched",
             Err(Denial::Invalid(_)) => "invalid",
             Err(Denial::Unservable(_)) => "unservable",
+            Err(Denial::Forbidden(_)) => "forbidden",
         }
     }
 }
@@ -69,8 +75,15 @@ pub fn decide(subject: &Subject, around: &Surroundings<'_>) -> Verdict {
     let (mut edited, mut warnings) = (subject.object.clone(), Vec::new());
     let result = match (subject.kind.kind.as_str(), subject.operation.as_str(), subject.sub_resource.as_str()) {
         _ if [around.own_namespace, "kube-system"].contains(&subject.namespace.as_str()) => Ok(()),
-        ("Pod", "CREATE", "") => pod::admit(&mut edited, &subject.namespace, around, &mut warnings),
-        ("Pod", "UPDATE", "ephemeralcontainers") => pod::admit_debuggers(&mut edited, &subject.old_object, around),
+        ("Pod", "CREATE", "") => pod::admit(&mut edited, subject, around, &mut warnings),
+        ("Pod", "UPDATE", "ephemeralcontainers") => rules::admit::change(subject, around)
+            .and_then(|()| pod::admit_debuggers(&mut edited, &subject.old_object, around)),
+        ("Pod", "UPDATE", _) | ("Binding", "CREATE", _) => rules::admit::change(subject, around),
+        ("PodRule", "CREATE" | "UPDATE", "") => rules::admit::rule(subject, around),
+        ("MiniCluster", "CREATE" | "UPDATE", "") => {
+            rules::admit::minicluster(&mut edited, subject, around);
+            Ok(())
+        }
         (_, "CREATE" | "UPDATE", "") => workload::admit(&mut edited, subject, around, &mut warnings),
         _ => Ok(()),
     };

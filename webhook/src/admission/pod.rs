@@ -8,18 +8,21 @@ use serde_json::Value;
 use super::containers::{POD_VOLUME, STATE_VOLUME};
 use super::json::{self, list, text};
 use super::keys::Keys;
-use super::{Denial, Surroundings, check, inject, request, undo};
+use super::{Denial, Subject, Surroundings, check, inject, request, undo};
+use crate::rules::{self, Ruling, guard};
 
 pub fn admit(
     pod: &mut Value,
-    namespace: &str,
+    subject: &Subject,
     around: &Surroundings<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<(), Denial> {
     // `kubectl debug --copy-to` drops the labels, and the copy must not run outside Slurm.
     let had_shim = undo::undo(pod);
-    let keys = Keys::of_pod(pod);
-    if let Some(request) = judge(pod, &keys, had_shim || is_swept_in(pod, namespace, around), around, warnings)? {
+    let ruling = rules::admit::pod(pod, subject, around, warnings)?;
+    let (keys, by_default) = (Keys::of_pod(pod), had_shim || is_swept_in(pod, &subject.namespace, around));
+    if let Some(request) = judge(pod, &keys, &ruling, by_default, around, warnings)? {
+        guard::let_in(pod, around.settings);
         inject::inject(pod, &request, around, warnings);
     }
     Ok(())
@@ -35,21 +38,31 @@ pub fn is_swept_in(pod: &Value, namespace: &str, around: &Surroundings<'_>) -> b
 pub fn judge(
     pod: &Value,
     keys: &Keys,
+    ruling: &Ruling<'_>,
     by_default: bool,
     around: &Surroundings<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Request>, Denial> {
     let is_mirror = !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null();
-    if is_mirror || keys.switch() == Some(false) {
+    if is_mirror {
         return Ok(None);
+    }
+    ruling.check_spec(pod, &Value::Null, around.settings)?;
+    let switch = ruling.switch(keys.switch(), warnings);
+    let leave_alone = || guard::keep_out(pod, ruling.namespace, around).map(|()| None);
+    if switch == Some(false) {
+        return leave_alone();
     }
     warnings.extend_from_slice(&keys.warnings);
-    if keys.switch().is_none() && !by_default && keys.problems.is_empty() {
+    if switch.is_none() && !by_default && keys.problems.is_empty() {
         let hint = || format!("our keys do nothing here without {}: enabled", Key::Injection.qualified());
         warnings.extend((!keys.is_empty()).then(hint));
-        return Ok(None);
+        return leave_alone();
     }
-    let mut request = request::build(pod, keys, around.settings, warnings)?;
+    let keys = ruling.keys(pod, keys, around.settings, warnings);
+    let mut request = request::build(pod, &keys, around.settings, warnings)?;
+    ruling.check_request(&request, &keys)?;
+    guard::check_injected(pod, ruling.namespace, around.settings)?;
     check::against_slurm(&mut request, around)?;
     json::containers(pod).try_for_each(keeps_off_the_shim)?;
     let bound_to = text(&pod["spec"]["nodeName"]);

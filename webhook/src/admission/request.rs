@@ -43,6 +43,15 @@ pub fn build(pod: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<S
     if reader.problems.is_empty() { Ok(request) } else { Err(Denial::Invalid(reader.problems.join("; "))) }
 }
 
+/// Whether a key can have this value, whatever the other keys are.
+pub fn accepts(key: Key, value: &str, settings: &Settings) -> bool {
+    let mut keys = Keys::default();
+    keys.set(key, value);
+    let wrong = complaint(key, value, key.allowed());
+    let built = build(&Value::Null, &keys, settings, &mut Vec::new());
+    !value.is_empty() && !built.is_err_and(|denial| denial.to_string().contains(&wrong))
+}
+
 /// Ten years. Slurm counts seconds in 32 bits.
 const LONGEST_MINUTES: u32 = 10 * 365 * 24 * 60;
 

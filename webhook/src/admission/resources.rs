@@ -13,7 +13,7 @@ pub fn requested(holder: &Value, resource: &str) -> Option<Quantity> {
     ["requests", "limits"].iter().find_map(|kind| quantity(&holder["resources"][kind][resource]))
 }
 
-fn quantity(value: &Value) -> Option<Quantity> {
+pub fn quantity(value: &Value) -> Option<Quantity> {
     match value {
         Value::String(text) => Quantity::parse(text),
         Value::Number(number) => Quantity::parse(&number.to_string()),
@@ -25,9 +25,8 @@ fn is_sidecar(init_container: &Value) -> bool {
     init_container["restartPolicy"] == "Always"
 }
 
-/// The most that the pod needs at any time.
-pub fn effective(spec: &Value, resource: &str) -> Quantity {
-    let of = |container| requested(container, resource).unwrap_or_default();
+/// The most that the containers which run together come to.
+fn at_once(spec: &Value, of: impl Fn(&Value) -> Quantity) -> Quantity {
     let (mut lasting, mut peak) = (Quantity::default(), Quantity::default());
     for container in list(&spec["initContainers"]) {
         peak = peak.max(lasting + of(container));
@@ -35,7 +34,21 @@ pub fn effective(spec: &Value, resource: &str) -> Quantity {
             lasting = lasting + of(container);
         }
     }
-    let containers = peak.max(list(&spec["containers"]).iter().fold(lasting, |sum, container| sum + of(container)));
+    peak.max(list(&spec["containers"]).iter().fold(lasting, |sum, container| sum + of(container)))
+}
+
+/// The most that the pod says it may use: by its limits, and by its requests where it has none.
+pub fn ceiling(spec: &Value, resource: &str) -> Quantity {
+    let of = |holder: &Value| {
+        let amounts = ["requests", "limits"].map(|kind| quantity(&holder["resources"][kind][resource]));
+        amounts.into_iter().flatten().max().unwrap_or_default()
+    };
+    at_once(spec, of).max(of(spec))
+}
+
+/// The most that the pod needs at any time.
+pub fn effective(spec: &Value, resource: &str) -> Quantity {
+    let containers = at_once(spec, |container| requested(container, resource).unwrap_or_default());
     let pod_level = quantity(&spec["resources"]["requests"][resource]);
     let pod_limit = quantity(&spec["resources"]["limits"][resource]).filter(|_| containers == Quantity::default());
     pod_level.or(pod_limit).unwrap_or(containers) + quantity(&spec["overhead"][resource]).unwrap_or_default()

@@ -12,6 +12,7 @@ use super::{Denial, Surroundings, Verdict};
 use crate::certificates::issue::AUTHORITY;
 use crate::context::Context;
 use crate::metrics::METRICS;
+use crate::rules::{Creator, Rules};
 use crate::server::{Handler, Rejection, Request, Response, Server, read_body, respond_json};
 
 pub const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
@@ -36,6 +37,8 @@ pub struct Subject {
     #[serde(default)]
     pub namespace: String,
     #[serde(default)]
+    pub user_info: Creator,
+    #[serde(default)]
     pub object: Value,
     #[serde(default)]
     pub old_object: Value,
@@ -58,6 +61,7 @@ impl Verdict {
                 response["patch"] =
                     base64::engine::general_purpose::STANDARD.encode(Value::from(patch).to_string()).into();
             }
+            Err(Denial::Forbidden(why)) => response["status"] = json!({ "code": 403, "message": why }),
             Err(denial) => response["status"] = json!({ "code": 400, "message": denial.to_string() }),
         }
         json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response })
@@ -74,22 +78,30 @@ impl Handler for Admission {
         if (request.method(), request.uri().path()) != (&Method::POST, MUTATE_PATH) {
             return Rejection::not_found().into();
         }
-        let result = match read_body(request, LARGEST).await {
-            Ok(body) if body.len() > LARGE => {
-                let _turn = self.large_turn.acquire().await;
-                tokio::task::block_in_place(|| answer(&self.context, &body))
-            }
-            body => body.and_then(|body| answer(&self.context, &body)),
-        };
+        let result = self.review(request).await;
         result.inspect_err(|_| _ = METRICS.admissions.of("unreadable").inc()).unwrap_or_else(Response::from)
     }
 }
 
-fn answer(context: &Context, body: &[u8]) -> Result<Response, Rejection> {
-    let Review { request: subject } = serde_json::from_slice(body)
-        .map_err(|cause| Rejection(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {cause}")))?;
+impl Admission {
+    async fn review(&self, request: Request) -> Result<Response, Rejection> {
+        let body = read_body(request, LARGEST).await?;
+        let is_large = body.len() > LARGE;
+        let _turn = if is_large { Some(self.large_turn.acquire().await) } else { None };
+        let Review { request: subject } = apart_if(is_large, || serde_json::from_slice(&body))
+            .map_err(|cause| Rejection(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {cause}")))?;
+        let rules = self.context.rules.for_namespace(&subject.namespace, &self.context.state.now()).await;
+        apart_if(is_large, || answer(&self.context, subject, rules))
+    }
+}
+
+fn apart_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
+    if is_slow { tokio::task::block_in_place(work) } else { work() }
+}
+
+fn answer(context: &Context, subject: Subject, rules: Option<Rules>) -> Result<Response, Rejection> {
     let (state, nodes, seen) = (context.state.now(), context.nodes.now(), context.slurm.sight.current());
-    let (Some(authority), Some(nodes)) = (state.get(AUTHORITY), nodes) else {
+    let (Some(authority), Some(nodes), Some(rules)) = (state.get(AUTHORITY), nodes, rules) else {
         return Err(Rejection(StatusCode::SERVICE_UNAVAILABLE, "this replica is still starting".into()));
     };
     let around = Surroundings {
@@ -99,6 +111,7 @@ fn answer(context: &Context, body: &[u8]) -> Result<Response, Rejection> {
         picture: seen.as_ref().map(|seen| &seen.picture),
         kill_wait_seconds: context.slurm.sight.last().map(|seen| seen.config.kill_wait_seconds),
         nodes: &nodes,
+        rules: &rules,
     };
     let verdict = super::decide(&subject, &around);
     if let Err(Denial::Unservable(_)) = verdict.result {

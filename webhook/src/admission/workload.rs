@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::json::{self, text};
 use super::keys::{INHERITED, Keys};
 use super::{Denial, Subject, Surroundings, pod, undo};
+use crate::rules::{self, Ruling};
 
 const TEMPLATE: [&str; 2] = ["spec", "template"];
 const JOB_TEMPLATE: [&str; 2] = ["spec", "jobTemplate"];
@@ -19,7 +20,8 @@ pub fn admit(
     around: &Surroundings<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<(), Denial> {
-    let mut judge = Judge { namespace: &subject.namespace, around, warnings };
+    let ruling = rules::admit::workload(object, subject, around, warnings)?;
+    let mut judge = Judge { namespace: &subject.namespace, ruling, around, warnings };
     let old = &subject.old_object;
     match subject.kind.kind.as_str() {
         "Job" if old.is_null() => judge.job(object),
@@ -46,6 +48,7 @@ pub fn admit(
 
 struct Judge<'a> {
     namespace: &'a str,
+    ruling: Ruling<'a>,
     around: &'a Surroundings<'a>,
     warnings: &'a mut Vec<String>,
 }
@@ -54,14 +57,15 @@ impl Judge<'_> {
     fn template(&mut self, template: &Value, keys: &Keys) -> Result<(), Denial> {
         let mut pod = template.clone();
         let by_default = undo::undo(&mut pod) || pod::is_swept_in(&pod, self.namespace, self.around);
-        pod::judge(&pod, keys, by_default, self.around, self.warnings).map(drop)
+        pod::judge(&pod, keys, &self.ruling, by_default, self.around, self.warnings).map(drop)
     }
 
     fn job(&mut self, job: &mut Value) -> Result<(), Denial> {
         let template = json::at(job, &TEMPLATE);
         let mut keys = Keys::of_pod(template);
         let mut added = keys.inherit(Keys::of_metadata(&job["metadata"]));
-        if keys.switch().unwrap_or_else(|| pod::is_swept_in(template, self.namespace, self.around)) {
+        let switch = self.ruling.switch(keys.switch(), &mut Vec::new());
+        if switch.unwrap_or_else(|| pod::is_swept_in(template, self.namespace, self.around)) {
             let has_limit = keys.get(Key::Time).is_some() || !template["spec"]["activeDeadlineSeconds"].is_null();
             if let Some(seconds) = job["spec"]["activeDeadlineSeconds"].as_u64().filter(|_| !has_limit) {
                 added.push((Key::Time, seconds.div_ceil(60).min(i32::MAX as u64).to_string()));

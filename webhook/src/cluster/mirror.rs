@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use common::backoff::Backoff;
 use futures::StreamExt;
+use kube::api::DynamicObject;
+use kube::runtime::watcher::Error::{InitialListFailed, WatchStartFailed};
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -52,6 +54,18 @@ impl<V: PartialEq> Mirror<V> {
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
+        self.watch(api, config, keep, false).await;
+    }
+
+    /// Like `follow`, for an API that the cluster may lack. Until it appears, there are no items.
+    pub async fn follow_if_served(&self, api: Api<DynamicObject>, keep: impl Fn(DynamicObject) -> Option<V>) {
+        self.watch(api, watcher::Config::default(), keep, true).await;
+    }
+
+    async fn watch<K>(&self, api: Api<K>, config: watcher::Config, keep: impl Fn(K) -> Option<V>, is_optional: bool)
+    where
+        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
         let what = api.resource_url().to_owned();
         let mut events = watcher::watcher(api, config.page_size(100)).boxed();
         // Not kube's back-off, which would be slow to notice that an outage is over.
@@ -74,6 +88,13 @@ impl<V: PartialEq> Mirror<V> {
                 }
                 Ok(Event::Apply(object)) => self.put(key(&object), keep(object), newest),
                 Ok(Event::Delete(object)) => self.put(key(&object), None, newest),
+                Err(InitialListFailed(kube::Error::Api(status)) | WatchStartFailed(kube::Error::Api(status)))
+                    if is_optional && status.code == 404 =>
+                {
+                    self.items
+                        .send_if_modified(|items| items.replace(Arc::default()).is_none_or(|old| !old.is_empty()));
+                    backoff.wait().await;
+                }
                 Err(error) => {
                     if !std::mem::replace(&mut failing, true) {
                         tracing::warn!("Cannot watch {what}: {error}. Trying again");

@@ -100,6 +100,9 @@ pub struct Settings {
     #[arg(long, value_name = "IMAGE", default_value = concat!("k8s-slurm-injector/shim:", env!("CARGO_PKG_VERSION")))]
     pub shim_image: String,
 
+    #[command(flatten)]
+    pub rules: crate::rules::Flags,
+
     /// How long a job lasts with no heartbeat and no process of its pod.
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     pub lease: Duration,

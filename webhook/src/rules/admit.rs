@@ -1,0 +1,186 @@
+//! Where admission meets the rules: a new pod, a template, a change to a pod, and a PodRule itself.
+
+use std::collections::BTreeSet;
+
+use common::keys::mark;
+use serde_json::Value;
+
+use super::book::Chapter;
+use super::selector::labels_of;
+use super::{Rule, Ruling, STAMP, creator, guard};
+use crate::admission::json::{self, list, text};
+use crate::admission::{Denial, Subject, Surroundings};
+
+const ANNOTATIONS: [&str; 2] = ["metadata", "annotations"];
+const LABELS: [&str; 2] = ["metadata", "labels"];
+
+/// Gives a new pod its labels and tolerations, and the record of its rules.
+pub fn pod<'a>(
+    pod: &mut Value,
+    subject: &'a Subject,
+    around: &Surroundings<'a>,
+    warnings: &mut Vec<String>,
+) -> Result<Ruling<'a>, Denial> {
+    let namespace = &subject.namespace;
+    if is_mirror(pod) {
+        return Ok(Ruling { namespace, rules: Vec::new() });
+    }
+    let chapter = around.rules.of_namespace(namespace);
+    let ruling = Ruling { namespace, rules: chapter.matching(labels_of(pod), &creator::of(pod, subject, around)) };
+    if !creator::is_controller(subject, around) {
+        json::retain_names(pod, &ANNOTATIONS, |name| name != STAMP);
+    }
+    // A controller whose selector no longer finds the pod would make another, without end.
+    let is_selected = creator::controller_of(pod).is_some_and(|owner| owner["kind"] != "Job");
+    drop_forged_labels(pod, &chapter, &ruling, |_| is_selected, warnings)?;
+    for (key, (value, _)) in ruling.merged(|rule| &rule.labels) {
+        *json::make(pod, &["metadata", "labels", key]) = value.into();
+    }
+    ruling.add_tolerations(pod);
+    ruling.check_bounded(pod)?;
+    if !ruling.rules.is_empty() {
+        let names: Vec<_> = ruling.rules.iter().map(|rule| rule.name.as_str()).collect();
+        *json::make(pod, &["metadata", "annotations", mark::RULES]) = names.join(",").into();
+    }
+    Ok(ruling)
+}
+
+fn is_mirror(pod: &Value) -> bool {
+    !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null()
+}
+
+/// Takes out the labels that rules own and do not give this pod. One that `is_needed` is refused instead.
+fn drop_forged_labels(
+    pod: &mut Value,
+    chapter: &Chapter<'_>,
+    ruling: &Ruling<'_>,
+    is_needed: impl Fn(&str) -> bool,
+    warnings: &mut Vec<String>,
+) -> Result<(), Denial> {
+    let given = ruling.merged(|rule| &rule.labels);
+    let mut forged = BTreeSet::new();
+    for (key, value) in json::entries(json::at(pod, &LABELS)) {
+        let owner = match given.get(key) {
+            Some((given, _)) if value == given => continue,
+            Some((_, rule)) => Some(*rule),
+            None => chapter.owner_of(key),
+        };
+        let Some(owner) = owner else { continue };
+        let problem = format!("the label {key} belongs to PodRule {}, and no rule makes it {value} here", owner.name);
+        if is_needed(key) {
+            return Err(Denial::Forbidden(format!("{problem}: take it out of the workload's template and selector")));
+        }
+        warnings.push(format!("{problem}, so that value is ignored"));
+        forged.insert(key.clone());
+    }
+    json::retain_names(pod, &LABELS, |key| !forged.contains(key));
+    Ok(())
+}
+
+/// Records who changed a workload's template, and gives a Deployment's its tolerations.
+pub fn workload<'a>(
+    object: &mut Value,
+    subject: &'a Subject,
+    around: &Surroundings<'a>,
+    warnings: &mut Vec<String>,
+) -> Result<Ruling<'a>, Denial> {
+    let (namespace, kind) = (&subject.namespace, subject.kind.kind.as_str());
+    let path: &[&str] =
+        if kind == "CronJob" { &["spec", "jobTemplate", "spec", "template"] } else { &["spec", "template"] };
+    let mut ruling = Ruling { namespace, rules: Vec::new() };
+    let Some(template) = json::find(object, path) else { return Ok(ruling) };
+    let (chapter, old) = (around.rules.of_namespace(namespace), json::at(&subject.old_object, path));
+    let creator = creator::of(template, subject, around);
+    ruling.rules = chapter.matching(labels_of(template), &creator);
+    // A Deployment's controller must find its ReplicaSet as it wrote it.
+    if creator::is_controller(subject, around) {
+        return Ok(ruling);
+    }
+    let old_unstamped = unstamped(old);
+    if unstamped(template) != old_unstamped {
+        drop_forged_labels(template, &chapter, &ruling, |key| selects_by(&subject.object, key), warnings)?;
+        if kind == "Deployment" {
+            ruling.add_tolerations(template);
+            let mut rules = chapter.matching(labels_of(&subject.object), &creator);
+            rules.retain(|rule| rule.reads_deployment_labels);
+            Ruling { namespace, rules }.add_tolerations(template);
+        }
+    }
+    // An update that is about something else must neither change the user nor start a rollout.
+    let stamp = match unstamped(template) == old_unstamped {
+        true => old["metadata"]["annotations"][STAMP].as_str().map(str::to_owned),
+        false => chapter.asks_who().then(|| creator::stamp(subject, &around.rules.secret)),
+    };
+    set_stamp(template, &ANNOTATIONS, stamp);
+    Ok(ruling)
+}
+
+/// Records who made a MiniCluster, among the annotations that pass to its pods. They cannot change afterwards.
+pub fn minicluster(object: &mut Value, subject: &Subject, around: &Surroundings<'_>) {
+    const PATH: [&str; 3] = ["spec", "pod", "annotations"];
+    let asks_who = around.rules.of_namespace(&subject.namespace).asks_who();
+    let stamp = match &subject.old_object {
+        Value::Null => asks_who.then(|| creator::stamp(subject, &around.rules.secret)),
+        old => json::at(old, &PATH)[STAMP].as_str().map(str::to_owned),
+    };
+    set_stamp(object, &PATH, stamp);
+}
+
+fn set_stamp(object: &mut Value, annotations: &[&str], stamp: Option<String>) {
+    match stamp {
+        Some(stamp) => _ = json::make_object(object, annotations).insert(STAMP.into(), stamp.into()),
+        None => json::retain_names(object, annotations, |name| name != STAMP),
+    }
+}
+
+fn unstamped(template: &Value) -> Value {
+    let mut template = template.clone();
+    json::make_object(&mut template, &LABELS);
+    json::make_object(&mut template, &ANNOTATIONS).remove(STAMP);
+    template
+}
+
+fn selects_by(workload: &Value, key: &str) -> bool {
+    let selector = &workload["spec"]["selector"];
+    let by_expression = list(&selector["matchExpressions"]).iter().any(|requirement| requirement["key"] == key);
+    by_expression || !selector["matchLabels"][key].is_null() || selector[key].is_string()
+}
+
+/// Holds a pod to its rules for the rest of its life. A Binding counts too, since its labels can pass to the pod.
+pub fn change(subject: &Subject, around: &Surroundings<'_>) -> Result<(), Denial> {
+    let (namespace, pod, old) = (&subject.namespace, &subject.object, &subject.old_object);
+    if is_mirror(old) {
+        return Ok(());
+    }
+    let chapter = around.rules.of_namespace(namespace);
+    let (labels, old_labels) = (labels_of(pod), labels_of(old));
+    let mut changed = labels.keys().chain(old_labels.keys()).filter(|key| labels.get(*key) != old_labels.get(*key));
+    if let Some((key, owner)) = changed.find_map(|key| Some((key, chapter.owner_of(key)?))) {
+        return Err(Denial::Forbidden(format!("the label {key} belongs to PodRule {}, and cannot change", owner.name)));
+    }
+    let (annotations, old_annotations) = (json::at(pod, &ANNOTATIONS), json::at(old, &ANNOTATIONS));
+    if let Some(name) = [mark::RULES, STAMP].into_iter().find(|name| annotations[name] != old_annotations[name]) {
+        return Err(Denial::Forbidden(format!("the annotation {name} is admission's record, and cannot change")));
+    }
+    if old.is_null() {
+        return Ok(());
+    }
+    match old_labels.contains_key(mark::STATUS) {
+        true if subject.sub_resource == "status" => {}
+        true => guard::check_injected(pod, namespace, around.settings).or_else(|denial| {
+            guard::check_injected(old, namespace, around.settings).map_or(Ok(()), |()| Err(denial))
+        })?,
+        false => guard::keep_out_later(pod, old, namespace, around.settings)?,
+    }
+    // The rules that it was made under, whoever changes it, and those that have come since.
+    let recorded = text(&old_annotations[mark::RULES]).split(',');
+    let present = chapter.matching(old_labels, &subject.user_info);
+    let rules = chapter.by_names(present.iter().map(|rule| rule.name.as_str()).chain(recorded));
+    Ruling { namespace, rules }.check_spec(pod, old, around.settings)
+}
+
+/// Refuses a bad PodRule.
+pub fn rule(subject: &Subject, around: &Surroundings<'_>) -> Result<(), Denial> {
+    let name = text(&subject.object["metadata"]["name"]);
+    Rule::read(name, &subject.object["spec"], around.settings).map(drop).map_err(Denial::Invalid)
+}
