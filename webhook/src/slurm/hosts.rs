@@ -38,9 +38,10 @@ impl Hosts {
     pub async fn connect(&self, user: &str, identity: &Identity) -> Result<Connection, ssh::Error> {
         // Before both are listed, a known host would look new.
         tokio::join!(self.accounts.site_keyring.filled(), self.state.mirror.filled());
-        let mut endpoints = self.endpoints();
+        let (mut endpoints, known) = (self.endpoints(), self.known_hosts());
         let mut result = self.login(user, identity).connect_any(&mut endpoints).await;
-        if result.is_err() && self.pin_new_hosts(user, identity).await {
+        // Another task or replica may have pinned the key meanwhile.
+        if result.is_err() && (self.pin_new_hosts(user, identity).await || self.known_hosts() != known) {
             result = self.login(user, identity).connect_any(&mut endpoints).await;
         }
         *self.endpoints.lock() = endpoints;
