@@ -2,7 +2,7 @@ LAB_COMMAND := tests/lab/lab
 WEBHOOK = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)/debug/k8s-slurm-injector
 LAB_PROGRAMS = $(lastword $(wildcard $(or $(LAB_CACHE),/var/cache/k8s-slurm-injector-lab)/kubernetes-*/bin))
 
-.PHONY: lab demo test lint down generate
+.PHONY: lab demo test lint down generate images
 
 # The lab boots while cargo builds, and a failure of either fails the target.
 lab:
@@ -29,3 +29,7 @@ generate:
 	$(WEBHOOK) generate reference >docs/reference.md
 	$(WEBHOOK) generate crds >deploy/crds.yaml
 	PATH="$$PATH$(addprefix :,$(LAB_PROGRAMS))" deploy/generate.sh
+
+# make images REGISTRY=registry.example/slurm-injector. The script lists the other variables.
+images:
+	deploy/images.sh

@@ -40,6 +40,20 @@ tls:
     # An issuer that fills in ca.crt, such as {kind: ClusterIssuer, name: site}. By default the chart makes one.
     issuerRef: {}
 
+monitoring:
+  # These two need the Prometheus Operator. Give each the labels that your Prometheus selects by.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: { grafana_dashboard: "1" }
+
 networkPolicy:
   enabled: false
   # Peers, as in a NetworkPolicy. An empty list means anyone.
@@ -47,3 +61,9 @@ networkPolicy:
   metricsFrom: []
   sshTo: []
   apiServerPorts: [443, 6443]
+
+# Maps from a name to the spec of an Account, a User or a PodRule. An entry may also hold metadata, with labels and
+# annotations. Accounts and Users need settings.accounting.
+accounts: {}
+users: {}
+rules: {}

@@ -1,8 +1,216 @@
 //! The Helm chart, and the plain manifests that come from it.
 
-use slurm_injector_tests::run;
+use serde_json::{Value, json};
+use slurm_injector_tests::*;
+
+/// Not the usual one, so that a namespace left in a template shows.
+const HOME: &str = "chart-home";
+const DESTINATION: &str = "k8s@login.lab.example";
+
+fn try_render(values: &Value) -> Result<String, String> {
+    let command = format!("helm template x deploy/chart -n {HOME} --kube-version 1.34.0 --values -");
+    with_input("head", &command, &values.to_string())
+}
+
+fn with_login(mut values: Value) -> Value {
+    values["ssh"]["destination"] = DESTINATION.into();
+    values
+}
 
 #[test]
 fn the_plain_manifests_are_what_the_chart_renders() {
     run("deploy/generate.sh --check");
+    let version = env!("CARGO_PKG_VERSION");
+    let chart = run("helm show chart deploy/chart");
+    assert!(["version", "appVersion"].iter().all(|key| chart.lines().any(|line| line == format!("{key}: {version}"))));
+}
+
+#[test]
+fn a_wrong_value_is_refused_by_its_name() {
+    for (values, named) in [
+        (json!({}), "ssh.destination=USER@HOST"),
+        (json!({ "ssh": { "destination": "login" } }), "destination"),
+        (with_login(json!({ "ssh": { "port": 70000 } })), "port"),
+        (with_login(json!({ "replica": 3 })), "replica"),
+        (with_login(json!({ "settings": { "slurm-bin": "/opt" } })), "settings.slurm-bin is no flag"),
+        (with_login(json!({ "settings": { "enroll": true } })), "use the value ssh.enroll"),
+        (with_login(json!({ "ssh": { "privateKey": "~/.ssh/id_rsa" } })), "--set-file"),
+        (with_login(json!({ "ssh": { "knownHosts": "host key" } })), "needs ssh.privateKey"),
+        (with_login(json!({ "accounts": { "physics": {} } })), "settings.accounting=true"),
+    ] {
+        let refusal = try_render(&values).unwrap_err();
+        assert!(refusal.contains(named), "{values}: {refusal}");
+    }
+}
+
+#[test]
+fn the_options_that_need_other_software_render_what_it_reads() {
+    let on = json!({ "enabled": true });
+    let text = try_render(&json!({
+        "ssh": { "destination": "k8s@a, b:2200,[::1]:23,fd00::24", "port": 2222 },
+        "settings": { "metrics-path": "/m", "default-memory": 2_000_000, "target-namespaces": ["^a$", "^b$"] },
+        "nodeSelector": { "role": "system" },
+        "image": { "pullSecrets": ["pull"] },
+        "tls": { "certManager": on },
+        "networkPolicy": on,
+        "monitoring": { "serviceMonitor": on, "prometheusRule": on, "dashboard": on },
+    }));
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&text.unwrap()).unwrap();
+    let find = |kind: &str, name: &str| {
+        objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name).unwrap()
+    };
+    for kind in ["Account", "PodRule", "Secret"] {
+        assert!(objects.iter().all(|object| object["kind"] != kind));
+    }
+    assert!(objects.iter().filter_map(|object| object["metadata"]["namespace"].as_str()).all(|name| name == HOME));
+
+    let pod = &find("Deployment", NAME)["spec"]["template"]["spec"];
+    let values: Vec<_> = pod["containers"][0]["env"].as_array().unwrap().iter().map(|env| &env["value"]).collect();
+    assert_eq!(values, ["2000000", "/m", "^a$,^b$"]);
+    for pod in [pod, &find("Job", &format!("{NAME}-uninstall"))["spec"]["template"]["spec"]] {
+        assert_eq!([&pod["nodeSelector"]["role"], &pod["imagePullSecrets"][0]["name"]], ["system", "pull"]);
+    }
+
+    let serving = &find("Certificate", NAME)["spec"];
+    assert_eq!(serving["dnsNames"], json!([format!("{NAME}.{HOME}.svc")]));
+    assert_eq!(serving["secretName"], pod["volumes"][0]["secret"]["secretName"]);
+    let issuer = |certificate: &Value| &find("Issuer", certificate["issuerRef"]["name"].as_str().unwrap())["spec"];
+    let authority = &find("Certificate", &format!("{NAME}-authority"))["spec"];
+    assert_eq!(issuer(serving)["ca"]["secretName"], authority["secretName"]);
+    assert_eq!(issuer(authority)["selfSigned"], json!({}));
+
+    let policy = &find("NetworkPolicy", NAME)["spec"];
+    assert_eq!(policy["egress"][0]["ports"], json!([{ "port": 2222 }, { "port": 2200 }, { "port": 23 }]));
+    assert_eq!(policy["ingress"][1], json!({ "ports": [{ "port": 8444 }] }));
+
+    let (monitor, service) = (&find("ServiceMonitor", NAME)["spec"], find("Service", NAME));
+    assert_eq!(monitor["selector"]["matchLabels"], service["metadata"]["labels"]);
+    assert_eq!(monitor["endpoints"][0]["path"], "/m");
+    assert_eq!(find("PrometheusRule", NAME)["spec"]["groups"][0]["rules"][0]["alert"], "SlurmInjectorDown");
+    let dashboard = find("ConfigMap", &format!("{NAME}-dashboard"))["data"][format!("{NAME}.json")].as_str();
+    assert_eq!(serde_json::from_str::<Value>(dashboard.unwrap()).unwrap()["uid"], NAME);
+}
+
+/// Uninstalls the plain manifests as the manual says, and installs them again when the test ends.
+fn clear_the_cluster(lab: &Lab) {
+    lab.afterwards(|| {
+        run(&format!(
+            "helm uninstall x -n {HOME} --no-hooks --ignore-not-found; kubectl delete ns {HOME} --wait=false"
+        ));
+        run("kubectl apply --server-side --force-conflicts -f deploy/crds.yaml");
+        let filled = format!("sed -e 's/<SSH Destination>/{DESTINATION}/' -e 's/<SSH Port>/22/' deploy/app.yaml");
+        run(&format!("{filled} | kubectl apply -f - -f deploy/webhooks.yaml"));
+        webhook::settle();
+        let admitted = || request("POST", "/api/v1/namespaces/default/pods?dryRun=All", &pod("probe").json).text;
+        until("pods are injected again", admitted, |pod| pod.contains("slurm-shim"));
+    });
+    run("kubectl apply -f deploy/uninstall/job.yaml");
+    run(&format!("kubectl -n {NAME} wait --for condition=Complete job/{NAME}-uninstall --timeout 100s"));
+    run(
+        "kubectl delete --ignore-not-found -f deploy/uninstall -f deploy/webhooks.yaml -f deploy/app.yaml -f deploy/crds.yaml",
+    );
+}
+
+/// Runs helm in a directory that holds the packaged chart and nothing of the repository.
+fn helm(directory: &str, arguments: &str, values: &Value) {
+    let command = format!("cd {directory}; helm {arguments} x {NAME}-*.tgz -n {HOME} --wait --timeout 100s --values -");
+    with_input("head", &command, &values.to_string()).unwrap();
+}
+
+fn await_injection(lab: &Lab, shim_image: &str) {
+    let image = || lab.dry_run(&pod("probe")).json()["spec"]["initContainers"][0]["image"].clone();
+    until("pods get the shim", image, |image| image == shim_image);
+}
+
+/// What admission refused while `change` ran.
+fn refusals_during(lab: &Lab, change: impl FnOnce() + Send) -> Vec<String> {
+    std::thread::scope(|scope| {
+        let changing = scope.spawn(change);
+        let mut refusals = Vec::new();
+        while !changing.is_finished() {
+            refusals.extend(Some(lab.dry_run(&pod("probe")).text).filter(|text| !text.contains("slurm-shim")));
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        refusals
+    })
+}
+
+fn webhook_entries() -> Vec<Value> {
+    let path = format!("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/{NAME}-webhook");
+    get(&path)["webhooks"].as_array().cloned().unwrap_or_default()
+}
+
+#[test]
+fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
+    let lab = Lab::alone();
+    clear_the_cluster(&lab);
+    let away = run("mktemp -d");
+    run(&format!("helm package deploy/chart --destination {away}"));
+
+    let mut values = with_login(json!({
+        "ssh": { "enroll": true },
+        "networkPolicy": { "enabled": true },
+        "monitoring": { "dashboard": { "enabled": true } },
+        "settings": { "target-namespaces": "^swept-" },
+    }));
+    let key = "--set-file ssh.privateKey=/lab/id_rsa --set-file ssh.knownHosts=/lab/known_hosts";
+    helm(&away, &format!("install --create-namespace {key}"), &values);
+    await_injection(&lab, &format!("{NAME}/shim:{}", env!("CARGO_PKG_VERSION")));
+    lab.kubectl("apply -f deploy/sample-pod.yaml");
+    let sample = lab.await_pods(1).remove(0);
+    let job = sample.job();
+    sample.await_log("main", &format!("Slurm job {job} gave me GPU"));
+    let node = sample.node();
+    let waiter = lab.create(&pod("waiter").gpus(4).on(&node));
+    waiter.await_mark("state", "PENDING");
+
+    // An upgrade to other images disturbs neither admission, nor the pods, nor what the webhook has registered.
+    for (host, image) in ["node1", "node2"].into_iter().flat_map(|host| [(host, "webhook"), (host, "shim")]) {
+        let source = format!("docker.io/{NAME}/{image}:{}", env!("CARGO_PKG_VERSION"));
+        on(host, &format!("ctr --namespace k8s.io images tag --force {source} lab.local/site/{image}:next"));
+    }
+    let registered = webhook_entries();
+    assert!(registered.iter().any(|entry| entry["name"].as_str().unwrap().starts_with("target-namespaces.")));
+    values["image"] = json!({ "registry": "lab.local/site", "tag": "next" });
+    values["settings"]["log-format"] = "json".into();
+    let replicas = || items(&format!("/api/v1/namespaces/{HOME}/pods")).len();
+    let refusals = refusals_during(&lab, || {
+        helm(&away, &format!("upgrade {key}"), &values);
+        until("the old replicas are gone", replicas, |count| *count == 2);
+    });
+    assert_eq!(refusals, [""; 0]);
+    assert_eq!(webhook_entries(), registered);
+    await_injection(&lab, "lab.local/site/shim:next");
+    let log = run(&format!("kubectl -n {HOME} logs --selector app={NAME} --tail -1"));
+    let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(lines.iter().any(|line| line["message"] == "Ready" && line["level"] == "INFO"), "{log}");
+
+    // With a given certificate, the shim that was made before still trusts the webhook.
+    run(&format!("tests/e2e/data/certificate.sh {HOME} {away}"));
+    values["tls"] = json!({ "secretName": "given" });
+    helm(&away, &format!("upgrade {key}"), &values);
+    let given = run(&format!("base64 -w 0 {away}/ca.crt"));
+    let trust_it = |entries: &Vec<Value>| entries.iter().all(|entry| entry["clientConfig"]["caBundle"] == given);
+    until("the caBundle is the given authority", webhook_entries, trust_it);
+    await_injection(&lab, "lab.local/site/shim:next");
+    assert!(sample.job() == job && sample.field("/status/phase") == "Running");
+    lab.await_job(job, "RUNNING");
+    sample.delete();
+    waiter.await_start();
+
+    // The running pod outlasts the uninstall. The waiting ones, which could never start, go with their jobs.
+    let queued = [pod("queued"), pod("gated").by_slurm()].map(|spec| lab.create(&spec.gpus(1).on(&node)));
+    queued.iter().for_each(|pod| _ = pod.await_mark("state", "PENDING"));
+    run(&format!("helm uninstall x -n {HOME} --wait --timeout 100s"));
+    queued.iter().for_each(Pod::await_deleted);
+    let left = || lab.jobs().iter().map(|job| job.id).collect::<Vec<_>>();
+    until("only the running pod has a job", left, |jobs| *jobs == [waiter.job()]);
+    assert!(waiter.app_runs());
+    waiter.delete();
+    waiter.await_deleted();
+    lab.await_no_jobs();
+    let kinds = "clusterroles,clusterrolebindings,mutatingwebhookconfigurations,validatingadmissionpolicies";
+    let rest = run(&format!("kubectl get {kinds} -A -o name"));
+    assert!(!rest.contains(NAME), "{rest}");
+    until("pods are plain again", || lab.dry_run(&pod("probe")), |got| got.is_ok() && !got.text.contains("slurm-shim"));
 }

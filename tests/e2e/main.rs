@@ -3,3 +3,4 @@
 mod chart;
 mod main_job;
 mod minicluster;
+mod monitoring;

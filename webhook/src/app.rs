@@ -20,7 +20,7 @@ use crate::certificates::{self, Serving};
 use crate::cluster::{Events, Mirror, Node, State, leader};
 use crate::context::Context;
 use crate::server::{self, Readiness, Server};
-use crate::settings::{Listen, LogFormat, Settings};
+use crate::settings::{Listen, Settings};
 use crate::slurm::{self, Slurm};
 use crate::{admission, jobs, node_labels, registration, rules, shims};
 
@@ -46,9 +46,10 @@ fn start_logging(settings: &Settings) {
     let levels =
         Targets::new().with_target(env!("CARGO_CRATE_NAME"), ours).with_default(settings.debug.then_some(Level::INFO));
     let (logs, lines) = (tracing_subscriber::registry().with(levels), tracing_subscriber::fmt::layer());
-    match settings.log_format {
-        LogFormat::Json if !settings.development => logs.with(lines.json().flatten_event(true)).init(),
-        _ => logs.with(lines.with_target(false)).init(),
+    if settings.logs_json() {
+        logs.with(lines.json().flatten_event(true)).init();
+    } else {
+        logs.with(lines.with_target(false)).init();
     }
 }
 

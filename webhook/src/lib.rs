@@ -17,6 +17,7 @@ pub mod server;
 pub mod settings;
 pub mod shims;
 pub mod slurm;
+pub mod uninstall;
 
 /// The name of the Deployment, the Service and the lease, and the start of every other name of ours.
 pub const NAME: &str = "k8s-slurm-injector";

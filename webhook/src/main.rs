@@ -1,16 +1,22 @@
 use std::process::ExitCode;
 
 use k8s_slurm_injector::settings::{Cli, Command};
-use k8s_slurm_injector::{app, generate};
+use k8s_slurm_injector::{app, generate, uninstall};
 
 fn main() -> ExitCode {
     let cli = Cli::from_arguments();
+    let logs_json = cli.command.is_none() && cli.settings.logs_json();
     let result = match cli.command {
         Some(Command::Generate { what }) => generate::text(what).map(|text| print!("{text}")),
+        Some(Command::Uninstall) => uninstall::run(),
         None => app::run(cli.settings),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if logs_json => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

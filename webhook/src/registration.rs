@@ -21,7 +21,7 @@ use crate::context::Context;
 use crate::rules::{guard, reach};
 use crate::settings::Patterns;
 
-const CONFIGURATION: &str = "k8s-slurm-injector-webhook";
+pub const CONFIGURATION: &str = "k8s-slurm-injector-webhook";
 const MAIN_ENTRY: &str = "inject-slurm-job.d-hayashi.dev";
 /// Ends the names of the entries that we add.
 const ADDED: &str = ".added.k8s-slurm-injector.io";

@@ -25,6 +25,7 @@ fill_cache() {
     [[ -e $ROOTFS.done ]] || fetch_rootfs 8<&-
     [[ -e $ROOTFS/opt/mpich ]] || fetch_mpich 8<&-
     wait $!
+    [[ -e $ROOTFS/opt/prometheus ]] || fetch_prometheus 8<&-
   ) 8<"$LAB_CACHE"
 }
 
@@ -90,6 +91,13 @@ fetch_programs() {
     fetch_releases
   fi
   touch "$PROGRAMS.done"
+}
+
+# For the tests of the dashboard and the alerts. Unpacked and not installed: only its web pages have dependencies.
+fetch_prometheus() {
+  cp /etc/hosts "$ROOTFS/etc/hosts"
+  quietly chroot "$ROOTFS" sh -ec 'rm -rf /tmp/prometheus; mkdir /tmp/prometheus; cd /tmp/prometheus; apt-get update
+    apt-get download prometheus; dpkg-deb -x prometheus_*.deb .; mv usr/bin /opt/prometheus; rm -r /tmp/prometheus'
 }
 
 programs_on_path() {

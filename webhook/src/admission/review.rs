@@ -78,7 +78,9 @@ impl Handler for Admission {
         if (request.method(), request.uri().path()) != (&Method::POST, MUTATE_PATH) {
             return Rejection::not_found().into();
         }
+        let began = std::time::Instant::now();
         let result = self.review(request).await;
+        METRICS.admission_time.observe(began.elapsed().as_secs_f64());
         result.inspect_err(|_| _ = METRICS.admissions.of("unreadable").inc()).unwrap_or_else(Response::from)
     }
 }

@@ -26,7 +26,7 @@ pub async fn campaign<F: Future<Output = ()>>(
     };
     loop {
         let leads = *leading.borrow_and_update();
-        METRICS.leader.set(leads.into());
+        METRICS.set_leading(leads);
         info!("{}", if leads { "Leading" } else { "Following" });
         let duties = async { if leads { lead().await } else { std::future::pending().await } };
         tokio::select! {
@@ -36,6 +36,7 @@ pub async fn campaign<F: Future<Output = ()>>(
         }
     }
     drop(leading);
+    METRICS.set_leading(false);
     tokio::time::timeout(Duration::from_secs(2), election).await.ok();
     Ok(())
 }

@@ -142,8 +142,5 @@ fn publish_metrics(pods: &[Arc<Pod>], queue: &Queue) {
     for pod in pods.iter().filter(|pod| pod.marks.granted && pod.life != Life::Finished) {
         *gpus.entry(pod.namespace.as_str()).or_default() += i64::try_from(pod.request.gpu_count()).unwrap_or(0);
     }
-    for (family, values) in [(&METRICS.jobs, jobs), (&METRICS.gpus_held, gpus)] {
-        family.clear();
-        values.into_iter().for_each(|(label, value)| _ = family.of(label).set(value));
-    }
+    METRICS.set_census(jobs, gpus);
 }

@@ -58,6 +58,7 @@ impl Handler for Health {
             "/readyz" if !waits.is_empty() => Rejection(StatusCode::SERVICE_UNAVAILABLE, waits.join("\n")).into(),
             "/healthz" | "/readyz" => respond(StatusCode::OK, "text/plain", "ok\n"),
             path if path == self.metrics_path => {
+                METRICS.ready.set(waits.is_empty().into());
                 respond(StatusCode::OK, OPEN_METRICS, METRICS.render().unwrap_or_default())
             }
             _ => Rejection::not_found().into(),

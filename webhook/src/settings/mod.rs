@@ -28,6 +28,8 @@ pub struct Cli {
 pub enum Command {
     /// Prints a file that is generated from the code.
     Generate { what: Generated },
+    /// Stops admission, deletes the pods that wait for a grant and the webhook, and removes our finalizers.
+    Uninstall,
 }
 
 impl Cli {
@@ -179,6 +181,10 @@ impl Settings {
             ("--webhook-sm-min-scrape-interval", &self.webhook_sm_min_scrape_interval),
         ];
         flags.into_iter().filter_map(|(flag, value)| value.as_ref().map(|_| flag))
+    }
+
+    pub fn logs_json(&self) -> bool {
+        self.log_format == LogFormat::Json && !self.development
     }
 
     pub fn endpoints(&self) -> Vec<Endpoint> {
