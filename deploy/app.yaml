@@ -35,11 +35,17 @@ rules:
     resources: [secrets]
     resourceNames: [k8s-slurm-injector-ssh]
     verbs: [list, watch]
-  # Its UID tells this cluster's jobs from another's.
+  # The UID of kube-system tells this cluster's jobs from another's. An Account must know if its namespace is going.
   - apiGroups: [""]
     resources: [namespaces]
-    resourceNames: [kube-system]
     verbs: [get]
+  # For their finalizers and conditions.
+  - apiGroups: [k8s-slurm-injector.io]
+    resources: [accounts, users]
+    verbs: [list, watch, patch]
+  - apiGroups: [k8s-slurm-injector.io]
+    resources: [accounts/status, users/status]
+    verbs: [patch]
   # To keep a pod's job to the nodes that can mount its volumes.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
@@ -112,6 +118,10 @@ rules:
     resources: [secrets]
     resourceNames: [k8s-slurm-injector-ssh-id-rsa]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [k8s-slurm-injector-ssh-accounting]
+    verbs: [get]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [k8s-slurm-injector-state]

@@ -53,6 +53,23 @@ webhooks:
             : object.spec.jobTemplate != oldObject.spec.jobTemplate ||
               object.metadata.?labels != oldObject.metadata.?labels ||
               object.metadata.?annotations != oldObject.metadata.?annotations)
+  # Refuses the Accounts and Users that the settings forbid. It changes nothing.
+  - name: accounting.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: k8s-slurm-injector, path: /wh/mutating/injectsidecar }
+    rules:
+      - apiGroups: [k8s-slurm-injector.io]
+        apiVersions: [v1alpha1]
+        resources: [accounts, users]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      # Removing a finalizer must work while the webhook is down.
+      - name: spec-changed
+        expression: request.operation == 'CREATE' || object.?spec != oldObject.?spec
 ---
 # A container reads the grant from its pod's annotations whenever it restarts. This holds while the webhook is down.
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,5 +1,6 @@
 //! The product, in the lab. `make lab` boots it and installs the product.
 
+mod accounting;
 mod chart;
 mod main_job;
 mod minicluster;

@@ -22,7 +22,7 @@ use crate::context::Context;
 use crate::server::{self, Readiness, Server};
 use crate::settings::{Listen, Settings};
 use crate::slurm::{self, Slurm};
-use crate::{admission, jobs, node_labels, registration, rules, shims};
+use crate::{accounting, admission, jobs, node_labels, registration, rules, shims};
 
 /// The API server keeps calling a terminating pod until it has seen the endpoint go.
 const LINGER: Duration = Duration::from_secs(4);
@@ -80,7 +80,7 @@ async fn live(settings: Settings) -> anyhow::Result<()> {
         result = leader::campaign(&context.client, &mut stop, || lead(context.clone())) => result?,
     }
     info!("Shutting down");
-    tokio::time::sleep(LINGER).await;
+    tokio::join!(tokio::time::sleep(LINGER), accounting::let_go_if_uninstalled(&context));
     tokio::join!(reviews.drain(), calls.drain());
     Ok(())
 }
@@ -149,6 +149,7 @@ async fn lead(context: Arc<Context>) {
     let mut controllers = JoinSet::new();
     controllers.spawn(registration::run(context.clone()));
     controllers.spawn(jobs::run(context.clone()));
+    controllers.spawn(accounting::run(context.clone()));
     controllers.spawn(node_labels::run(context.clone()));
     controllers.spawn(crate::minicluster::run(context.clone()));
     // A controller that is turned off returns, and the others go on.

@@ -26,7 +26,8 @@ pub fn text(what: Generated) -> anyhow::Result<String> {
 }
 
 fn crds() -> Vec<CustomResourceDefinition> {
-    let kinds: [Vec<CustomResourceDefinition>; _] = [crate::minicluster::crds(), crate::rules::crds()];
+    let kinds: [Vec<CustomResourceDefinition>; _] =
+        [crate::accounting::crds(), crate::minicluster::crds(), crate::rules::crds()];
     kinds.concat()
 }
 

@@ -1,5 +1,6 @@
 //! The webhook: admission, the shims' API, and the controllers that its leader runs.
 
+pub mod accounting;
 pub mod admission;
 pub mod app;
 pub mod certificates;

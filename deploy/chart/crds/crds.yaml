@@ -2,6 +2,635 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: accounts.k8s-slurm-injector.io
+spec:
+  group: k8s-slurm-injector.io
+  names:
+    categories:
+    - slurm
+    kind: Account
+    plural: accounts
+    shortNames:
+    - slurmaccount
+    - slurmaccounts
+    - slurmacct
+    singular: account
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.slurmName
+      name: Account
+      type: string
+    - jsonPath: .spec.parentAccount
+      name: Parent
+      type: string
+    - jsonPath: .status.conditions[0].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[0].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[0].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A Slurm account.
+        properties:
+          spec:
+            description: A Slurm account and its limits.
+            properties:
+              accountName:
+                description: >-
+                  The account's name in Slurm, in lower case. By default the object's name. It
+                  cannot change.
+                maxLength: 64
+                nullable: true
+                pattern: ^[a-z0-9_][a-z0-9._-]*$
+                type: string
+              controllerRef:
+                description: The Slurm cluster. By default that of the login host. It cannot change.
+                nullable: true
+                properties:
+                  name:
+                    description: Slurm's ClusterName, in lower case.
+                    maxLength: 64
+                    pattern: ^[a-z0-9_][a-z0-9._-]*$
+                    type: string
+                required:
+                - name
+                type: object
+              deletionPolicy:
+                default: Delete
+                description: >-
+                  Whether deleting the resource deletes the record in Slurm (Delete) or leaves it
+                  (Orphan).
+                enum:
+                - Delete
+                - Orphan
+                type: string
+              description:
+                description: By default the account's name. Slurm keeps it in lower case and without quotes.
+                maxLength: 255
+                nullable: true
+                pattern: ^[^\\\x00-\x1f]+$
+                type: string
+              limits:
+                description: >-
+                  A limit that is left out is cleared in Slurm, and so inherited from the account
+                  above.
+                nullable: true
+                properties:
+                  defaultQos:
+                    description: The quality of service of a job that asks for none.
+                    maxLength: 64
+                    nullable: true
+                    pattern: ^[a-z0-9_][a-z0-9._-]*$
+                    type: string
+                  fairshare:
+                    description: A number of shares, or `parent`.
+                    maximum: 999999999.0
+                    minLength: 1
+                    minimum: 0.0
+                    nullable: true
+                    pattern: ^(parent|\d{1,9})$
+                    x-kubernetes-int-or-string: true
+                  grpJobs:
+                    description: Running jobs in all.
+                    format: uint32
+                    maximum: 2147483646.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  grpSubmitJobs:
+                    description: Running and waiting jobs in all.
+                    format: uint32
+                    maximum: 2147483646.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  grpTRES:
+                    additionalProperties:
+                      maximum: 999999999999999.0
+                      minLength: 1
+                      minimum: 0.0
+                      pattern: ^(\d{1,15}|\d{1,6}(\.\d{1,3})?[KMGT]i?)$
+                      x-kubernetes-int-or-string: true
+                    description: Resources of all running jobs together.
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a TRES is named like cpu, mem, gres/gpu or gres/gpu:a100
+                      rule: self.all(name, name.matches('^[a-z]+(/[A-Za-z0-9._:@-]+)?$'))
+                  grpWall:
+                    description: The running time of all jobs together, in the forms of maxWallPerJob.
+                    maximum: 9999999.0
+                    minLength: 1
+                    minimum: 0.0
+                    nullable: true
+                    pattern: >-
+                      ^((\d{1,4}-)?\d{1,7}(:\d{1,2}){0,2}|(\d{1,4}d)?(\d{1,6}h)?(\d{1,7}m)?(\d{1,9}s)?)$
+                    x-kubernetes-int-or-string: true
+                  maxJobs:
+                    description: Running jobs of each user.
+                    format: uint32
+                    maximum: 2147483646.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  maxSubmitJobs:
+                    description: Running and waiting jobs of each user.
+                    format: uint32
+                    maximum: 2147483646.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  maxTRESPerJob:
+                    additionalProperties:
+                      maximum: 999999999999999.0
+                      minLength: 1
+                      minimum: 0.0
+                      pattern: ^(\d{1,15}|\d{1,6}(\.\d{1,3})?[KMGT]i?)$
+                      x-kubernetes-int-or-string: true
+                    description: "Resources of each job, such as {cpu: 8, mem: 32G, gres/gpu: 1}."
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a TRES is named like cpu, mem, gres/gpu or gres/gpu:a100
+                      rule: self.all(name, name.matches('^[a-z]+(/[A-Za-z0-9._:@-]+)?$'))
+                  maxWallPerJob:
+                    description: "The longest time limit of a job: minutes, HH:MM:SS, D-HH:MM:SS, or a form such as 1h30m or 2d."
+                    maximum: 9999999.0
+                    minLength: 1
+                    minimum: 0.0
+                    nullable: true
+                    pattern: >-
+                      ^((\d{1,4}-)?\d{1,7}(:\d{1,2}){0,2}|(\d{1,4}d)?(\d{1,6}h)?(\d{1,7}m)?(\d{1,9}s)?)$
+                    x-kubernetes-int-or-string: true
+                  priority:
+                    description: Added to the priority of jobs.
+                    format: uint32
+                    maximum: 2147483646.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  qos:
+                    description: The qualities of service that jobs may ask for. They must exist in Slurm.
+                    items:
+                      maxLength: 64
+                      pattern: ^[a-z0-9_][a-z0-9._-]*$
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - message: defaultQos must be one of qos
+                  rule: "!has(self.defaultQos) || !has(self.qos) || self.defaultQos in self.qos"
+              organization:
+                default: root
+                description: Slurm keeps it in lower case and without quotes.
+                maxLength: 255
+                pattern: ^[^|\\\x00-\x1f]+$
+                type: string
+              parentAccount:
+                default: root
+                description: Slurm's name for the account above this one.
+                maxLength: 64
+                pattern: ^[a-z0-9_][a-z0-9._-]*$
+                type: string
+            type: object
+          status:
+            nullable: true
+            properties:
+              cluster:
+                description: The Slurm cluster that holds the record.
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                description: One condition, Ready.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              ownership:
+                description: >-
+                  How the record in Slurm came to be this resource's. Without it the record is
+                  never changed or deleted.
+                enum:
+                - Creating
+                - Created
+                - Adopted
+                - null
+                nullable: true
+                type: string
+              slurmName:
+                description: The name in Slurm.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: Account
+        type: object
+        x-kubernetes-validations:
+        - message: accountName cannot change
+          rule: "(has(self.spec.accountName) ? self.spec.accountName : self.metadata.name) == (has(oldSelf.spec.accountName) ? oldSelf.spec.accountName : oldSelf.metadata.name)"
+        - message: controllerRef cannot change
+          rule: "(has(self.spec.controllerRef) ? self.spec.controllerRef.name : '') == (has(oldSelf.spec.controllerRef) ? oldSelf.spec.controllerRef.name : '')"
+        - message: root is off limits
+          rule: "(has(self.spec.accountName) ? self.spec.accountName : self.metadata.name).lowerAscii() != 'root'"
+        - message: "a name in Slurm has at most 64 characters: set accountName"
+          rule: "size((has(self.spec.accountName) ? self.spec.accountName : self.metadata.name)) <= 64"
+        - message: an account cannot be its own parentAccount
+          rule: "self.spec.parentAccount != (has(self.spec.accountName) ? self.spec.accountName : self.metadata.name)"
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: users.k8s-slurm-injector.io
+spec:
+  group: k8s-slurm-injector.io
+  names:
+    categories:
+    - slurm
+    kind: User
+    plural: users
+    shortNames:
+    - slurmuser
+    - slurmusers
+    singular: user
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.slurmName
+      name: User
+      type: string
+    - jsonPath: .spec.adminLevel
+      name: Admin
+      type: string
+    - jsonPath: .status.conditions[0].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[0].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[0].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A Slurm user.
+        properties:
+          spec:
+            description: A Slurm user and the accounts that it may use.
+            properties:
+              adminLevel:
+                default: None
+                description: >-
+                  Slurm's AdminLevel. A level above None needs the setting
+                  --accounting-admin-levels.
+                enum:
+                - None
+                - Operator
+                - Administrator
+                type: string
+              associations:
+                description: All of the user's associations on the cluster. Any other is removed.
+                items:
+                  properties:
+                    account:
+                      description: Slurm's name for the account.
+                      maxLength: 64
+                      pattern: ^[a-z0-9_][a-z0-9._-]*$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: root is off limits
+                        rule: self != 'root'
+                    limits:
+                      description: >-
+                        A limit that is left out is cleared in Slurm, and so inherited from the account
+                        above.
+                      nullable: true
+                      properties:
+                        defaultQos:
+                          description: The quality of service of a job that asks for none.
+                          maxLength: 64
+                          nullable: true
+                          pattern: ^[a-z0-9_][a-z0-9._-]*$
+                          type: string
+                        fairshare:
+                          description: A number of shares, or `parent`.
+                          maximum: 999999999.0
+                          minLength: 1
+                          minimum: 0.0
+                          nullable: true
+                          pattern: ^(parent|\d{1,9})$
+                          x-kubernetes-int-or-string: true
+                        grpJobs:
+                          description: Running jobs in all.
+                          format: uint32
+                          maximum: 2147483646.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        grpSubmitJobs:
+                          description: Running and waiting jobs in all.
+                          format: uint32
+                          maximum: 2147483646.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        grpTRES:
+                          additionalProperties:
+                            maximum: 999999999999999.0
+                            minLength: 1
+                            minimum: 0.0
+                            pattern: ^(\d{1,15}|\d{1,6}(\.\d{1,3})?[KMGT]i?)$
+                            x-kubernetes-int-or-string: true
+                          description: Resources of all running jobs together.
+                          maxProperties: 32
+                          type: object
+                          x-kubernetes-validations:
+                          - message: a TRES is named like cpu, mem, gres/gpu or gres/gpu:a100
+                            rule: self.all(name, name.matches('^[a-z]+(/[A-Za-z0-9._:@-]+)?$'))
+                        grpWall:
+                          description: The running time of all jobs together, in the forms of maxWallPerJob.
+                          maximum: 9999999.0
+                          minLength: 1
+                          minimum: 0.0
+                          nullable: true
+                          pattern: >-
+                            ^((\d{1,4}-)?\d{1,7}(:\d{1,2}){0,2}|(\d{1,4}d)?(\d{1,6}h)?(\d{1,7}m)?(\d{1,9}s)?)$
+                          x-kubernetes-int-or-string: true
+                        maxJobs:
+                          description: Running jobs of each user.
+                          format: uint32
+                          maximum: 2147483646.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxSubmitJobs:
+                          description: Running and waiting jobs of each user.
+                          format: uint32
+                          maximum: 2147483646.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxTRESPerJob:
+                          additionalProperties:
+                            maximum: 999999999999999.0
+                            minLength: 1
+                            minimum: 0.0
+                            pattern: ^(\d{1,15}|\d{1,6}(\.\d{1,3})?[KMGT]i?)$
+                            x-kubernetes-int-or-string: true
+                          description: "Resources of each job, such as {cpu: 8, mem: 32G, gres/gpu: 1}."
+                          maxProperties: 32
+                          type: object
+                          x-kubernetes-validations:
+                          - message: a TRES is named like cpu, mem, gres/gpu or gres/gpu:a100
+                            rule: self.all(name, name.matches('^[a-z]+(/[A-Za-z0-9._:@-]+)?$'))
+                        maxWallPerJob:
+                          description: "The longest time limit of a job: minutes, HH:MM:SS, D-HH:MM:SS, or a form such as 1h30m or 2d."
+                          maximum: 9999999.0
+                          minLength: 1
+                          minimum: 0.0
+                          nullable: true
+                          pattern: >-
+                            ^((\d{1,4}-)?\d{1,7}(:\d{1,2}){0,2}|(\d{1,4}d)?(\d{1,6}h)?(\d{1,7}m)?(\d{1,9}s)?)$
+                          x-kubernetes-int-or-string: true
+                        priority:
+                          description: Added to the priority of jobs.
+                          format: uint32
+                          maximum: 2147483646.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        qos:
+                          description: The qualities of service that jobs may ask for. They must exist in Slurm.
+                          items:
+                            maxLength: 64
+                            pattern: ^[a-z0-9_][a-z0-9._-]*$
+                            type: string
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                      type: object
+                      x-kubernetes-validations:
+                      - message: defaultQos must be one of qos
+                        rule: "!has(self.defaultQos) || !has(self.qos) || self.defaultQos in self.qos"
+                    partition:
+                      default: ""
+                      description: In lower case; Slurm matches it in any case. Empty means every partition.
+                      maxLength: 64
+                      pattern: ^([a-z0-9_][a-z0-9._-]*)?$
+                      type: string
+                  required:
+                  - account
+                  type: object
+                maxItems: 128
+                minItems: 1
+                type: array
+                x-kubernetes-list-map-keys:
+                - account
+                - partition
+                x-kubernetes-list-type: map
+              controllerRef:
+                description: The Slurm cluster. By default that of the login host. It cannot change.
+                nullable: true
+                properties:
+                  name:
+                    description: Slurm's ClusterName, in lower case.
+                    maxLength: 64
+                    pattern: ^[a-z0-9_][a-z0-9._-]*$
+                    type: string
+                required:
+                - name
+                type: object
+              defaultAccount:
+                description: The account of a job that names none. By default the first association's.
+                maxLength: 64
+                nullable: true
+                type: string
+              deletionPolicy:
+                default: Delete
+                description: >-
+                  Whether deleting the resource deletes the record in Slurm (Delete) or leaves it
+                  (Orphan).
+                enum:
+                - Delete
+                - Orphan
+                type: string
+              userName:
+                description: The login name. By default the object's name. It cannot change.
+                maxLength: 64
+                nullable: true
+                pattern: ^[A-Za-z0-9_][A-Za-z0-9._@-]*$
+                type: string
+            required:
+            - associations
+            type: object
+            x-kubernetes-validations:
+            - message: defaultAccount must be the account of one of the associations
+              rule: "!has(self.defaultAccount) || self.associations.exists(a, a.account == self.defaultAccount)"
+          status:
+            nullable: true
+            properties:
+              cluster:
+                description: The Slurm cluster that holds the record.
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                description: One condition, Ready.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              ownership:
+                description: >-
+                  How the record in Slurm came to be this resource's. Without it the record is
+                  never changed or deleted.
+                enum:
+                - Creating
+                - Created
+                - Adopted
+                - null
+                nullable: true
+                type: string
+              slurmName:
+                description: The name in Slurm.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: User
+        type: object
+        x-kubernetes-validations:
+        - message: userName cannot change
+          rule: "(has(self.spec.userName) ? self.spec.userName : self.metadata.name) == (has(oldSelf.spec.userName) ? oldSelf.spec.userName : oldSelf.metadata.name)"
+        - message: controllerRef cannot change
+          rule: "(has(self.spec.controllerRef) ? self.spec.controllerRef.name : '') == (has(oldSelf.spec.controllerRef) ? oldSelf.spec.controllerRef.name : '')"
+        - message: root is off limits
+          rule: "(has(self.spec.userName) ? self.spec.userName : self.metadata.name).lowerAscii() != 'root'"
+        - message: "a name in Slurm has at most 64 characters: set userName"
+          rule: "size((has(self.spec.userName) ? self.spec.userName : self.metadata.name)) <= 64"
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: miniclusters.k8s-slurm-injector.io
 spec:
   group: k8s-slurm-injector.io

@@ -50,3 +50,20 @@ webhooks:
             : object.spec.jobTemplate != oldObject.spec.jobTemplate ||
               object.metadata.?labels != oldObject.metadata.?labels ||
               object.metadata.?annotations != oldObject.metadata.?annotations)
+  # Refuses the Accounts and Users that the settings forbid. It changes nothing.
+  - name: accounting.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: {{ .Release.Namespace }}, path: /wh/mutating/injectsidecar }
+    rules:
+      - apiGroups: [k8s-slurm-injector.io]
+        apiVersions: [v1alpha1]
+        resources: [accounts, users]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      # Removing a finalizer must work while the webhook is down.
+      - name: spec-changed
+        expression: request.operation == 'CREATE' || object.?spec != oldObject.?spec

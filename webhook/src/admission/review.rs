@@ -115,7 +115,7 @@ fn answer(context: &Context, subject: Subject, rules: Option<Rules>) -> Result<R
         nodes: &nodes,
         rules: &rules,
     };
-    let verdict = super::decide(&subject, &around);
+    let verdict = crate::accounting::review(context, &subject).unwrap_or_else(|| super::decide(&subject, &around));
     if let Err(Denial::Unservable(_)) = verdict.result {
         // If the partition or node is new, the user's next try finds it.
         context.slurm.sight.look_at_all();

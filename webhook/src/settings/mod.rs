@@ -10,7 +10,7 @@ use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, 
 use common::request::Mode;
 use common::slurm::script::Site;
 use common::ssh::Endpoint;
-pub use values::{Destinations, GpuResource, Listen, Patterns};
+pub use values::{Destinations, GpuResource, Listen, Patterns, duration};
 
 use crate::generate::Generated;
 
@@ -117,6 +117,9 @@ pub struct Settings {
     /// Breaks promise 4, to show that the soak's checker notices.
     #[arg(long, hide = true)]
     pub no_linger: bool,
+
+    #[command(flatten)]
+    pub accounting: crate::accounting::Settings,
 
     /// Where admission reviews arrive.
     #[arg(long, value_name = "ADDRESS", default_value = ":8080")]

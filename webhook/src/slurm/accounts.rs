@@ -46,6 +46,11 @@ impl Keyring {
     }
 }
 
+/// The private key in an SSH Secret.
+pub fn key_in(secret: &Secret) -> anyhow::Result<Arc<PrivateKey>> {
+    Keyring::read(entries(secret)).key.map_err(anyhow::Error::msg)
+}
+
 pub struct Accounts {
     site_user: String,
     site_secret: String,

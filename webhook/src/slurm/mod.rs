@@ -9,7 +9,7 @@ mod sight;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use accounts::{Account, Accounts};
+pub use accounts::{Account, Accounts, key_in};
 use common::slurm::script::{Script, Site};
 pub use enrolment::READINESS;
 pub use hosts::Hosts;
