@@ -924,6 +924,23 @@ spec:
                     rule: "!(self.batch || self.batchRaw) || self.runFlux && !self.launcher && (has(self.command) && self.command != '' || has(self.commands.script) && self.commands.script != '')"
                   - message: "runFlux, launcher, logs and commands need the entry script: remove noWrapEntrypoint"
                     rule: "!self.noWrapEntrypoint || !self.runFlux && !self.launcher && !has(self.logs) && !has(self.commands.script) && !has(self.commands.init) && !has(self.commands.pre) && !has(self.commands.brokerPre) && !has(self.commands.workerPre) && !has(self.commands.servicePre) && !has(self.commands.post) && !has(self.commands.prefix)"
+                  - message: "remove K8S_SLURM_INJECTOR_GANG: the pods are a gang already"
+                    rule: (!has(self.environment) || !('K8S_SLURM_INJECTOR_GANG' in self.environment))
+                  - message: "remove K8S_SLURM_INJECTOR_GANG_SIZE: use size and minSize"
+                    rule: >-
+                      (!has(self.environment) || !('K8S_SLURM_INJECTOR_GANG_SIZE' in
+                      self.environment))
+                  - message: "remove K8S_SLURM_INJECTOR_NODE: Slurm picks the nodes; narrow its choice with pod.nodeSelector"
+                    rule: (!has(self.environment) || !('K8S_SLURM_INJECTOR_NODE' in self.environment))
+                  - message: "remove K8S_SLURM_INJECTOR_INJECTION: a MiniCluster always runs under Slurm"
+                    rule: >-
+                      (!has(self.environment) || !('K8S_SLURM_INJECTOR_INJECTION' in
+                      self.environment) || self.environment['K8S_SLURM_INJECTOR_INJECTION'] == 'enabled')
+                  - message: "remove K8S_SLURM_INJECTOR_NODE_SPECIFICATION_MODE: Slurm picks the nodes"
+                    rule: >-
+                      (!has(self.environment) || !('K8S_SLURM_INJECTOR_NODE_SPECIFICATION_MODE' in
+                      self.environment) || self.environment['K8S_SLURM_INJECTOR_NODE_SPECIFICATION_MODE']
+                      == 'slurm')
                 maxItems: 16
                 minItems: 1
                 type: array
@@ -1510,6 +1527,8 @@ spec:
               rule: "!has(self.minSize) || self.size >= self.minSize"
             - message: size must be at most maxSize
               rule: "!has(self.maxSize) || self.size <= self.maxSize"
+            - message: "network.disableAffinity is for the pods beyond minSize, as Slurm gives each of the others a node: set minSize, or remove it"
+              rule: "!self.network.disableAffinity || has(self.minSize) || has(self.maxSize)"
             - message: only one container can have runFlux or launcher
               rule: self.containers.filter(c, c.runFlux || c.launcher).size() <= 1
             - message: a launcher needs a command, unless the MiniCluster is interactive
@@ -1522,10 +1541,12 @@ spec:
               rule: "self.containers.filter(c, !(has(c.command) && c.command != '' || has(c.commands.script) && c.commands.script != '') && !c.runFlux && !c.launcher && (has(c.commands.init) || has(c.commands.pre) || has(c.commands.brokerPre) || has(c.commands.workerPre) || has(c.commands.servicePre) || has(c.commands.post) || has(c.commands.prefix) || has(c.logs))).size() == (self.interactive && !self.containers.exists(c, c.runFlux || c.launcher) && !(has(self.containers[0].command) && self.containers[0].command != '' || has(self.containers[0].commands.script) && self.containers[0].commands.script != '') && (has(self.containers[0].commands.init) || has(self.containers[0].commands.pre) || has(self.containers[0].commands.brokerPre) || has(self.containers[0].commands.workerPre) || has(self.containers[0].commands.servicePre) || has(self.containers[0].commands.post) || has(self.containers[0].commands.prefix) || has(self.containers[0].logs)) ? 1 : 0)"
             - message: "commands.servicePre is not for the main container: use commands.pre"
               rule: "!self.containers.exists(c, c.runFlux || c.launcher) ? !has(self.containers[0].commands.servicePre) : self.containers.all(c, !(c.runFlux || c.launcher) || !has(c.commands.servicePre))"
-            - message: "flux.submitCommand has no effect with launcher, batch or batchRaw: remove it"
-              rule: "!has(self.flux.submitCommand) || self.containers.all(c, !c.launcher && !c.batch && !c.batchRaw)"
-            - message: "flux.optionFlags has no effect with launcher or batchRaw: put the options in the command"
-              rule: "!has(self.flux.optionFlags) || self.containers.all(c, !c.launcher && !c.batchRaw)"
+            - message: "flux.submitCommand is for one command that we submit, so not for a launcher or a batch: remove it"
+              rule: "!has(self.flux.submitCommand) || self.containers.all(c, !c.runFlux || (has(c.command) && c.command != '' || has(c.commands.script) && c.commands.script != '') && !c.launcher && !c.batchRaw && (c.batch || !has(c.command) || !c.command.startsWith('flux ')) && !c.batch)"
+            - message: "flux.optionFlags is for the commands that we submit: put the options in your own call of flux"
+              rule: "!has(self.flux.optionFlags) || self.containers.all(c, !c.runFlux || (has(c.command) && c.command != '' || has(c.commands.script) && c.commands.script != '') && !c.launcher && !c.batchRaw && (c.batch || !has(c.command) || !c.command.startsWith('flux ')))"
+            - message: "logging is for the entry script, and no container has it: give a command, without noWrapEntrypoint"
+              rule: "!(self.logging.debug || self.logging.quiet || self.logging.strict || self.logging.timed) || self.interactive || has(self.services) || self.containers.exists(c, c.runFlux || (has(c.command) && c.command != '' || has(c.commands.script) && c.commands.script != '') && !c.noWrapEntrypoint)"
             - message: "flux.brokerConfig replaces the whole configuration: move flux.scheduler.queuePolicy into it"
               rule: "!has(self.flux.brokerConfig) || !has(self.flux.scheduler.queuePolicy)"
             - message: "flux.optionFlags is for Flux: set runFlux on a container, or remove it"
@@ -1694,13 +1715,16 @@ spec:
         x-kubernetes-validations:
         - message: "the name starts each pod's host name: use at most 54 characters, and no dot"
           rule: self.metadata.name.size() <= 54 && !self.metadata.name.contains('.')
-        - message: >-
+        - fieldPath: .spec.size
+          message: >-
             size is above the greatest size, which is maxSize or else the first size. To
             grow further, create the MiniCluster with a higher maxSize
           rule: "!has(self.status) || self.spec.size <= self.status.maximumSize"
-        - message: "size is below the least size, which is minSize or else the first size: those pods share one Slurm job. To shrink further, create the MiniCluster with a lower minSize"
+        - fieldPath: .spec.size
+          message: "size is below the least size, which is minSize or else the first size: those pods share one Slurm job. To shrink further, create the MiniCluster with a lower minSize"
           rule: "!has(self.status) || self.spec.size >= self.status.minimumSize"
-        - message: "the MiniCluster has finished, so its size cannot change: create a new one"
+        - fieldPath: .spec.size
+          message: "the MiniCluster has finished, so its size cannot change: create a new one"
           rule: "!has(self.status) || !(self.status.phase in ['Succeeded', 'Failed']) || self.spec.size == oldSelf.spec.size"
     served: true
     storage: true

@@ -1,7 +1,7 @@
 //! MiniCluster: its three ways to run, its scaling, and what it refuses.
 
 use serde_json::{Value, json};
-use slurm_injector_tests::{Lab, Pod, Reply, get, items, repository, request, until};
+use slurm_injector_tests::{Lab, Pod, Reply, get, items, repository, request, run, until};
 
 const GROUP: &str = "apis/k8s-slurm-injector.io/v1alpha1";
 
@@ -139,7 +139,7 @@ fn a_plain_command_runs_in_every_pod_between_its_hooks_and_rank_0_gives_the_resu
     }));
     let side = busybox(json!({ "command": "touch /shared/side", "volumes": { "shared": { "path": "/shared" } } }));
     let service = busybox(json!({ "command": "httpd -f -p 8080 -h /etc" }));
-    let spec = json!({ "size": 2, "logging": { "quiet": false }, "containers": [main, side], "services": [service] });
+    let spec = json!({ "size": 2, "containers": [main, side], "services": [service] });
     let cluster = Cluster::create(&lab, "plain", spec);
 
     let status = cluster.await_phase("Failed");
@@ -169,7 +169,7 @@ fn an_interactive_cluster_takes_exec_grows_shrinks_and_leaves_nothing() {
     let (first, added) = (cluster.pod(0), cluster.pod(1));
     assert_eq!(cluster.exec(everyone), "desk-0\ndesk-1");
     assert_ne!(first.node(), added.node());
-    assert_eq!(Vec::from_iter(lab.jobs().iter().map(|job| job.id)).len(), 2);
+    assert_eq!(lab.jobs().len(), 2);
     let selected = lab.kubectl(&format!("get pods -o name -l {}", status["selector"].as_str().unwrap()));
     assert_eq!(selected.lines().count(), 2);
 
@@ -182,6 +182,31 @@ fn an_interactive_cluster_takes_exec_grows_shrinks_and_leaves_nothing() {
     let kinds = [("api/v1", "pods"), ("api/v1", "services"), ("api/v1", "secrets"), ("apis/batch/v1", "jobs")];
     let left = || kinds.iter().flat_map(|(group, kind)| items(&lab.path(group, kind))).collect::<Vec<_>>();
     until("nothing is left", left, Vec::is_empty);
+    lab.await_no_jobs();
+}
+
+#[test]
+fn a_cluster_waits_whole_for_its_gpus_replaces_a_lost_worker_and_fails_with_its_job() {
+    let lab = Lab::both_nodes();
+    let batch = lab.occupy("node2", 4);
+    let main = busybox(json!({ "launcher": true, "resources": { "limits": { "nvidia.com/gpu": 4 } } }));
+    let cluster = Cluster::create(&lab, "whole", json!({ "size": 2, "interactive": true, "containers": [main] }));
+    let status = cluster.await_status("has a job", |status| status["jobid"].as_str().is_some_and(|id| !id.is_empty()));
+    assert_eq!((true_conditions(&status), cluster.pod(0).node()), (vec!["Queued"], String::new()));
+    assert!(cluster.scale(1).unwrap_err().contains("with a lower minSize"));
+    assert!(cluster.scale(3).unwrap_err().contains("with a higher maxSize"));
+
+    run(&format!("scancel {batch}"));
+    cluster.await_status("has two pods up", |status| status["size"] == 2);
+    let (id, lost) = (cluster.pod(0).job(), cluster.pod(1));
+    lost.delete();
+    lost.await_deleted();
+    cluster.pod(1).await_log("whole", "minicluster: started");
+    let seen = cluster.exec(r#"$MINICLUSTER_RSH whole-1 "echo \$SLURM_JOB_ID \$RANK \$NVIDIA_VISIBLE_DEVICES""#);
+    assert_eq!(seen, format!("{id} 1 0,1,2,3"));
+
+    run(&format!("scancel {id}"));
+    assert_eq!(cluster.await_phase("Failed")["conditions"][2]["reason"], "StoppedBySlurm");
     lab.await_no_jobs();
 }
 
@@ -223,11 +248,15 @@ fn a_field_that_would_be_ignored_is_refused_by_name() {
         (flux(json!({ "minimalService": true })), "flux.minimalService is not supported"),
         (with("flux", json!({ "logLevel": 7 })), "flux.logLevel is for Flux"),
         (with("archive", json!({ "path": "/a" })), "archive.path is for Flux"),
+        (flux(json!({ "optionFlags": "-vv" })), "flux.optionFlags is for the commands that we submit"),
+        (with("network", json!({ "disableAffinity": true })), "set minSize"),
+        (with("logging", json!({ "timed": true })), "logging is for the entry script"),
         (with("minSize", json!(2)), "size must be at least minSize"),
         (with("size", json!(0)), "spec.size"),
         (with("pod", json!({ "labels": { "k8s-slurm-injector/gang": "g" } })), "remove k8s-slurm-injector/gang"),
         (with("services", json!([launcher])), "not for a service"),
         (json!({ "containers": [launcher, launcher] }), "only one container"),
+        (one(json!({ "environment": { "K8S_SLURM_INJECTOR_INJECTION": "disabled" } })), "always runs under Slurm"),
         (one(json!({ "launcher": true })), "a launcher needs a command"),
         (one(json!({ "batch": true, "command": "true" })), "set runFlux"),
         (one(json!({ "commands": { "pre": "true" } })), "give the container a command"),

@@ -144,7 +144,7 @@ impl Reconciler {
             let pods = if part == Part::Members { self.pods(plan, &job).await? } else { Vec::new() };
             let members = members(&pods);
             let is_suspended = job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true));
-            if since < WORKERS_GRACE && members.iter().any(|member| member.is_running()) {
+            if since < WORKERS_GRACE && progress::workers_are_leaving(&members) {
                 action = Action::requeue(WORKERS_GRACE.saturating_sub(since));
             } else if plan.spec.cleanup {
                 self.api::<Job>(plan).delete(&job.name_any(), &DeleteParams::background()).await?;

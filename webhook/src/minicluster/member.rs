@@ -26,17 +26,13 @@ impl<'a> Member<'a> {
         self.pod.annotations().get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    fn phase(self) -> Option<&'a str> {
+    pub fn phase(self) -> Option<&'a str> {
         self.pod.status.as_ref()?.phase.as_deref()
     }
 
     /// Neither ended nor being deleted.
     pub fn is_live(self) -> bool {
         !matches!(self.phase(), Some("Succeeded" | "Failed")) && self.pod.metadata.deletion_timestamp.is_none()
-    }
-
-    pub fn is_running(self) -> bool {
-        self.is_live() && self.phase() == Some("Running")
     }
 
     pub fn node(self) -> Option<&'a str> {

@@ -19,12 +19,13 @@ pub fn judge(plan: &Plan<'_>, job: &JobStatus, members: &[Member<'_>], refusal: 
         None => Verdict::new(Phase::Failed, "PodLost", format!("the pod of rank {rank} was deleted")),
     };
 
-    // The Job remembers each rank's result, even when the pod is gone.
+    // The pod tells first. The Job remembers each rank's result when the pod is gone.
+    let lead_phase = lead.and_then(Member::phase);
     let failed = ranks(job.failed_indexes.as_deref());
-    if ranks(job.completed_indexes.as_deref()).contains(&0) {
+    if lead_phase == Some("Succeeded") || ranks(job.completed_indexes.as_deref()).contains(&0) {
         return Verdict::new(Phase::Succeeded, "Succeeded", "rank 0 exited with code 0");
     }
-    if failed.contains(&0) {
+    if lead_phase == Some("Failed") || failed.contains(&0) {
         return failure(0);
     }
     if let Some(end) = job.conditions.iter().flatten().find(|c| c.type_ == "Failed" && c.status == "True") {
@@ -62,6 +63,12 @@ fn ranks(indexes: Option<&str>) -> Vec<u32> {
 
 pub fn size(members: &[Member<'_>]) -> u32 {
     members.iter().map(|member| u32::from(member.is_up())).sum()
+}
+
+/// Whether a finished cluster has pods that will end by themselves. While rank 0 lives, none will.
+pub fn workers_are_leaving(members: &[Member<'_>]) -> bool {
+    let lead = members.iter().filter(|member| member.is_live()).find(|member| member.rank == 0);
+    lead.is_none() && members.iter().any(|member| member.is_live() && member.node().is_some())
 }
 
 /// Whether some rank has neither a pod nor a result.
@@ -107,7 +114,10 @@ mod tests {
     #[test]
     fn each_wait_says_what_it_is_for() {
         let queued = json!({ "metadata": { "annotations": { mark::REASON: "Resources" } } });
-        assert_eq!(verdict(json!({}), &[queued.clone()]), (Phase::Queued, "waiting for Slurm: Resources".into()));
+        assert_eq!(
+            verdict(json!({}), std::slice::from_ref(&queued)),
+            (Phase::Queued, "waiting for Slurm: Resources".into())
+        );
         let pulling = main_is("Pending", false, &json!({ "waiting": { "message": "no such image" } }));
         let starting = (Phase::Starting, "the pods are starting: no such image".into());
         assert_eq!(verdict(json!({}), &[at_the_roll_call(), pulling]), starting);
@@ -118,7 +128,7 @@ mod tests {
     fn the_result_is_that_of_rank_0_even_with_its_pod_gone() {
         assert_eq!(verdict(json!({ "completedIndexes": "0", "failedIndexes": "1" }), &[]).0, Phase::Succeeded);
         assert_eq!(verdict(json!({ "failedIndexes": "0-1" }), &[]).0, Phase::Failed);
-        let failed = verdict(json!({ "completedIndexes": "1", "failedIndexes": "0" }), &[exited(3, Some(JOINED))]);
+        let failed = verdict(json!({ "completedIndexes": "1" }), &[exited(3, Some(JOINED))]);
         assert_eq!(failed, (Phase::Failed, "sim-0-x exited with code 3".into()));
     }
 
@@ -129,5 +139,17 @@ mod tests {
         assert_eq!(phase(&[at_the_roll_call()]), Phase::Failed);
         assert_eq!(phase(&[at_the_roll_call(), exited(1, Some(JOINED))]), Phase::Starting);
         assert_eq!(phase(&[up()]), Phase::Running);
+    }
+
+    #[test]
+    fn at_the_end_only_a_worker_that_has_a_node_and_has_lost_rank_0_is_waited_for() {
+        let leaving = |pods: [Value; 2]| {
+            let pods: Vec<_> = (0..).zip(&pods).map(|(rank, changes)| member::example(rank, changes)).collect();
+            workers_are_leaving(&members(&pods))
+        };
+        let placed = json!({ "spec": { "nodeName": "a" } });
+        assert!(leaving([exited(0, None), placed.clone()]));
+        assert!(!leaving([exited(0, None), json!({})]));
+        assert!(!leaving([placed.clone(), placed]));
     }
 }

@@ -34,20 +34,22 @@ pub fn is_owned_by(object: &impl ResourceExt, uid: &str) -> bool {
 
 /// Fails with [`Unfit`] where no retry can help.
 pub async fn provision(client: &Client, plan: &Plan<'_>, site: &Site) -> anyhow::Result<()> {
-    // Nothing may start for a MiniCluster of which a part is refused.
+    // Dry runs first: pods whose Secret is refused would hold their nodes and never start.
     let mut jobs = Vec::new();
     for part in plan.parts() {
-        let job = objects::job(plan, part, site)?;
-        create::<Job>(client, plan, job.clone(), true).await?;
-        jobs.push((part, job));
+        let (job, files) = (objects::job(plan, part, site)?, files(plan, part)?);
+        if let Some(trial) = create::<Job>(client, plan, job.clone(), true).await? {
+            create::<Secret>(client, plan, objects::secret(plan, part, &trial, &files), true).await?;
+        }
+        jobs.push((part, job, files));
     }
     join_service(client, plan).await?;
-    for (part, job) in jobs {
+    for (part, job, files) in jobs {
         let job = match create::<Job>(client, plan, job, false).await? {
             Some(job) => job,
             None => existing_job(client, plan, part).await?,
         };
-        create::<Secret>(client, plan, objects::secret(plan, part, &job, &files(plan, part)?), false).await?;
+        create::<Secret>(client, plan, objects::secret(plan, part, &job, &files), false).await?;
     }
     Ok(())
 }

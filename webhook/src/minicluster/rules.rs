@@ -17,8 +17,8 @@ pub fn add_to(root: &mut JSONSchemaProps) {
         (&[], whole()),
         (&["spec"], [sizes(), ways(), without_flux(), fixed.iter().map(|field| unchanged(field)).collect()].concat()),
         (&["spec", "flux"], beyond_us()),
-        (&["spec", "pod"], keys()),
-        (&["spec", "containers", "*"], container()),
+        (&["spec", "pod"], keys(&["labels", "annotations"], Key::qualified)),
+        (&["spec", "containers", "*"], [container(), keys(&["environment"], Key::env_name)].concat()),
         (&["spec", "services", "*"], [container(), service()].concat()),
         (&["spec", "containers", "*", "volumes", "*"], volume()),
         (&["spec", "services", "*", "volumes", "*"], volume()),
@@ -44,23 +44,24 @@ fn rule(holds: impl Into<String>, otherwise: impl Into<String>) -> ValidationRul
 }
 
 fn whole() -> Vec<ValidationRule> {
+    let of_size = |holds, otherwise| ValidationRule { field_path: Some(".spec.size".into()), ..rule(holds, otherwise) };
     vec![
         rule(
             "self.metadata.name.size() <= 54 && !self.metadata.name.contains('.')",
             "the name starts each pod's host name: use at most 54 characters, and no dot",
         ),
         // The first size is on record only in the status.
-        rule(
+        of_size(
             "!has(self.status) || self.spec.size <= self.status.maximumSize",
             "size is above the greatest size, which is maxSize or else the first size. \
              To grow further, create the MiniCluster with a higher maxSize",
         ),
-        rule(
+        of_size(
             "!has(self.status) || self.spec.size >= self.status.minimumSize",
             "size is below the least size, which is minSize or else the first size: those pods share one Slurm job. \
              To shrink further, create the MiniCluster with a lower minSize",
         ),
-        rule(
+        of_size(
             "!has(self.status) || !(self.status.phase in ['Succeeded', 'Failed']) || self.spec.size == oldSelf.spec.size",
             "the MiniCluster has finished, so its size cannot change: create a new one",
         ),
@@ -71,6 +72,11 @@ fn sizes() -> Vec<ValidationRule> {
     vec![
         rule("!has(self.minSize) || self.size >= self.minSize", "size must be at least minSize"),
         rule("!has(self.maxSize) || self.size <= self.maxSize", "size must be at most maxSize"),
+        rule(
+            "!self.network.disableAffinity || has(self.minSize) || has(self.maxSize)",
+            "network.disableAffinity is for the pods beyond minSize, as Slurm gives each of the others a node: \
+             set minSize, or remove it",
+        ),
     ]
 }
 
@@ -93,6 +99,9 @@ fn ways() -> Vec<ValidationRule> {
     let needs_shell = HOOKS.map(|hook| format!("has(c.commands.{hook})")).join(" || ") + " || has(c.logs)";
     let first_needs_shell = needs_shell.replace("(c.", "(self.containers[0].");
     let bare = format!("self.containers.filter(c, !{runs} && !c.runFlux && !c.launcher && ({needs_shell})).size()");
+    let submitted = format!(
+        "{runs} && !c.launcher && !c.batchRaw && (c.batch || !has(c.command) || !c.command.startsWith('flux '))"
+    );
     vec![
         rule(
             "self.containers.filter(c, c.runFlux || c.launcher).size() <= 1",
@@ -120,12 +129,20 @@ fn ways() -> Vec<ValidationRule> {
             "commands.servicePre is not for the main container: use commands.pre",
         ),
         rule(
-            "!has(self.flux.submitCommand) || self.containers.all(c, !c.launcher && !c.batch && !c.batchRaw)",
-            "flux.submitCommand has no effect with launcher, batch or batchRaw: remove it",
+            format!("!has(self.flux.submitCommand) || self.containers.all(c, !c.runFlux || {submitted} && !c.batch)"),
+            "flux.submitCommand is for one command that we submit, so not for a launcher or a batch: remove it",
         ),
         rule(
-            "!has(self.flux.optionFlags) || self.containers.all(c, !c.launcher && !c.batchRaw)",
-            "flux.optionFlags has no effect with launcher or batchRaw: put the options in the command",
+            format!("!has(self.flux.optionFlags) || self.containers.all(c, !c.runFlux || {submitted})"),
+            "flux.optionFlags is for the commands that we submit: put the options in your own call of flux",
+        ),
+        rule(
+            format!(
+                "!(self.logging.debug || self.logging.quiet || self.logging.strict || self.logging.timed) \
+                 || self.interactive || has(self.services) \
+                 || self.containers.exists(c, c.runFlux || {runs} && !c.noWrapEntrypoint)"
+            ),
+            "logging is for the entry script, and no container has it: give a command, without noWrapEntrypoint",
         ),
         rule(
             "!has(self.flux.brokerConfig) || !has(self.flux.scheduler.queuePolicy)",
@@ -182,8 +199,8 @@ fn beyond_us() -> Vec<ValidationRule> {
     of_the_view.into_iter().chain(others).collect()
 }
 
-/// The keys that make the pods a gang are ours to set.
-fn keys() -> Vec<ValidationRule> {
+/// The keys that make the pods a gang are ours to set, in whichever of these maps a user writes them.
+fn keys(maps: &[&str], name: fn(Key) -> String) -> Vec<ValidationRule> {
     let ours = [
         (Key::Gang, None, "the pods are a gang already"),
         (Key::GangSize, None, "use size and minSize"),
@@ -192,12 +209,12 @@ fn keys() -> Vec<ValidationRule> {
         (Key::Mode, Some("slurm"), "Slurm picks the nodes"),
     ];
     let refuse = |(key, allowed, why): (Key, Option<&str>, &str)| {
-        let key = key.qualified();
-        let leaves_alone = ["labels", "annotations"].map(|map| {
+        let key = name(key);
+        let leaves_alone = maps.iter().map(|map| {
             let agrees = allowed.map(|value| format!(" || self.{map}['{key}'] == '{value}'")).unwrap_or_default();
             format!("(!has(self.{map}) || !('{key}' in self.{map}){agrees})")
         });
-        rule(leaves_alone.join(" && "), format!("remove {key}: {why}"))
+        rule(leaves_alone.collect::<Vec<_>>().join(" && "), format!("remove {key}: {why}"))
     };
     ours.into_iter().map(refuse).collect()
 }
