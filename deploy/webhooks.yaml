@@ -70,6 +70,11 @@ webhooks:
       # Removing a finalizer must work while the webhook is down.
       - name: spec-changed
         expression: request.operation == 'CREATE' || object.?spec != oldObject.?spec
+      # Helm makes its own before the webhook runs with the new settings. The controller checks them all the same.
+      - name: not-from-the-chart
+        expression: >-
+          request.namespace != 'k8s-slurm-injector' ||
+          object.metadata.?labels[?'app.kubernetes.io/part-of'].orValue('') != 'k8s-slurm-injector'
 ---
 # A container reads the grant from its pod's annotations whenever it restarts. This holds while the webhook is down.
 apiVersion: admissionregistration.k8s.io/v1

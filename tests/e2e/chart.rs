@@ -140,10 +140,15 @@ fn webhook_entries() -> Vec<Value> {
     get(&path)["webhooks"].as_array().cloned().unwrap_or_default()
 }
 
+fn sacctmgr(query: &str) -> String {
+    run(&format!("sacctmgr --noheader --parsable2 show {query}"))
+}
+
 #[test]
 fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     let lab = Lab::alone();
     clear_the_cluster(&lab);
+    lab.afterwards(|| _ = try_run("sacctmgr -i delete user chart-user; sacctmgr -i delete account chart-team"));
     let away = run("mktemp -d");
     run(&format!("helm package deploy/chart --destination {away}"));
 
@@ -151,7 +156,10 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
         "ssh": { "enroll": true },
         "networkPolicy": { "enabled": true },
         "monitoring": { "dashboard": { "enabled": true } },
-        "settings": { "target-namespaces": "^swept-" },
+        "settings": { "target-namespaces": "^swept-", "accounting": true, "accounting-ssh-user": "k8sadmin" },
+        "accounts": { "chart-team": { "limits": { "grpTRES": { "gres/gpu": "4" } } } },
+        "users": { "chart-user": { "associations": [{ "account": "chart-team" }] } },
+        "rules": { "chart-class": { "match": { "namespaces": [lab.namespace] }, "labels": { "class": "first" } } },
     }));
     let key = "--set-file ssh.privateKey=/lab/id_rsa --set-file ssh.knownHosts=/lab/known_hosts";
     helm(&away, &format!("install --create-namespace {key}"), &values);
@@ -160,6 +168,9 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     let sample = lab.await_pods(1).remove(0);
     let job = sample.job();
     sample.await_log("main", &format!("Slurm job {job} gave me GPU"));
+    assert_eq!(sample.field("/metadata/labels/class"), "first");
+    let association = || sacctmgr("association where user=chart-user format=account");
+    until("Slurm has the user", association, |account| account == "chart-team");
     let node = sample.node();
     let waiter = lab.create(&pod("waiter").gpus(4).on(&node));
     waiter.await_mark("state", "PENDING");
@@ -173,6 +184,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     assert!(registered.iter().any(|entry| entry["name"].as_str().unwrap().starts_with("target-namespaces.")));
     values["image"] = json!({ "registry": "lab.local/site", "tag": "next" });
     values["settings"]["log-format"] = "json".into();
+    values["accounts"]["chart-team"]["description"] = "upgraded".into();
     let replicas = || items(&format!("/api/v1/namespaces/{HOME}/pods")).len();
     let refusals = refusals_during(&lab, || {
         helm(&away, &format!("upgrade {key}"), &values);
@@ -181,6 +193,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     assert_eq!(refusals, [""; 0]);
     assert_eq!(webhook_entries(), registered);
     await_injection(&lab, "lab.local/site/shim:next");
+    until("Slurm has the change", || sacctmgr("account chart-team format=description"), |text| text == "upgraded");
     let log = run(&format!("kubectl -n {HOME} logs --selector app={NAME} --tail -1"));
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(lines.iter().any(|line| line["message"] == "Ready" && line["level"] == "INFO"), "{log}");
@@ -210,7 +223,8 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     waiter.await_deleted();
     lab.await_no_jobs();
     let kinds = "clusterroles,clusterrolebindings,mutatingwebhookconfigurations,validatingadmissionpolicies";
-    let rest = run(&format!("kubectl get {kinds} -A -o name"));
+    let rest = run(&format!("kubectl get {kinds},accounts,users,podrules -A -o name"));
     assert!(!rest.contains(NAME), "{rest}");
+    assert_eq!(association(), "chart-team");
     until("pods are plain again", || lab.dry_run(&pod("probe")), |got| got.is_ok() && !got.text.contains("slurm-shim"));
 }

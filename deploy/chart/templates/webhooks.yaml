@@ -67,3 +67,8 @@ webhooks:
       # Removing a finalizer must work while the webhook is down.
       - name: spec-changed
         expression: request.operation == 'CREATE' || object.?spec != oldObject.?spec
+      # Helm makes its own before the webhook runs with the new settings. The controller checks them all the same.
+      - name: not-from-the-chart
+        expression: >-
+          request.namespace != '{{ .Release.Namespace }}' ||
+          object.metadata.?labels[?'app.kubernetes.io/part-of'].orValue('') != 'k8s-slurm-injector'
