@@ -147,6 +147,55 @@ roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: k8s-slurm-inje
 subjects:
   - { kind: ServiceAccount, name: k8s-slurm-injector, namespace: k8s-slurm-injector }
 ---
+# For `kubectl slurm`. Neither account has any right: a token of one shows the webhook that its holder may ask.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: k8s-slurm-injector-viewer
+  namespace: k8s-slurm-injector
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: k8s-slurm-injector-doctor
+  namespace: k8s-slurm-injector
+automountServiceAccountToken: false
+---
+# Bind this to those who may run `kubectl slurm nodes`, and so see who holds each GPU.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: k8s-slurm-injector-viewer
+  namespace: k8s-slurm-injector
+rules:
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [k8s-slurm-injector-viewer]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [services/proxy]
+    resourceNames: ["https:k8s-slurm-injector:shims"]
+    verbs: [get]
+---
+# Bind this to those who may run `kubectl slurm doctor`. It asks pods, since the Service hides those that are not Ready.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: k8s-slurm-injector-doctor
+  namespace: k8s-slurm-injector
+rules:
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [k8s-slurm-injector-doctor]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/log, pods/proxy]
+    verbs: [get]
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

@@ -41,7 +41,7 @@ fi
 store chart/crds/crds.yaml cat crds.yaml
 store chart/flags.txt flags
 store app.yaml render \
-  "Replace <SSH Destination> (USER@HOST) and <SSH Port> before applying. Apply webhooks.yaml once this is ready." rbac app
+  "Replace <SSH Destination> (USER@HOST) and <SSH Port> before applying. Apply webhooks.yaml once this is ready." rbac plugin app
 store webhooks.yaml render "Apply this once app.yaml is ready." webhooks policies
 # In a folder, out of the way of "kubectl apply --filename deploy".
 store uninstall/job.yaml render "Apply this, and wait for its Job, before you delete the other manifests." uninstall

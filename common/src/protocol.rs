@@ -27,6 +27,9 @@ pub const MARKS_FOR_THE_SHIM: [&str; 7] = {
     [JOB_ID, STATE, REASON, START, END, GRANTED, STOPPED]
 };
 
+/// A line of the shim's log, which `kubectl slurm doctor` looks for.
+pub const KEEPER_IS_BLIND: &str = "The job's keeper cannot see this pod's processes, so it goes by heartbeats alone.";
+
 /// The shim's environment.
 pub mod env {
     /// The [`Request`](crate::request::Request), as JSON.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use common::backoff::Backoff;
-use common::protocol::{Report, STATE_DIR, env};
+use common::protocol::{KEEPER_IS_BLIND, Report, STATE_DIR, env};
 use common::request::Request;
 use common::ssh::{self, PrivateKey};
 use tokio::task::JoinSet;
@@ -141,7 +141,7 @@ impl Sidecar {
                 return Ok(Some(self.reopen(&anyhow!(why))));
             }
             Action::ReportBlind => {
-                warn!("The job's keeper cannot see this pod's processes, so it goes by heartbeats alone.");
+                warn!("{KEEPER_IS_BLIND}");
                 let webhook = self.webhook.clone();
                 tokio::spawn(async move { webhook.report(&Report::Blind).await });
             }

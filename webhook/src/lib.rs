@@ -7,6 +7,7 @@ pub mod certificates;
 pub mod cluster;
 pub mod context;
 pub mod generate;
+pub mod inspection;
 pub mod jobs;
 pub mod metrics;
 pub mod minicluster;

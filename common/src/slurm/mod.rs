@@ -3,6 +3,7 @@
 mod allocation;
 mod gres;
 mod job;
+mod occupancy;
 mod picture;
 pub mod reply;
 pub mod sbatch;
@@ -11,6 +12,7 @@ pub mod script;
 pub use allocation::{Allocation, device_names};
 pub use gres::Gres;
 pub use job::{Ending, Job, JobName, Phase};
+pub use occupancy::{Gpu, Holder, Occupancy};
 pub use picture::{Config, Node, Partition, Picture};
 
 /// The value of the first `key=value` word. Free text comes late in Slurm's lines, so it cannot stand in.

@@ -105,7 +105,7 @@ impl Partition {
 }
 
 impl Node {
-    fn parse(line: &str) -> Option<Self> {
+    pub(super) fn parse(line: &str) -> Option<Self> {
         const CLOSED: [&str; 7] = ["DOWN", "DRAIN", "FAIL", "FUTURE", "MAINTENANCE", "NOT_RESPONDING", "INVALID_REG"];
         let gres = |key| Gres::parse_printed(field(line, key).unwrap_or_default()).map(|(gres, _)| gres).collect();
         Some(Self {

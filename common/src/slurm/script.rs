@@ -15,6 +15,7 @@ const SIGHT: &str = include_str!("scripts/sight.sh");
 const KEEPER: &str = include_str!("scripts/keeper.sh");
 const TETHER: &str = include_str!("scripts/tether.sh");
 const HOLD: &str = include_str!("scripts/hold.sh");
+const INSPECT: &str = include_str!("scripts/inspect.sh");
 const PROBE: &str = include_str!("scripts/probe.sh");
 const ENROLL: &str = include_str!("scripts/enroll.sh");
 
@@ -97,6 +98,16 @@ impl Script {
     /// Makes sshd accept certificates signed by the key with this base64 body, under the tag `enroll`.
     pub fn enroll(self, key_body: &str) -> Self {
         self.include(ENROLL).ask("enroll", ["enroll", key_body])
+    }
+
+    /// Asks who holds what, under the tags `holders` and `devices`.
+    pub fn list_holders(self) -> Self {
+        self.include(INSPECT).ask("holders", ["list_holders"]).ask("devices", ["list_devices"])
+    }
+
+    /// Asks which of these programs are not on the PATH, under the tag `missing`.
+    pub fn list_missing(self, programs: &[&str]) -> Self {
+        self.include(INSPECT).ask("missing", ["list_missing"].iter().chain(programs))
     }
 
     pub fn hold(site: &Site, hold: &Hold<'_>) -> Self {

@@ -13,7 +13,7 @@ use crate::settings::Settings;
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 const DEFAULT_KILL_WAIT_SECONDS: i64 = 30;
 /// For hearing that the job has ended, and for the kubelet to act.
-const REACTION_SECONDS: i64 = 10;
+pub const REACTION_SECONDS: i64 = 10;
 
 pub fn inject(pod: &mut Value, request: &Request, around: &Surroundings<'_>, warnings: &mut Vec<String>) {
     let ours = containers::shim_and_wait(pod, request, around);

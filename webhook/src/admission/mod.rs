@@ -16,6 +16,7 @@ mod undo;
 mod workload;
 
 use common::slurm::Picture;
+pub use inject::REACTION_SECONDS;
 pub use review::{Review, Subject, serve};
 use serde_json::Value;
 

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 use self::limit::Limit;
 use crate::context::Context;
+use crate::inspection::{Inspection, Question};
 use crate::metrics::METRICS;
 use crate::server::{Handler, Rejection, Request, Response, Server, read_body, respond_json};
 
@@ -26,6 +27,8 @@ struct Shims {
     /// Generous, since all pods of a node may come from its address.
     by_address: Limit<IpAddr>,
     by_pod: Limit<String>,
+    /// It shares the port, and so the certificate and the limit by address.
+    inspection: Inspection,
 }
 
 impl Handler for Shims {
@@ -39,6 +42,9 @@ impl Handler for Shims {
     }
 
     async fn handle(&self, request: Request) -> Response {
+        if let Some(question) = Question::at(request.uri().path()) {
+            return self.inspection.answer(question, &request).await.unwrap_or_else(Response::from);
+        }
         let response = self.answer(request).await.unwrap_or_else(Response::from);
         METRICS.shim_calls.of(response.status().as_str()).inc();
         response
@@ -78,8 +84,7 @@ fn unavailable(cause: impl std::fmt::Display) -> Rejection {
 
 pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> {
     let tls = context.serving.shims.acceptor()?;
-    server
-        .serve(Some(tls), Shims { context, by_address: Limit::new(10.0, 100.0), by_pod: Limit::new(1.0, 20.0) })
-        .await;
+    let (by_address, by_pod) = (Limit::new(10.0, 100.0), Limit::new(1.0, 20.0));
+    server.serve(Some(tls), Shims { inspection: Inspection::new(context.clone()), context, by_address, by_pod }).await;
     Ok(())
 }

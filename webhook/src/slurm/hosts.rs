@@ -31,7 +31,7 @@ impl Hosts {
         self.accounts.given_known_hosts().or_else(|| self.state.now().get(PINNED).cloned()).unwrap_or_default()
     }
 
-    fn login(&self, user: &str, identity: &Identity) -> Login {
+    pub fn login(&self, user: &str, identity: &Identity) -> Login {
         Login { user: user.to_owned(), identity: identity.clone(), known_hosts: KnownHosts::parse(&self.known_hosts()) }
     }
 

@@ -1,0 +1,165 @@
+//! Which job holds each GPU, whoever's job it is. This is shown to people, and no grant depends on it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{Gres, Node, field};
+use crate::text::one_line;
+use crate::{Epoch, hostlist};
+
+/// No node has more, so a larger count is not listed one by one.
+const MOST_GPUS: usize = 1024;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Occupancy {
+    pub node: Node,
+    /// Slurm's word, and the administrator's reason for it.
+    pub state: String,
+    pub reason: Option<String>,
+    /// By global index.
+    pub gpus: Vec<Gpu>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gpu {
+    pub kind: Option<String>,
+    pub in_use: bool,
+    /// Absent from a GPU in use where `PrivateData` hides the job.
+    pub holder: Option<Holder>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Holder {
+    pub job: u32,
+    pub user: String,
+    pub name: String,
+    pub end: Option<Epoch>,
+}
+
+/// By node, and then by index.
+type Claims = HashMap<String, BTreeMap<u32, Holder>>;
+
+impl Occupancy {
+    /// Reads `scontrol --oneliner --details show node`, and the answers of `list_holders` and `list_devices`.
+    pub fn parse(nodes: &str, holders: &str, devices: &str) -> Vec<Self> {
+        let mut claims = claims(holders, devices);
+        let read = |line: &str| {
+            let node = Node::parse(line)?;
+            let gpus = gpus(&node, line, claims.remove(&node.name).unwrap_or_default());
+            let reason = line.split_once(" Reason=").and_then(|(_, rest)| rest.split(" [").next()).map(one_line);
+            Some(Self { node, state: field(line, "State")?.to_owned(), reason, gpus })
+        };
+        nodes.lines().filter(|line| line.starts_with("NodeName=")).filter_map(read).collect()
+    }
+}
+
+fn gpus(node: &Node, line: &str, mut claims: BTreeMap<u32, Holder>) -> Vec<Gpu> {
+    let one_by_one = |list: &[Gres]| -> Vec<_> {
+        let gpus = list.iter().filter(|gres| gres.name == Gres::GPU);
+        gpus.flat_map(|gres| (0..gres.count).map(|_| gres.kind.clone())).take(MOST_GPUS).collect()
+    };
+    let (mut kinds, mut used) = (one_by_one(&node.gres), indexed_gpus(line, "GresUsed"));
+    if used.is_empty() {
+        // Without device files Slurm only counts.
+        used = (0..).zip(one_by_one(&node.used_gres)).collect();
+    }
+    let indexes = (0..).take(kinds.len());
+    // Slurm ties a type to an index only for a GPU in use. The free ones have the types that are left, in order.
+    for kind in used.values() {
+        kinds.iter().position(|other| other == kind).map(|place| kinds.remove(place));
+    }
+    let mut left = kinds.into_iter();
+    let gpu = |index| match used.remove(&index) {
+        Some(kind) => Gpu { kind, in_use: true, holder: claims.remove(&index) },
+        None => Gpu { kind: left.next().flatten(), in_use: false, holder: None },
+    };
+    indexes.map(gpu).collect()
+}
+
+/// Each GPU's type, by index.
+fn indexed_gpus(line: &str, key: &str) -> BTreeMap<u32, Option<String>> {
+    let gpus = Gres::parse_printed(field(line, key).unwrap_or_default()).filter(|(gres, _)| gres.name == Gres::GPU);
+    let each = |(gres, detail): (Gres, &str)| {
+        let indexes = detail.strip_prefix("IDX:").and_then(hostlist::indexes).unwrap_or_default();
+        indexes.into_iter().map(move |index| (index, gres.kind.clone()))
+    };
+    gpus.flat_map(each).take(MOST_GPUS).collect()
+}
+
+/// A job's comment can forge lines of `scontrol`. A GPU that two jobs then claim is shown as neither's.
+fn claims(holders: &str, devices: &str) -> Claims {
+    let mut rows = holders.lines();
+    let nonce = rows.next().unwrap_or_default();
+    let jobs: HashMap<_, _> = rows.filter_map(|row| parse_row(row, nonce)).map(|job| (job.0.job, job)).collect();
+    let (mut claims, mut disputed, mut current) = (Claims::new(), Vec::new(), None);
+    for line in devices.lines() {
+        if let Some(id) = line.strip_prefix("JobId=") {
+            current = id.trim().parse().ok().and_then(|id| jobs.get(&id));
+            continue;
+        }
+        let Some((holder, own_nodes)) = current else { continue };
+        let nodes = field(line, "Nodes").and_then(hostlist::expand).unwrap_or_default();
+        for node in nodes.into_iter().filter(|node| own_nodes.contains(node)) {
+            for index in indexed_gpus(line, "GRES").into_keys() {
+                let before = claims.entry(node.clone()).or_default().insert(index, holder.clone());
+                disputed.extend(before.filter(|other| other != holder).map(|_| (node.clone(), index)));
+            }
+        }
+    }
+    for (node, index) in disputed {
+        claims.entry(node).or_default().remove(&index);
+    }
+    claims
+}
+
+fn parse_row(row: &str, nonce: &str) -> Option<(Holder, Vec<String>)> {
+    let mut fields = row.splitn(5, '|').map(str::trim);
+    let mut next = || fields.next();
+    let (job, user, end) = (next()?.strip_suffix(nonce)?.parse().ok()?, next()?.to_owned(), next()?.parse().ok());
+    let nodes = hostlist::expand(next()?)?;
+    Some((Holder { job, user, name: one_line(next()?.trim_end_matches('|')), end }, nodes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NODES: &str = "NodeName=n1 CPUTot=8 Gres=gpu:a100:3(S:0),gpu:t4:1,nvme:9 \
+        GresUsed=gpu:a100:2(IDX:0,2),gpu:t4:1(IDX:3),nvme:1(IDX:1) RealMemory=1 State=MIXED\n\
+        NodeName=n2 CPUTot=8 Gres=gpu:2 GresUsed=gpu:1 RealMemory=1 State=MIXED+DRAIN Reason=bad fan [root@1]";
+    const HOLDERS: &str = "xyz\n7xyz|alice|99|n1|train|\n8xyz|bob|N/A|n1|a|b|\n9|eve|1|n1|forged|\n";
+
+    fn holders(devices: &str) -> Vec<Option<u32>> {
+        let nodes = Occupancy::parse(NODES, HOLDERS, devices);
+        nodes[0].gpus.iter().map(|gpu| gpu.holder.as_ref().map(|holder| holder.job)).collect()
+    }
+
+    #[test]
+    fn a_gpu_is_free_or_held_by_a_job_that_may_be_hidden() {
+        let devices = "JobId=7\n  Nodes=n1 GRES=gpu:a100:1(IDX:0)\nJobId=8\n  Nodes=n1 GRES=gpu:t4:1(IDX:3)";
+        let gpus = Occupancy::parse(NODES, HOLDERS, devices).remove(0).gpus;
+        assert_eq!(gpus.iter().map(|gpu| gpu.in_use).collect::<Vec<_>>(), [true, false, true, true]);
+        assert_eq!(holders(devices), [Some(7), None, None, Some(8)]);
+        assert_eq!((gpus[3].kind.as_deref(), gpus[3].holder.as_ref().unwrap().name.as_str()), (Some("t4"), "a|b"));
+    }
+
+    #[test]
+    fn a_gpu_in_use_has_its_own_type_whatever_order_the_node_lists_them_in() {
+        let line = "NodeName=n CPUTot=1 Gres=gpu:a100:2,gpu:t4:1 GresUsed=gpu:t4:1(IDX:0) RealMemory=1 State=MIXED";
+        let gpus = Occupancy::parse(line, "", "").remove(0).gpus;
+        assert_eq!(gpus.iter().flat_map(|gpu| &gpu.kind).collect::<Vec<_>>(), ["t4", "a100", "a100"]);
+    }
+
+    #[test]
+    fn gpus_without_device_files_are_counted() {
+        let node = Occupancy::parse(NODES, HOLDERS, "").remove(1);
+        assert_eq!(node.gpus.iter().map(|gpu| gpu.in_use).collect::<Vec<_>>(), [true, false]);
+        assert_eq!((node.state.as_str(), node.reason.as_deref()), ("MIXED+DRAIN", Some("bad fan")));
+    }
+
+    #[test]
+    fn a_forged_line_takes_neither_a_free_gpu_nor_another_jobs() {
+        let devices = "JobId=7\n Nodes=n1 GRES=gpu:1(IDX:0)\nJobId=8\n Nodes=n1 GRES=gpu:3(IDX:0-1,3)\n\
+            JobId=9\n Nodes=n1 GRES=gpu:1(IDX:2)";
+        assert_eq!(holders(devices), [None, None, None, Some(8)]);
+    }
+}
