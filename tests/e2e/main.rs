@@ -5,3 +5,4 @@ mod chart;
 mod main_job;
 mod minicluster;
 mod monitoring;
+mod plugin;

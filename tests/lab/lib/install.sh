@@ -35,10 +35,13 @@ injects() {
 
 install_product() {
   cd "$REPO" || exit
-  local binaries existing sum running=$LAB/product/running.sum
+  local binaries existing program sum running=$LAB/product/running.sum
   binaries=${CARGO_TARGET_DIR:-target}/$(rustc --print host-tuple)/${PROFILE_DIR:-debug}
   product_image webhook "$binaries/$NAME"
   product_image shim "$binaries/slurm-shim"
+  for program in kubectl-slurm kubectl_complete-slurm; do
+    on head install /dev/stdin /usr/local/bin/$program <"$binaries/$program"
+  done
 
   say "installing deploy/"
   create namespace $NAME

@@ -1,0 +1,125 @@
+//! `doctor`: gathers facts, and has each judged by a plain function.
+
+mod finding;
+mod kubernetes;
+mod login;
+mod slurm;
+mod trial;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use common::keys::Key;
+use injector::inspection::Question;
+use injector::inspection::checkup::Checkup;
+
+use self::finding::{Check, Finding, Outcome};
+use self::kubernetes::Replica;
+use crate::cluster::{Cluster, describe};
+use crate::output::{self, Data};
+use crate::webhook;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Runs no trial pod, and so creates nothing.
+    #[arg(long)]
+    no_trial: bool,
+    /// The node for the trial pod. By default any that Slurm knows.
+    #[arg(long)]
+    node: Option<String>,
+    /// One of our keys for the trial pod, such as `account=physics` or `ngpus=1`. It may be repeated.
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key)]
+    key: Vec<(Key, String)>,
+    /// How long the trial pod may take.
+    #[arg(long, value_name = "TIME", default_value = "90s", value_parser = timeout)]
+    timeout: Duration,
+    /// The output's format.
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Data>,
+}
+
+fn key(text: &str) -> Result<(Key, String), String> {
+    let pair = text.split_once('=').and_then(|(name, value)| Some((Key::from_name(name)?, value.to_owned())));
+    let names: Vec<_> = Key::ALL.iter().map(|key| key.name()).collect();
+    pair.ok_or_else(|| format!("use KEY=VALUE, with one of {}", names.join(", ")))
+}
+
+fn timeout(text: &str) -> Result<Duration, &'static str> {
+    common::duration::parse(text).ok_or("use a form such as 90s or 5m")
+}
+
+type Judge = fn(&Checkup) -> Finding;
+
+const OF_THE_CHECKUP: [(&str, Judge); 7] = [
+    ("ssh", login::ssh),
+    ("host-key", login::host_key),
+    ("certificate", login::certificate),
+    ("slurm-path", login::path),
+    ("slurm-version", slurm::version),
+    ("node-names", slurm::node_names),
+    ("kill-wait", slurm::kill_wait),
+];
+
+/// Prints each finding as it comes, since the trial takes a while.
+struct Report {
+    checks: Vec<Check>,
+    format: Option<Data>,
+}
+
+impl Report {
+    fn add(&mut self, check: &'static str, finding: Finding) -> anyhow::Result<()> {
+        let check = Check { check, finding };
+        if self.format.is_none() {
+            output::print(&check.to_string())?;
+        }
+        self.checks.push(check);
+        Ok(())
+    }
+
+    fn has_failed(&self) -> bool {
+        self.checks.iter().any(|check| check.finding.outcome == Outcome::Fail)
+    }
+}
+
+pub async fn run(cluster: &Cluster, options: &Options) -> anyhow::Result<ExitCode> {
+    let mut report = Report { checks: Vec::new(), format: options.output };
+    let version = cluster.client.apiserver_version().await.context("cannot ask Kubernetes for its version")?;
+    report.add("kubernetes", kubernetes::version(&version.git_version, &kubernetes::kubelets(cluster).await))?;
+
+    let replicas = kubernetes::replicas(cluster).await;
+    let checkup = ask_a_replica(cluster, replicas.as_deref().unwrap_or_default()).await;
+    let answer = checkup.as_ref().map(|checkup| checkup.version.as_str()).map_err(String::as_str);
+    report.add("webhook", kubernetes::webhook(&cluster.injector_namespace, &replicas, answer))?;
+    report.add("admission", kubernetes::admission(&kubernetes::registration(cluster).await))?;
+    for (check, judge) in OF_THE_CHECKUP {
+        report.add(check, checkup.as_ref().map_or_else(|_| Finding::skip("the webhook cannot be asked"), judge))?;
+    }
+
+    let skipped = |why| [Finding::skip(why), Finding::skip(why)];
+    let [pod, keeper] = match &checkup {
+        _ if options.no_trial => skipped("--no-trial"),
+        Ok(checkup) if !report.has_failed() => trial::run(cluster, options, &checkup.shim_image).await?,
+        _ => skipped("mend the failures above first"),
+    };
+    report.add("trial-pod", pod)?;
+    report.add("keeper", keeper)?;
+    if let Some(format) = report.format {
+        format.print_items(&report.checks)?;
+    }
+    Ok(if report.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// One that is not Ready if it answers: it has the trouble, and in a rollout the newest settings.
+async fn ask_a_replica(cluster: &Cluster, replicas: &[Replica]) -> Result<Checkup, String> {
+    let mut running: Vec<_> = replicas.iter().filter(|replica| replica.is_running).collect();
+    running.sort_by_key(|replica| replica.trouble.is_none());
+    let mut failure = "no replica runs".to_owned();
+    for replica in running {
+        match webhook::ask(cluster, webhook::Replica::Named(&replica.name), Question::Checkup).await {
+            Ok(checkup) => return Ok(checkup),
+            Err(error) => failure = describe(error),
+        }
+    }
+    Err(failure)
+}

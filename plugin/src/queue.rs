@@ -1,0 +1,267 @@
+//! `queue`: pods and their jobs, from the pods' annotations alone.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use common::Epoch;
+use common::backoff::Backoff;
+use common::keys::mark;
+use futures::StreamExt;
+use injector::cluster::{Life, Pod, timestamp};
+use k8s_openapi::api::core::v1 as core;
+use kube::Api;
+use kube::runtime::watcher::{self, Event};
+use serde::Serialize;
+
+use crate::cluster::{Cluster, describe};
+use crate::output::{self, Listing, Table, span};
+use crate::pods;
+
+/// Of a reason, outside `-o wide`.
+const LONGEST: usize = 60;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Lists the pods of every namespace.
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// A label selector, such as `app=train`.
+    #[arg(short = 'l', long)]
+    selector: Option<String>,
+    /// After the list, prints a row for each change.
+    #[arg(short, long)]
+    watch: bool,
+    /// The output's format.
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Listing>,
+    /// Leaves out the table's head.
+    #[arg(long)]
+    no_headers: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    namespace: String,
+    name: String,
+    job: Option<u32>,
+    /// Slurm's word while the pod has a job. Our own are not in capitals.
+    state: String,
+    reason: Option<String>,
+    node: Option<String>,
+    gpus: u64,
+    gpu_indexes: Vec<u32>,
+    user: Option<String>,
+    partition: Option<String>,
+    seconds_used: Option<Epoch>,
+    start: Option<String>,
+    estimated_start: Option<String>,
+    /// When the time limit runs out.
+    end: Option<String>,
+}
+
+impl Row {
+    fn of(whole: &core::Pod, now: Epoch) -> Option<Self> {
+        let pod = Pod::read(whole.clone())?;
+        let (marks, finished) = (&pod.marks, pod.life == Life::Finished);
+        // The shim ends a job by cancelling it, so Slurm's word would mislead about a pod that has done its work.
+        let state = match (&marks.stopped, pods::phase(whole), &marks.state) {
+            (Some(word), ..) => word,
+            (_, "Succeeded", _) => "Completed",
+            (_, "Failed", _) => "Failed",
+            _ if pod.life == Life::Ending => "Ending",
+            (.., Some(state)) => state,
+            (_, "Running", None) => "NoJob",
+            _ => "Unqueued",
+        };
+        let by_kubernetes = || {
+            let of_pod = whole.status.as_ref().and_then(|status| status.reason.as_deref());
+            let of_container = || pods::containers(whole).find_map(pods::stuck).map(|(word, _)| word);
+            of_pod.or(pods::unschedulable(whole).map(|_| "Unschedulable")).or_else(of_container).map(str::to_owned)
+        };
+        let variable = |name: &str| pods::annotation(whole, &format!("{}{name}", mark::ENV));
+        let start = marks.start.filter(|_| marks.granted);
+        let until = if finished { pods::finished_at(whole) } else { Some(now) };
+        let indexes = variable("SLURM_JOB_GPUS").and_then(common::hostlist::indexes);
+        Some(Self {
+            reason: marks.reason.clone().filter(|_| !finished || marks.stopped.is_some()).or_else(by_kubernetes),
+            gpus: pod.request.gpu_count(),
+            gpu_indexes: indexes.unwrap_or_default(),
+            user: marks.user.clone(),
+            partition: variable("SLURM_JOB_PARTITION").map(str::to_owned).or(pod.request.partition.clone()),
+            seconds_used: start.zip(until).map(|(start, until)| (until - start).max(0)),
+            start: start.and_then(timestamp),
+            estimated_start: marks.start.filter(|_| state == "PENDING").and_then(timestamp),
+            end: marks.end.filter(|_| pod.is_active()).and_then(timestamp),
+            job: marks.job,
+            state: state.to_owned(),
+            namespace: pod.namespace,
+            name: pod.name,
+            node: pod.node,
+        })
+    }
+
+    /// Each with its head.
+    fn cells(&self, options: &Options, now: Epoch) -> Vec<(&'static str, String)> {
+        let wide = options.output == Some(Listing::Wide);
+        let text = |value: &Option<String>| value.clone().unwrap_or_default();
+        let from_now = |time: &Option<String>| time.as_deref().and_then(output::epoch).map(|time| span(time - now));
+        let mut reason = text(&self.reason);
+        if !wide && reason.chars().count() > LONGEST {
+            reason = reason.chars().take(LONGEST - 3).chain("...".chars()).collect();
+        }
+        let indexes: Vec<_> = self.gpu_indexes.iter().map(u32::to_string).collect();
+        let cells = [
+            (options.all_namespaces, "NAMESPACE", self.namespace.clone()),
+            (true, "NAME", self.name.clone()),
+            (true, "JOB", self.job.map(|id| id.to_string()).unwrap_or_default()),
+            (true, "STATE", self.state.clone()),
+            (true, "NODE", text(&self.node)),
+            (true, "GPUS", self.gpus.to_string()),
+            (true, "TIME", self.seconds_used.map(span).unwrap_or_default()),
+            (true, "STARTS-IN", text(&from_now(&self.estimated_start))),
+            (wide, "LEFT", text(&from_now(&self.end))),
+            (wide, "GPU-INDEXES", indexes.join(",")),
+            (wide, "PARTITION", text(&self.partition)),
+            (wide, "USER", text(&self.user)),
+            (true, "REASON", reason),
+        ];
+        cells.into_iter().filter(|(shown, ..)| *shown).map(|(_, head, cell)| (head, cell)).collect()
+    }
+}
+
+type Rows = BTreeMap<(String, String), Row>;
+
+/// What has been printed, so that a watch prints only news.
+#[derive(Default)]
+struct Shown(Rows);
+
+impl Shown {
+    fn put(&mut self, row: Row) -> Option<Row> {
+        let timeless = |row: &Row| Row { seconds_used: None, ..row.clone() };
+        let before = self.0.insert((row.namespace.clone(), row.name.clone()), row.clone());
+        (before.as_ref().map(timeless) != Some(timeless(&row))).then_some(row)
+    }
+
+    fn delete(&mut self, row: Row) -> Row {
+        self.0.remove(&(row.namespace.clone(), row.name.clone()));
+        Row { state: "Deleted".into(), estimated_start: None, end: None, ..row }
+    }
+
+    /// After a break in the watch, pods may have gone unseen.
+    fn replace(&mut self, listed: Rows) -> Vec<Row> {
+        let gone: Vec<_> =
+            self.0.iter().filter(|(key, _)| !listed.contains_key(key)).map(|(_, row)| row.clone()).collect();
+        let mut news: Vec<_> = gone.into_iter().map(|row| self.delete(row)).collect();
+        news.extend(listed.into_values().filter_map(|row| self.put(row)));
+        news
+    }
+}
+
+pub async fn run(cluster: &Cluster, options: &Options) -> anyhow::Result<()> {
+    let client = cluster.client.clone();
+    let api = if options.all_namespaces { Api::<core::Pod>::all(client) } else { Api::default_namespaced(client) };
+    let theirs = options.selector.as_deref().filter(|selector| !selector.is_empty());
+    let selector = [Pod::SELECTOR].into_iter().chain(theirs).collect::<Vec<_>>().join(",");
+    let mut events = watcher::watcher(api, watcher::Config::default().labels(&selector)).boxed();
+    let mut printer = Printer { options, table: Table::default(), needs_head: !options.no_headers };
+    let (mut shown, mut listed, mut backoff) = (Shown::default(), Rows::new(), Backoff::up_to(Duration::from_secs(5)));
+    let (mut has_listed, mut failing) = (false, false);
+    while let Some(event) = events.next().await {
+        let row = |pod: core::Pod| Row::of(&pod, common::now());
+        let was_failing = std::mem::replace(&mut failing, event.is_err());
+        match event {
+            Ok(Event::Init) => (listed, failing) = (Rows::new(), was_failing),
+            Ok(Event::InitApply(pod)) => {
+                listed.extend(row(pod).map(|row| ((row.namespace.clone(), row.name.clone()), row)))
+            }
+            Ok(Event::InitDone) if !options.watch => return printer.list(cluster, &shown.replace(listed)),
+            Ok(Event::InitDone) => {
+                has_listed = true;
+                printer.rows(&shown.replace(std::mem::take(&mut listed)))?;
+            }
+            Ok(Event::Apply(pod)) => printer.rows(row(pod).and_then(|row| shown.put(row)).as_slice())?,
+            Ok(Event::Delete(pod)) => printer.rows(row(pod).map(|row| shown.delete(row)).as_slice())?,
+            Err(watcher::Error::InitialListFailed(error)) if !has_listed => return Err(error.into()),
+            Err(watcher::Error::WatchStartFailed(kube::Error::Api(status)) | watcher::Error::WatchError(status))
+                if [401, 403].contains(&status.code) =>
+            {
+                return Err(kube::Error::Api(status).into());
+            }
+            Err(error) => {
+                if !was_failing {
+                    output::note(&format!("Warning: {}. Trying again.", describe(error)));
+                }
+                backoff.wait().await;
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Printer<'a> {
+    options: &'a Options,
+    table: Table,
+    needs_head: bool,
+}
+
+impl Printer<'_> {
+    fn list(&mut self, cluster: &Cluster, rows: &[Row]) -> anyhow::Result<()> {
+        match self.options.output.and_then(Listing::data) {
+            Some(data) => return data.print_items(rows),
+            None if !rows.is_empty() => return self.rows(rows),
+            None if self.options.all_namespaces => output::note("No pods under Slurm found."),
+            None => output::note(&format!("No pods under Slurm found in {} namespace.", cluster.namespace())),
+        }
+        Ok(())
+    }
+
+    fn rows(&mut self, rows: &[Row]) -> anyhow::Result<()> {
+        if let Some(data) = self.options.output.and_then(Listing::data) {
+            let separator = if data == output::Data::Yaml { "---\n" } else { "" };
+            return rows.iter().try_for_each(|row| output::print(separator).and_then(|()| data.print(row)));
+        }
+        let rows: Vec<_> = rows.iter().map(|row| row.cells(self.options, common::now())).collect();
+        let head = rows.first().filter(|_| std::mem::take(&mut self.needs_head));
+        let head: Option<Vec<_>> = head.map(|row| row.iter().map(|(head, _)| (*head).to_owned()).collect());
+        let body = rows.into_iter().map(|row| row.into_iter().map(|(_, cell)| cell).collect());
+        output::print(&self.table.lay_out(head.into_iter().chain(body)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::pods::samples::{container, injected};
+
+    const START: (&str, &str) = ("start", "1970-01-01T00:01:40Z");
+
+    #[test]
+    fn the_start_is_an_estimate_until_the_grant() {
+        let waiting = Row::of(&injected(&[("state", "PENDING"), START], json!({})), 40).unwrap();
+        assert_eq!((waiting.estimated_start.as_deref(), waiting.seconds_used), (Some(START.1), None));
+        let running = Row::of(&injected(&[("state", "RUNNING"), ("granted", ""), START], json!({})), 160).unwrap();
+        assert_eq!((running.estimated_start, running.seconds_used), (None, Some(60)));
+    }
+
+    #[test]
+    fn a_pod_that_did_its_work_is_not_shown_as_cancelled_and_its_clock_stops() {
+        let main = container("main", json!({ "terminated": { "exitCode": 0, "finishedAt": "1970-01-01T00:02:00Z" } }));
+        let status = json!({ "phase": "Succeeded", "containerStatuses": [main] });
+        let row = Row::of(&injected(&[("state", "CANCELLED"), ("granted", ""), START], status), 9999).unwrap();
+        assert_eq!((row.state.as_str(), row.seconds_used), ("Completed", Some(20)));
+    }
+
+    #[test]
+    fn a_watch_prints_changes_and_deletions_but_not_the_passing_of_time() {
+        let at = |state, now| Row::of(&injected(&[("state", state), ("granted", ""), START], json!({})), now).unwrap();
+        let mut shown = Shown::default();
+        let printed =
+            [at("RUNNING", 100), at("RUNNING", 200), at("SUSPENDED", 200)].map(|row| shown.put(row).is_some());
+        assert_eq!(printed, [true, false, true]);
+        assert_eq!(shown.replace(Rows::new())[0].state, "Deleted");
+        assert!(shown.replace(Rows::new()).is_empty());
+    }
+}

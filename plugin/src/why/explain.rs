@@ -1,0 +1,269 @@
+//! From a pod, its Events and its shim's log to an explanation. No I/O and no clock.
+
+use std::fmt;
+
+use common::Epoch;
+use common::keys::{Key, mark};
+use common::text::one_line;
+use injector::cluster::{Life, Pod, timestamp};
+use k8s_openapi::api::core::v1::{self as core, ContainerStatus, Event};
+use serde::Serialize;
+
+use super::reasons;
+use crate::output::span;
+use crate::pods;
+
+const DOCTOR: &str = "If this lasts, an administrator should run `kubectl slurm doctor`.";
+/// Slurm takes a job with no time limit to end in a year, and estimates by that.
+const NO_ESTIMATE: Epoch = 300 * 86_400;
+
+#[derive(Debug, Default)]
+pub struct Facts {
+    pub name: String,
+    pub pod: Option<core::Pod>,
+    /// Oldest first.
+    pub events: Vec<Event>,
+    pub shim_log: Option<String>,
+    pub now: Epoch,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Explanation {
+    pub summary: String,
+    pub details: Vec<String>,
+    pub advice: Option<String>,
+}
+
+impl Explanation {
+    fn new(summary: impl AsRef<str>) -> Self {
+        Self { summary: sentence(summary.as_ref()), ..Self::default() }
+    }
+
+    fn with(mut self, details: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.details.extend(details.into_iter().map(|detail| sentence(detail.as_ref())));
+        self
+    }
+
+    fn advise<'a>(self, advice: impl Into<Option<&'a str>>) -> Self {
+        Self { advice: advice.into().map(sentence), ..self }
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        [&self.summary].into_iter().chain(&self.details).chain(&self.advice).try_for_each(|line| writeln!(f, "{line}"))
+    }
+}
+
+fn sentence(text: &str) -> String {
+    one_line(text).trim_end_matches(['.', ':']).to_owned() + "."
+}
+
+/// Nothing, if there is no trace of such a pod.
+pub fn explain(facts: &Facts) -> Option<Explanation> {
+    let Some(whole) = &facts.pod else { return deleted(facts) };
+    let Some(pod) = Pod::read(whole.clone()) else { return Some(not_ours(&facts.name, whole)) };
+    let case = Case { facts, whole, pod: &pod, name: &facts.name };
+    let mut explanation = case.ended().or_else(|| case.running()).unwrap_or_else(|| case.waiting());
+    if let Some(job) = pod.marks.job {
+        explanation.advice = explanation.advice.map(|advice| advice.replace(" JOB`", &format!(" {job}`")));
+    }
+    Some(explanation)
+}
+
+fn message(event: &Event) -> &str {
+    event.message.as_deref().unwrap_or_default()
+}
+
+fn deleted(facts: &Facts) -> Option<Explanation> {
+    let (name, last) = (&facts.name, facts.events.last()?);
+    let ours =
+        || facts.events.iter().rev().filter_map(|event| Some((event.reason.as_ref()?.strip_prefix("Slurm")?, event)));
+    Some(match ours().find_map(|(word, event)| Some((reasons::after_stop(word)?, event))) {
+        Some((advice, event)) => {
+            Explanation::new(format!("Pod {name} was stopped, and is deleted: {}", message(event))).advise(advice)
+        }
+        None => Explanation::new(format!("Pod {name} was deleted, and no Event says that Slurm stopped it"))
+            .with([format!("The last news of it: {}", message(ours().next().map_or(last, |(_, event)| event)))]),
+    })
+}
+
+fn not_ours(name: &str, pod: &core::Pod) -> Explanation {
+    let key = Key::Injection.qualified();
+    let label = pod.metadata.labels.as_ref().and_then(|labels| labels.get(&key)).map(String::as_str);
+    let switches = [label, pods::annotation(pod, &key)];
+    let advice = if switches.contains(&Some("disabled")) {
+        format!("It has opted out, with {key}: disabled")
+    } else if switches.contains(&Some("enabled")) {
+        "The webhook did not see it: it got its label later, is older than the installation, or is in a namespace \
+         that is never injected. Create it again"
+            .to_owned()
+    } else {
+        format!("To put it under Slurm, create it with the label {key}: enabled")
+    };
+    Explanation::new(format!("Pod {name} is {}, and is not under Slurm", pods::phase(pod)))
+        .with(pods::unschedulable(pod).map(|why| format!("Kubernetes finds no node for it: {why}")))
+        .with(pods::containers(pod).filter_map(cannot_start))
+        .advise(advice.as_str())
+}
+
+fn cannot_start(container: &ContainerStatus) -> Option<String> {
+    let (word, message) = pods::stuck(container)?;
+    Some(format!("Container {} does not start ({word}): {message}", container.name))
+}
+
+fn failure(container: &ContainerStatus) -> Option<String> {
+    let end = container.state.as_ref()?.terminated.as_ref().filter(|end| end.exit_code != 0)?;
+    let name = &container.name;
+    Some(match (end.reason.as_deref(), &end.message) {
+        (Some("OOMKilled"), _) => format!("Container {name} ran out of memory"),
+        (_, Some(message)) => format!("Container {name} ended with code {}: {message}", end.exit_code),
+        _ => format!("Container {name} exited with code {}", end.exit_code),
+    })
+}
+
+struct Case<'a> {
+    facts: &'a Facts,
+    whole: &'a core::Pod,
+    pod: &'a Pod,
+    name: &'a str,
+}
+
+impl Case<'_> {
+    fn theirs(&self) -> impl Iterator<Item = &ContainerStatus> {
+        pods::containers(self.whole).filter(|container| !pods::is_ours(container))
+    }
+
+    fn grant(&self) -> Option<String> {
+        pods::annotation(self.whole, mark::GRANTED).map(|words| format!("Slurm granted {words}"))
+    }
+
+    /// What the shim is retrying, unless it has had better news since.
+    fn shim_trouble(&self) -> Option<&str> {
+        let mut news = self.facts.shim_log.as_deref()?.lines().rev().filter(|line| !line.starts_with("Waiting: "));
+        news.next()?.strip_suffix(" Trying again.")
+    }
+
+    fn ended(&self) -> Option<Explanation> {
+        let Self { name, whole, pod, .. } = self;
+        if let Some(word) = &pod.marks.stopped {
+            let verb = if pod.marks.granted { "was stopped" } else { "will never start" };
+            let summary = format!("Pod {name} {verb}: {}", pod.marks.reason.as_ref().unwrap_or(word));
+            return Some(Explanation::new(summary).with(self.grant()).advise(reasons::after_stop(word)));
+        }
+        let by_kubernetes = whole.status.as_ref().and_then(|status| Some((status.reason.as_ref()?, &status.message)));
+        let failures: Vec<_> = self.theirs().filter_map(failure).collect();
+        let explanation = match (pod.life, pods::phase(whole), by_kubernetes) {
+            (Life::Live, ..) => return None,
+            _ if whole.metadata.deletion_timestamp.is_some() => {
+                Explanation::new(format!("Pod {name} is being deleted. Its job ends when its containers have"))
+            }
+            (_, "Failed", Some((word, message))) => {
+                let message = message.as_deref().unwrap_or_default();
+                // The shim has the kubelet evict a pod whose job has ended, if the webhook is out of reach.
+                let mut log = self.facts.shim_log.iter().flat_map(|log| log.lines());
+                Explanation::new(format!("Kubernetes ended pod {name} ({word}): {message}"))
+                    .with(log.find_map(|line| line.strip_suffix(" Stopping the pod.")))
+            }
+            (_, phase, _) if phase == "Failed" || (phase != "Succeeded" && !failures.is_empty()) => {
+                Explanation::new(format!("Pod {name} failed by itself: Slurm did not stop it"))
+                    .with(failures)
+                    .advise(format!("See `kubectl logs -n {} {name}`", pod.namespace).as_str())
+            }
+            _ => Explanation::new(format!("Pod {name} has done its work")),
+        };
+        Some(explanation.with(self.grant()))
+    }
+
+    fn running(&self) -> Option<Explanation> {
+        let (name, marks) = (self.name, &self.pod.marks);
+        let has_started = pods::phase(self.whole) == "Running";
+        if !marks.granted {
+            let why = marks.reason.as_ref().filter(|_| has_started && marks.job.is_none())?;
+            return Some(Explanation::new(format!("Pod {name} runs: {why}")));
+        }
+        let stuck: Vec<_> = self.theirs().filter_map(cannot_start).collect();
+        let summary = match marks.state.as_deref() {
+            Some("SUSPENDED") => format!("Pod {name} runs on, though Slurm has suspended its job"),
+            _ if !stuck.is_empty() => format!("Pod {name} has its job and cannot use it"),
+            _ if has_started => format!("Pod {name} is running"),
+            _ => format!("Pod {name} has its job, and its containers are starting"),
+        };
+        let left = marks.end.map(|end| end - self.facts.now).filter(|left| *left < NO_ESTIMATE);
+        let advice = (!stuck.is_empty()).then_some("The job is held, and billed, until the pod is mended or deleted.");
+        let explanation = Explanation::new(summary)
+            .with(stuck)
+            .with(self.grant())
+            .with(left.map(|left| format!("Its time limit runs out in {}", span(left))))
+            .with(self.shim_trouble().map(|trouble| format!("Its shim has trouble, which stops no pod: {trouble}")));
+        Some(explanation.advise(advice))
+    }
+
+    fn waiting(&self) -> Explanation {
+        let (name, pod, marks) = (self.name, self.pod, &self.pod.marks);
+        let shim_stuck =
+            pods::containers(self.whole).filter(|container| pods::is_ours(container)).find_map(cannot_start);
+        let explanation = if let Some(why) = pods::unschedulable(self.whole) {
+            Explanation::new(format!("Pod {name} waits for Kubernetes to find it a node: {why}"))
+                .advise("It needs a node that suits both its own constraints and its Slurm request.")
+        } else if let Some(why) = shim_stuck {
+            Explanation::new(format!("Pod {name} waits for its shim")).with([why]).advise(DOCTOR)
+        } else if let (Some(job), Some("PENDING")) = (marks.job, marks.state.as_deref()) {
+            self.in_the_queue(job)
+        } else if let Some(trouble) = self.shim_trouble() {
+            Explanation::new(format!("Pod {name} waits for its shim to get through to Slurm"))
+                .with([trouble])
+                .advise(DOCTOR)
+        } else if let Some(why) = &marks.reason {
+            Explanation::new(format!("Pod {name} waits: {why}"))
+        } else if let Some(warning) = self.kubelet_warning() {
+            Explanation::new(format!("Pod {name} waits for its node to set it up: {warning}"))
+        } else if let Some(job) = marks.job {
+            let state = marks.state.as_deref().unwrap_or("submitted");
+            let whom = if pod.request.gang.is_some() { "its whole gang" } else { "it" };
+            Explanation::new(format!("Slurm job {job} is {state}, and pod {name} waits for Kubernetes to start {whom}"))
+        } else {
+            let who = match (&pod.gated, &pod.node) {
+                (Some(_), _) => "the webhook to submit its job",
+                (None, None) => "kube-scheduler to pick its node",
+                (None, Some(_)) => "its shim to submit its job",
+            };
+            Explanation::new(format!("Pod {name} waits for {who}")).advise(DOCTOR)
+        };
+        let age = span(self.facts.now - pod.created);
+        explanation.with([format!("It asks for {}, and has waited {age}", pod.request)])
+    }
+
+    fn in_the_queue(&self, job: u32) -> Explanation {
+        let (name, marks) = (self.name, &self.pod.marks);
+        let place = self.pod.node.as_ref().map(|node| format!(" for {node}")).unwrap_or_default();
+        let queued = format!("Pod {name} waits in Slurm's queue{place}, as job {job}");
+        let (summary, advice) = match marks.reason.as_deref() {
+            None => (format!("{queued}. Slurm has not looked at it yet"), None),
+            // Our own reasons start in lower case.
+            Some(ours) if ours.starts_with(char::is_lowercase) => (format!("{queued}: {ours}"), None),
+            Some(reason) => {
+                let (because, advice) = reasons::of_waiting(reason);
+                (format!("{queued}, because {because}"), advice)
+            }
+        };
+        let estimate = match marks.start.map(|start| (start - self.facts.now, timestamp(start))) {
+            Some((wait @ ..NO_ESTIMATE, Some(at))) => format!("Slurm expects it to start in {}, at {at}", span(wait)),
+            Some(_) => "Slurm cannot tell when it will start, since a job ahead of it has no time limit".to_owned(),
+            None => "Slurm has no estimate of its start yet".to_owned(),
+        };
+        Explanation::new(summary)
+            .with([estimate])
+            .with(self.shim_trouble().map(|trouble| format!("This may be out of date. Its shim says: {trouble}")))
+            .advise(advice)
+    }
+
+    /// Such as a volume that cannot be mounted, which shows nowhere in the pod's status.
+    fn kubelet_warning(&self) -> Option<&str> {
+        let runs = |container: &ContainerStatus| container.state.as_ref().is_some_and(|state| state.running.is_some());
+        let is_warning = |event: &&Event| {
+            event.type_.as_deref() == Some("Warning") && event.reason.as_deref() != Some("FailedScheduling")
+        };
+        self.facts.events.iter().rfind(is_warning).filter(|_| !pods::containers(self.whole).any(runs)).map(message)
+    }
+}

@@ -1,0 +1,121 @@
+//! `why`: what a pod waits for or why it ended, from what its owner may read.
+
+mod explain;
+mod reasons;
+
+use anyhow::bail;
+use common::protocol::SHIM_CONTAINER;
+pub use explain::{Facts, explain};
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::Api;
+use kube::api::{ListParams, LogParams};
+
+use crate::cluster::{Cluster, check_name};
+use crate::output::{self, Data};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// The pod's name. A deleted pod is explained for as long as its Events last.
+    pod: String,
+    /// The output's format.
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Data>,
+}
+
+pub async fn run(cluster: &Cluster, options: &Options) -> anyhow::Result<()> {
+    let name = match options.pod.split_once('/') {
+        Some(("pod" | "pods" | "po", name)) => name,
+        Some(_) => bail!("name a pod: `kubectl slurm queue` lists them"),
+        None => &options.pod,
+    };
+    check_name("pod", name)?;
+    let Some(explanation) = explain(&gather(cluster, name).await?) else {
+        bail!("pod {name:?} not found in {} namespace, and no Event tells of it", cluster.namespace());
+    };
+    match options.output {
+        Some(data) => data.print(&explanation),
+        None => output::print(&explanation.to_string()),
+    }
+}
+
+/// Only the pod is needed. Someone who may not read Events or logs gets a shorter answer.
+pub async fn gather(cluster: &Cluster, name: &str) -> kube::Result<Facts> {
+    let (pods, events) = (Api::<Pod>::default_namespaced(cluster.client.clone()), cluster.client.clone());
+    let events = Api::<Event>::default_namespaced(events);
+    let about = ListParams::default().fields(&format!("involvedObject.kind=Pod,involvedObject.name={name}"));
+    let tail = LogParams { container: Some(SHIM_CONTAINER.into()), tail_lines: Some(50), ..LogParams::default() };
+    // A node that is down keeps a request for logs waiting.
+    let log = tokio::time::timeout(std::time::Duration::from_secs(5), pods.logs(name, &tail));
+    let (pod, events, log) = tokio::join!(pods.get_opt(name), events.list(&about), log);
+    let (pod, mut events) = (pod?, events.map(|list| list.items).unwrap_or_default());
+    // Timestamps are in whole seconds, and versions give the order within one.
+    events.sort_by_cached_key(|event| event.metadata.resource_version.as_ref().and_then(|v| v.parse::<u64>().ok()));
+    // Earlier pods may have had the same name.
+    let uid = pod.as_ref().map_or_else(|| events.last()?.involved_object.uid.clone(), |pod| pod.metadata.uid.clone());
+    events.retain(|event| event.involved_object.uid == uid);
+    Ok(Facts { name: name.to_owned(), pod, events, shim_log: log.ok().and_then(Result::ok), now: common::now() })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::pods::samples::{container, injected};
+
+    fn told(marks: &[(&str, &str)], status: Value, log: &str) -> String {
+        let (pod, shim_log) = (Some(injected(marks, status)), Some(log.to_owned()));
+        explain(&Facts { name: "train".into(), pod, shim_log, ..Facts::default() }).unwrap().to_string()
+    }
+
+    #[test]
+    fn a_queued_pod_is_told_the_cause_the_estimate_and_its_request() {
+        let marks = [("jobid", "7"), ("state", "PENDING"), ("reason", "Resources"), ("start", "1970-01-01T00:05:00Z")];
+        let lines = "Pod train waits in Slurm's queue for node1, as job 7, because other jobs hold what it needs \
+            (Resources).\nSlurm expects it to start in 5m, at 1970-01-01T00:05:00Z.\nIt asks for 1 CPU, 2 GPUs,";
+        assert!(told(&marks, json!({}), "").starts_with(lines));
+    }
+
+    #[test]
+    fn an_estimate_of_a_year_is_no_estimate() {
+        let marks = [("jobid", "7"), ("state", "PENDING"), ("start", "1971-01-01T00:00:00Z")];
+        assert!(told(&marks, json!({}), "").contains("has no time limit"));
+    }
+
+    #[test]
+    fn a_shims_trouble_counts_only_until_it_recovers() {
+        let log = "Asking Slurm for 1 CPU.\nCannot reach the login host. Trying again.\n";
+        assert!(told(&[], json!({}), log).contains("Cannot reach the login host"));
+        assert!(!told(&[], json!({}), &format!("{log}Slurm answers again.\n")).contains("Cannot reach"));
+    }
+
+    #[test]
+    fn a_pod_that_holds_gpus_and_cannot_start_says_so() {
+        let main =
+            container("main", json!({ "waiting": { "reason": "ImagePullBackOff", "message": "no such image" } }));
+        let text = told(&[("granted", "job 7 on node1")], json!({ "containerStatuses": [main] }), "");
+        assert!(text.contains("cannot use it") && text.contains("no such image") && text.contains("billed"), "{text}");
+    }
+
+    #[test]
+    fn a_stop_by_slurm_is_not_blamed_on_the_deadline_that_carried_it_out() {
+        let status = json!({ "phase": "Failed", "reason": "DeadlineExceeded" });
+        let marks =
+            [("granted", "job 7"), ("jobid", "7"), ("stopped", "Cancelled"), ("reason", "Slurm job 7 was cancelled")];
+        let text = told(&marks, status.clone(), "");
+        assert!(text.starts_with("Pod train was stopped: Slurm job 7 was cancelled.") && text.contains("`sacct -j 7`"));
+        assert!(told(&marks[..2], status, "").starts_with("Kubernetes ended pod train (DeadlineExceeded)."));
+    }
+
+    #[test]
+    fn an_eviction_that_the_shim_asked_for_names_the_jobs_end() {
+        let log = "Slurm job 7 was preempted. Stopping the pod.\nHaving the kubelet evict the pod.";
+        assert!(told(&[], json!({ "phase": "Failed", "reason": "Evicted" }), log).contains("job 7 was preempted."));
+    }
+
+    #[test]
+    fn running_out_of_memory_is_named() {
+        let main = container("main", json!({ "terminated": { "exitCode": 137, "reason": "OOMKilled" } }));
+        assert!(told(&[], json!({ "phase": "Failed", "containerStatuses": [main] }), "").contains("ran out of memory"));
+    }
+}
