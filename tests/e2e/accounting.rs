@@ -194,6 +194,7 @@ fn what_slurm_drops_or_rewrites_is_a_condition_and_is_not_written_again() {
     };
     let writes =
         || [&untracked, &cased, &odd].map(|name| webhook::logs().matches(&format!("because account {name}")).count());
+    until("the odd size has had its second try", writes, |writes| writes[2] >= 3);
     (0..3).for_each(await_a_check);
     assert_eq!(writes(), [1, 1, 3]);
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Debug;
+use std::future::ready;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
@@ -10,6 +11,7 @@ use kube::api::{Api, ListParams, PartialObjectMeta};
 use kube::runtime::{Predicate, WatchStreamExt, predicates, watcher};
 use kube::{Client, Resource};
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::attempts::Attempts;
 use super::books::Books;
@@ -65,11 +67,14 @@ struct Controller<'a> {
 }
 
 impl Controller<'_> {
-    /// Runs rounds until one writes nothing. Only the first retries old writes, so that this ends.
+    /// Runs rounds until one writes nothing. Old writes are retried in the first, and then once an interval.
     async fn settle(&mut self) -> kube::Result<()> {
-        let mut retry = true;
+        let (mut retry, mut retried) = (true, Instant::now());
         while self.round(retry).await? {
-            retry = false;
+            if retry {
+                retried = Instant::now();
+            }
+            retry = retried.elapsed() >= self.context.settings.accounting.interval;
         }
         Ok(())
     }
@@ -178,5 +183,5 @@ where
     let objects = watcher(api, watcher::Config::default()).default_backoff().applied_objects();
     let changes = objects.predicate_filter(predicates::generation.combine(predicates::annotations), Default::default());
     // A failed watch only delays the next round, whose list reports the cause.
-    changes.for_each(|change| std::future::ready(change.map_or((), |_| changed.notify_one()))).await;
+    changes.filter(|change| ready(change.is_ok())).for_each(|_| async { changed.notify_one() }).await;
 }

@@ -1,4 +1,5 @@
 //! The `Account` and `User` kinds. Doc comments become the text of `kubectl explain`.
+#![allow(clippy::duplicated_attributes, reason = "printer columns share their types")]
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, ValidationRule};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
