@@ -6,3 +6,4 @@ mod main_job;
 mod minicluster;
 mod monitoring;
 mod plugin;
+mod rules;

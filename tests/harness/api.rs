@@ -33,6 +33,13 @@ impl Reply {
 
 /// A `PATCH` is a merge patch.
 pub fn request(method: &str, path: &str, body: &Value) -> Reply {
+    request_as(&[], method, path, body)
+}
+
+/// As another user, who is named first and followed by their groups.
+pub fn request_as(identity: &[&str], method: &str, path: &str, body: &Value) -> Reply {
+    let header = |(place, name)| format!("Impersonate-{}: {name}\r\n", if place == 0 { "User" } else { "Group" });
+    let identity: String = identity.iter().enumerate().map(header).collect();
     let body = if body.is_null() { String::new() } else { body.to_string() };
     let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
     let exchange = || {
@@ -40,7 +47,7 @@ pub fn request(method: &str, path: &str, body: &Value) -> Reply {
         stream.set_read_timeout(Some(Duration::from_secs(70)))?;
         // HTTP/1.0, so that the answer is not chunked.
         let head = format!("Host: localhost\r\nContent-Type: application/{kind}\r\nContent-Length: {}", body.len());
-        stream.write_all(format!("{method} {path} HTTP/1.0\r\n{head}\r\n\r\n{body}").as_bytes())?;
+        stream.write_all(format!("{method} {path} HTTP/1.0\r\n{identity}{head}\r\n\r\n{body}").as_bytes())?;
         let mut answer = String::new();
         stream.read_to_string(&mut answer).map(|_| answer)
     };

@@ -11,7 +11,7 @@ use std::cell::RefCell;
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
-pub use api::{Reply, get, items, request};
+pub use api::{Reply, get, items, request, request_as};
 pub use pods::{App, Pod, PodSpec, pod};
 pub use shell::{lab, on, repository, run, state_dir, try_on, try_run, with_input};
 pub use slurm::{Job, queue, sbatch};

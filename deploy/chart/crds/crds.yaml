@@ -1792,8 +1792,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   maxGpus:
                     description: The most GPUs for the whole pod.
-                    format: uint32
-                    minimum: 0.0
+                    format: int64
                     nullable: true
                     type: integer
                   maxMemory:
@@ -1928,7 +1927,7 @@ spec:
               priority:
                 default: 0
                 description: The higher wins a conflict, and then the name that sorts first.
-                format: int32
+                format: int64
                 type: integer
               slurm:
                 description: What the pod asks of Slurm.

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use common::keys::mark;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::book::Chapter;
 use super::selector::labels_of;
+use super::spec::PodRuleSpec;
 use super::{Rule, Ruling, STAMP, creator, guard};
 use crate::admission::json::{self, list, text};
 use crate::admission::{Denial, Subject, Surroundings};
@@ -181,6 +183,10 @@ pub fn change(subject: &Subject, around: &Surroundings<'_>) -> Result<(), Denial
 
 /// Refuses a bad PodRule.
 pub fn rule(subject: &Subject, around: &Surroundings<'_>) -> Result<(), Denial> {
-    let name = text(&subject.object["metadata"]["name"]);
-    Rule::read(name, &subject.object["spec"], around.settings).map(drop).map_err(Denial::Invalid)
+    let (name, spec) = (text(&subject.object["metadata"]["name"]), &subject.object["spec"]);
+    // The API server checks the schema after this call, and names the field of the wrong type, which serde does not.
+    if PodRuleSpec::deserialize(spec).is_err() {
+        return Ok(());
+    }
+    Rule::read(name, spec, around.settings).map(drop).map_err(Denial::Invalid)
 }

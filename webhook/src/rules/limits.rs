@@ -23,7 +23,7 @@ pub struct Limits {
     pub images: Vec<WildMatch>,
     pub cpu: Option<Cap>,
     pub memory: Option<Cap>,
-    pub gpus: Option<u32>,
+    pub gpus: Option<u64>,
     pub require_limits: Option<bool>,
     pub message: String,
 }
@@ -69,7 +69,7 @@ impl<'a> Ruling<'a> {
 
     /// Checks a pod's spec. What `old` had already is let be, so that a pod older than its rule can still change.
     pub fn check_spec(&self, pod: &Value, old: &Value, settings: &Settings) -> Result<(), Denial> {
-        let mut breaches = self.foreign_images(pod, old);
+        let mut breaches = self.foreign_images(pod, old, settings);
         for size in [CPU, MEMORY] {
             let Some((rule, cap)) = self.limit(size.cap) else { continue };
             let [asked, before] = [pod, old].map(|pod| resources::ceiling(&pod["spec"], size.resource));
@@ -79,7 +79,7 @@ impl<'a> Ruling<'a> {
         }
         if let Some((rule, most)) = self.limit(|limits| limits.gpus).filter(|_| old.is_null()) {
             let asked = gpus_of(pod, settings);
-            if asked > most.into() {
+            if asked > most {
                 breaches.push((rule, excess("maxGpus", &most, &count(asked, "GPU"))));
             } else if !list(&pod["spec"]["resourceClaims"]).is_empty() {
                 breaches.push((rule, excess("maxGpus", &most, "resourceClaims, whose GPUs cannot be counted")));
@@ -88,12 +88,14 @@ impl<'a> Ruling<'a> {
         refuse(breaches)
     }
 
-    fn foreign_images(&self, pod: &Value, old: &Value) -> Vec<Breach<'a>> {
+    fn foreign_images(&self, pod: &Value, old: &Value, settings: &Settings) -> Vec<Breach<'a>> {
         let Some((rule, allowed)) = self.limit(|limits| Some(&limits.images).filter(|all| !all.is_empty())) else {
             return Vec::new();
         };
         let before: BTreeSet<_> = images(old).collect();
-        let foreign = images(pod).filter(|used| !before.contains(used) && !allowed.iter().any(|a| a.matches(used.2)));
+        // A MiniCluster's pods bring the shim's image with them.
+        let is_allowed = |image| image == settings.shim_image || allowed.iter().any(|pattern| pattern.matches(image));
+        let foreign = images(pod).filter(|used| !before.contains(used) && !is_allowed(used.2));
         let breach = |(kind, name, image)| {
             let allowed = allowed.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
             (rule, format!("{kind} {name} uses the image {}, and limits.images allows only {allowed}", one_line(image)))
@@ -139,7 +141,7 @@ impl<'a> Ruling<'a> {
             let is_gpu = |name: &str| ["gpu", "mps", "shard"].iter().any(|gpu| name.eq_ignore_ascii_case(gpu));
             let others = request.gres.iter().filter(|gres| is_gpu(&gres.name));
             let asked = others.fold(request.gpu_count(), |sum, gres| sum.saturating_add(gres.count));
-            Some((rule, excess("maxGpus", &most, &by_keys(asked > most.into(), count(asked, "GPU"))?)))
+            Some((rule, excess("maxGpus", &most, &by_keys(asked > most, count(asked, "GPU"))?)))
         });
         refuse([cpu, memory, gpus].into_iter().flatten().collect())
     }

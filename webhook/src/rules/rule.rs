@@ -22,7 +22,7 @@ const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rule {
     pub name: String,
-    pub priority: i32,
+    pub priority: i64,
     /// Empty for every namespace.
     pub namespaces: BTreeSet<String>,
     pub namespace_selector: Selector,
@@ -179,6 +179,8 @@ impl Reader<'_> {
     fn limits(&mut self, written: spec::Limits) -> Limits {
         let pattern = |image: &str| (!image.is_empty() && !image.contains(' ')).then(|| image.to_owned());
         let images = self.list("limits.images", written.images, "an image, with * for any text", pattern);
+        let gpus = written.max_gpus.unwrap_or(0);
+        self.require(gpus >= 0, "limits.maxGpus", &gpus.to_string(), "0 or more");
         let mut cap = |field: &str, written: Option<Scalar>, allowed: &str| {
             let text = written?.to_string();
             let amount = Quantity::parse(&text);
@@ -189,7 +191,7 @@ impl Reader<'_> {
             images: images.iter().map(|pattern| wildmatch::WildMatch::new(pattern)).collect(),
             cpu: cap("limits.maxCpu", written.max_cpu, "a quantity such as 2 or 500m"),
             memory: cap("limits.maxMemory", written.max_memory, "a quantity such as 512Mi or 8Gi"),
-            gpus: written.max_gpus,
+            gpus: written.max_gpus.map(i64::unsigned_abs),
             require_limits: written.require_limits,
             message: written.message.unwrap_or_default().trim().to_owned(),
         }

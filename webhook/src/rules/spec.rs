@@ -18,7 +18,7 @@ use serde_json::Value;
 pub struct PodRuleSpec {
     /// The higher wins a conflict, and then the name that sorts first.
     #[serde(default)]
-    pub priority: i32,
+    pub priority: i64,
     /// All that are given must hold. With none, the rule is for every pod.
     pub r#match: Option<Match>,
     /// Labels that the pod is created with. In the rule's namespaces no one else can set these keys.
@@ -123,7 +123,7 @@ pub struct Limits {
     /// The most memory for the whole pod, such as 8Gi.
     pub max_memory: Option<Scalar>,
     /// The most GPUs for the whole pod.
-    pub max_gpus: Option<u32>,
+    pub max_gpus: Option<i64>,
     /// Refuses a container that has no limit on what maxCpu or maxMemory caps.
     pub require_limits: Option<bool>,
     /// Ends each refusal. Say here what to do, or whom to ask.

@@ -1,0 +1,76 @@
+//! What needs the whole lab: the guard, the rule of the environment, and a great many rules.
+
+use super::*;
+
+const TAINT: &str = "k8s-slurm-injector/shared";
+const ENVIRONMENT: &str = "MATCH_LABEL_KEY=component MATCH_LABEL_VALUE=nvidia-gpu \
+    TOLERATION_KEY=dedicated TOLERATION_OPERATOR=Equal TOLERATION_VALUE=gpu TOLERATION_EFFECT=NoSchedule";
+
+#[test]
+fn with_the_guard_only_pods_under_slurm_reach_the_shared_nodes() {
+    let lab = Lab::alone();
+    let deployment = format!("/apis/apps/v1/namespaces/{NAME}/deployments/{NAME}");
+    let before = get(&deployment)["spec"]["template"]["spec"].take();
+    let restore = json!([{ "op": "replace", "path": "/spec/template/spec", "value": before }]);
+    lab.afterwards(move || {
+        try_run(&format!("kubectl taint nodes --all {TAINT}-")).ok();
+        webhook::change(&format!("patch deployment {NAME} --type json --patch '{restore}'"));
+    });
+    run(&format!("kubectl -n {NAME} set env deployment/{NAME} {ENVIRONMENT} && deploy/examples/guard-nodes.sh"));
+    webhook::settle();
+
+    let tolerating = |toleration: Value| plain("probe").spec(json!({ "tolerations": [toleration] }));
+    let bound = plain("probe").spec(json!({ "nodeName": "node2" }));
+    settle("the node is guarded", || lab.dry_run(&bound), |reply| reply.text.contains("names the node node2"));
+    for (pod, why) in [
+        (plain("probe").gpus(1), "asks for 1 GPU"),
+        (plain("probe").gpus(1).key("injection", "disabled"), "asks for 1 GPU"),
+        (plain("probe").on("node1"), "names the node node1"),
+        (tolerating(json!({ "key": TAINT, "operator": "Exists" })), "tolerates the taint"),
+        (tolerating(json!({ "operator": "Exists" })), "tolerates the taint"),
+    ] {
+        assert_refused(lab.dry_run(&pod), &[why, "injection: enabled"]);
+        let deployments = format!("{}?dryRun=All", lab.path("apis/apps/v1", "deployments"));
+        assert_refused(request("POST", &deployments, &pod.deployment(1)), &[why]);
+        accepted(request("POST", "/api/v1/namespaces/kube-public/pods?dryRun=All", &pod.json));
+    }
+    assert!(!calls_us(&lab, ADMIN, &plain("probe")));
+
+    let (outsider, insider) = (lab.create(&plain("outsider")), lab.create(&pod("insider").gpus(1)));
+    assert_eq!(insider.await_start(), "0");
+    until(
+        "the taint holds the other off",
+        || outsider.field("/status/conditions/0/message"),
+        |why| why.contains("taint"),
+    );
+    let mut tolerations = outsider.get()["spec"]["tolerations"].take();
+    tolerations.as_array_mut().unwrap().push(json!({ "operator": "Exists" }));
+    assert_refused(request("PATCH", &outsider.path, &json!({ "spec": { "tolerations": tolerations } })), &[TAINT]);
+
+    // The same restart serves to try the rule of the environment.
+    let gpu = labelled(json!({ "component": "nvidia-gpu" }));
+    assert_eq!(tolerations_of(&accepted(lab.dry_run(&gpu)), "dedicated"), [dedicated()]);
+    let mut by_own_label = plain("own").deployment(0);
+    by_own_label["metadata"]["labels"] = json!({ "component": "nvidia-gpu" });
+    for deployment in [gpu.deployment(0), by_own_label] {
+        let made = accepted(request("POST", &lab.path("apis/apps/v1", "deployments"), &deployment));
+        assert_eq!(made["spec"]["template"]["spec"]["tolerations"], json!([dedicated()]));
+    }
+    lab.kubectl("delete pods --all --wait=false");
+}
+
+#[test]
+fn rules_too_many_to_spell_out_still_reach_their_pods_and_no_others() {
+    let lab = Lab::alone();
+    let name = lab.namespace.as_str();
+    for number in 0..60 {
+        let labels = json!({ "matchLabels": { "course": format!("c{number}") } });
+        add_rule(&lab, &format!("by-pod-{number}"), json!({ "match": { "podSelector": labels } }));
+        add_rule(&lab, &format!("by-namespace-{number}"), json!({ "match": { "namespaceSelector": labels } }));
+    }
+    add_rule(&lab, "by-user", json!({ "match": { "users": ["admin"], "namespaces": ["elsewhere"] } }));
+    await_rules(&lab, ADMIN, &labelled(json!({ "course": "c59" })), "by-pod-59");
+    assert!(!calls_us(&lab, ADMIN, &labelled(json!({ "course": "c60" }))));
+    lab.kubectl(&format!("label namespace {name} course=c59"));
+    await_rules(&lab, ADMIN, &plain("probe"), "by-namespace-59");
+}
