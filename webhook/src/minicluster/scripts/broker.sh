@@ -54,8 +54,8 @@ set -- -o,--config-path=$config "-Slocal-uri=local://$flux_socket" "-Sbroker.quo
   "-Stbon.connect_timeout=$flux_connect_timeout" "-Slog-stderr-level=$flux_log_level" -Slog-stderr-mode=local
 [ -z "$flux_zeromq" ] || set -- "$@" -Stbon.zmqdebug=1
 [ -z "$flux_wrap" ] || set -- "$@" "--wrap=$flux_wrap"
-# To a broker it would name an enclosing instance.
-unset FLUX_URI
+# From the one a broker would infer an enclosing instance, and from the other that it can run squeue.
+unset FLUX_URI SLURM_JOB_ID
 # Without it Flux takes /bin/bash for granted.
 export SHELL="${SHELL:-$shell}"
 
