@@ -13,7 +13,7 @@ use kube::Api;
 use kube::runtime::watcher::{self, Event};
 use serde::Serialize;
 
-use crate::cluster::{Cluster, describe};
+use crate::cluster::Cluster;
 use crate::output::{self, Listing, Table, span};
 use crate::pods;
 
@@ -67,6 +67,7 @@ impl Row {
         // The shim ends a job by cancelling it, so Slurm's word would mislead about a pod that has done its work.
         let state = match (&marks.stopped, pods::phase(whole), &marks.state) {
             (Some(word), ..) => word,
+            _ if whole.metadata.deletion_timestamp.is_some() => "Ending",
             (_, "Succeeded", _) => "Completed",
             (_, "Failed", _) => "Failed",
             _ if pod.life == Life::Ending => "Ending",
@@ -190,7 +191,8 @@ pub async fn run(cluster: &Cluster, options: &Options) -> anyhow::Result<()> {
             }
             Err(error) => {
                 if !was_failing {
-                    output::note(&format!("Warning: {}. Trying again.", describe(error)));
+                    let cause = anyhow::Error::from(error).root_cause().to_string();
+                    output::note(&format!("Warning: lost the watch: {cause}. Trying again."));
                 }
                 backoff.wait().await;
             }
@@ -252,6 +254,13 @@ mod tests {
         let status = json!({ "phase": "Succeeded", "containerStatuses": [main] });
         let row = Row::of(&injected(&[("state", "CANCELLED"), ("granted", ""), START], status), 9999).unwrap();
         assert_eq!((row.state.as_str(), row.seconds_used), ("Completed", Some(20)));
+    }
+
+    #[test]
+    fn a_pod_that_its_deletion_killed_has_not_failed() {
+        let mut pod = injected(&[], json!({ "phase": "Failed" }));
+        pod.metadata.deletion_timestamp = serde_json::from_value(json!(START.1)).unwrap();
+        assert_eq!(Row::of(&pod, 0).unwrap().state, "Ending");
     }
 
     #[test]
