@@ -184,7 +184,7 @@ impl Drop for Lab {
         let mut steps = self.undo.take();
         let attempt =
             |step: Box<dyn FnOnce() + '_>| std::panic::catch_unwind(std::panic::AssertUnwindSafe(step)).is_ok();
-        let undone = steps.drain(..).rev().map(|step| attempt(step)).filter(|done| !done).count() == 0;
+        let undone = steps.drain(..).rev().map(&attempt).filter(|done| !done).count() == 0;
         let cleaned = attempt(Box::new(|| self.clean_up()));
         assert!(undone && cleaned || std::thread::panicking(), "the lab could not be put back");
     }
