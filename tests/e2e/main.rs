@@ -2,8 +2,19 @@
 
 mod accounting;
 mod chart;
+mod crashes;
+mod every_pod;
+mod gangs;
+mod last_word;
 mod main_job;
 mod minicluster;
 mod monitoring;
+mod operations;
+mod outages;
+mod placement;
 mod plugin;
 mod rules;
+mod sites;
+mod soak;
+mod support;
+mod tenants;

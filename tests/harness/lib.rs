@@ -4,6 +4,7 @@ mod api;
 mod pods;
 mod shell;
 mod slurm;
+pub mod soak;
 mod turn;
 pub mod webhook;
 
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use api::{Reply, get, items, request, request_as};
 pub use pods::{App, Pod, PodSpec, pod};
-pub use shell::{lab, on, repository, run, state_dir, try_on, try_run, with_input};
+pub use shell::{lab, memory_kib, on, repository, run, state_dir, try_on, try_run, with_input};
 pub use slurm::{Job, queue, sbatch};
 use turn::{Need, Turn};
 

@@ -59,3 +59,10 @@ pub fn try_run(script: &str) -> Result<String, String> {
 pub fn run(script: &str) -> String {
     on("head", script)
 }
+
+/// A line of `/proc/PID/status` for each process on the nodes whose command matches.
+pub fn memory_kib(command: &str, field: &str) -> Vec<u64> {
+    let script = format!("for pid in $(pgrep -f '{command}'); do grep -s ^{field}: /proc/$pid/status; done; true");
+    let lines = ["node1", "node2"].map(|node| on(node, &script)).join("\n");
+    lines.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+}

@@ -55,3 +55,8 @@ pub fn logs() -> String {
 pub fn metrics(pod: &str) -> String {
     crate::request("GET", &format!("/api/v1/namespaces/{NAME}/pods/{pod}:8081/proxy/metrics"), &Value::Null).text
 }
+
+/// A line of `/proc/PID/status` for each replica.
+pub fn memory_kib(field: &str) -> Vec<u64> {
+    crate::memory_kib("^/k8s-slurm-injector", field)
+}

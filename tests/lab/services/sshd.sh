@@ -22,6 +22,7 @@ LogLevel VERBOSE
 PasswordAuthentication no
 KbdInteractiveAuthentication no
 Subsystem sftp internal-sftp
+AuthorizedKeysFile .ssh/authorized_keys /etc/ssh/keys/%u
 CONF
   for type in ed25519 ecdsa rsa; do
     key=/etc/ssh/ssh_host_${type}_key

@@ -1,0 +1,112 @@
+//! Promise 4: when Slurm ends a job, the pod is gone before the next job has its GPUs.
+
+use serde_json::json;
+use slurm_injector_tests::*;
+
+use crate::support::*;
+
+#[derive(Clone, Copy)]
+enum Blow {
+    Cancel,
+    Preempt,
+    TimeLimit,
+}
+
+/// Ends the jobs of a polite and a stubborn pod, which share a node's GPUs, with a job waiting for all of them.
+fn strike(blow: Blow, words: &[&str]) {
+    let lab = Lab::one_node();
+    let pods = [pod("polite"), stubborn("stubborn")].map(|spec| lab.create(&spec.gpus(2).on(lab.node)));
+    pods.iter().for_each(|pod| drop(pod.await_start()));
+    let [a, b] = [&pods[0], &pods[1]].map(Pod::job);
+    let partition = if matches!(blow, Blow::Preempt) { "urgent" } else { "main" };
+    let next = lab.submit(
+        &format!("--nodelist {} --gres gpu:4 --partition {partition}", lab.node),
+        &format!("! {} && ! {}", pods[0].app_check(), pods[1].app_check()),
+    );
+    match blow {
+        Blow::Cancel => drop(run(&format!("scancel {a} {b}"))),
+        Blow::TimeLimit => drop(run(&format!("for job in {a} {b}; do scontrol update job $job EndTime=now+2; done"))),
+        Blow::Preempt => {}
+    }
+    assert_no_overlap(&lab, next);
+    for pod in &pods {
+        pod.await_phase("Failed");
+        assert!(pod.log("main").contains("terminated"), "{} got no SIGTERM", pod.name);
+        let reason = pod.mark("reason");
+        assert!(words.iter().any(|words| reason.contains(words)), "{reason}");
+        assert!(pod.get()["status"]["conditions"].to_string().contains("DisruptionTarget"));
+        until("the reason is an Event", || lab.events(), |events| events.contains(&reason));
+    }
+}
+
+#[test]
+fn scancel_stops_the_pod_before_the_next_job_starts() {
+    strike(Blow::Cancel, &["was cancelled"]);
+}
+
+#[test]
+fn preemption_stops_the_pod_before_the_next_job_starts() {
+    strike(Blow::Preempt, &["was preempted"]);
+}
+
+#[test]
+fn the_time_limit_stops_the_pod_before_the_next_job_starts() {
+    strike(Blow::TimeLimit, &["time limit"]);
+}
+
+#[test]
+fn the_default_grace_period_fits_within_kill_wait() {
+    let lab = Lab::one_node();
+    let pod = lab.create(&pod("slow").app(App::Stubborn).gpus(4).on(lab.node));
+    pod.await_start();
+    assert_no_overlap(&lab, successor(&lab, &pod, "--partition urgent"));
+}
+
+#[test]
+fn a_deleted_pod_holds_its_job_until_its_app_has_exited() {
+    let lab = Lab::one_node();
+    let pod = lab.create(&stubborn("slow").gpus(4).on(lab.node));
+    pod.await_start();
+    let (job, next) = (pod.job(), successor(&lab, &pod, ""));
+    pod.delete();
+    pod.await_log("main", "terminated");
+    let state = lab.job_field(job, "JobState");
+    assert!(state == "RUNNING" || !pod.app_runs(), "the job is {state} under a running app");
+    assert_no_overlap(&lab, next);
+}
+
+#[test]
+fn a_job_can_ignore_the_loss_and_a_deployment_replaces_a_pod_that_was_never_ready() {
+    let lab = Lab::shared();
+    let ignore = json!({ "rules": [{ "action": "Ignore", "onPodConditions": [{ "type": "DisruptionTarget" }] }] });
+    lab.apply(&pod("a-job").job(json!({ "podFailurePolicy": ignore })));
+    lab.apply(&pod("b-server").container(json!({ "readinessProbe": { "tcpSocket": { "port": 1 } } })).deployment(1));
+    let first = lab.await_pods(2);
+    for pod in &first {
+        pod.await_start();
+        run(&format!("scancel {}", pod.job()));
+    }
+    first[0].await_phase("Failed");
+    first[1].await_deleted();
+    let is_new = |pod: &Pod| first.iter().all(|old| old.uid != pod.uid);
+    let second =
+        until("both are replaced", || lab.pods().into_iter().filter(is_new).collect::<Vec<_>>(), |new| new.len() == 2);
+    second.iter().for_each(|pod| drop(pod.await_start()));
+    assert_eq!(lab.kubectl("get job a-job -o jsonpath={.status.failed}"), "");
+}
+
+#[test]
+fn a_suspended_job_stops_its_pod_and_a_job_cancelled_in_the_queue_fails_it() {
+    let lab = Lab::one_node();
+    let running = lab.create(&pod("running").gpus(4).on(lab.node));
+    running.await_start();
+    let waiting = lab.create(&pod("waiting").gpus(1).on(lab.node));
+    run(&format!("scancel {}", waiting.job()));
+    waiting.await_phase("Failed");
+    assert_eq!((waiting.mark("stopped").as_str(), waiting.log("main").as_str()), ("Cancelled", ""));
+
+    run(&format!("scontrol suspend {}", running.job()));
+    running.await_app_gone();
+    assert_eq!(running.mark("stopped"), "Suspended");
+    lab.await_no_jobs();
+}

@@ -1,0 +1,153 @@
+//! Installing and running the webhook.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde_json::{Value, json};
+use slurm_injector_tests::*;
+
+use crate::support::*;
+
+const SITE_SECRET: &str = "k8s-slurm-injector-ssh-id-rsa";
+
+fn apply_app(namespace: &str) -> String {
+    let placeholders = "-e 's/<SSH Destination>/k8s@login.lab.example/' -e 's/<SSH Port>/22/'";
+    format!("sed {placeholders} -e 's/namespace: {NAME}/namespace: {namespace}/' deploy/app.yaml")
+}
+
+fn state() -> Value {
+    get(&format!("/api/v1/namespaces/{NAME}/secrets/{NAME}-state"))["data"].clone()
+}
+
+/// Replaces the site's Secret with these `--from-file` arguments.
+fn give_site_secret(files: &str) {
+    run(&format!(
+        "kubectl -n {NAME} create secret generic {SITE_SECRET} {files} --dry-run=client -o yaml | kubectl replace -f -"
+    ));
+}
+
+fn await_not_ready(words: &str) {
+    let why = || {
+        let name = webhook::pods()[0]["metadata"]["name"].as_str().unwrap().to_owned();
+        request("GET", &format!("/api/v1/namespaces/{NAME}/pods/{name}:8081/proxy/readyz"), &Value::Null).text
+    };
+    until(&format!("/readyz says {words:?}"), why, |why| why.contains(words));
+}
+
+#[test]
+fn no_admission_is_refused_while_manifests_are_reapplied_certificates_rotate_and_replicas_roll() {
+    let lab = Lab::alone();
+    let held = lab.create(&pod("held"));
+    held.await_start();
+    let (done, path) = (AtomicBool::new(false), format!("{}?dryRun=All", lab.path("api/v1", "pods")));
+    std::thread::scope(|scope| {
+        let reviews = scope.spawn(|| {
+            let review = || (!done.load(Ordering::Relaxed)).then(|| request("POST", &path, &pod("probe").json));
+            let paced =
+                std::iter::from_fn(review).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(30)));
+            paced
+                .map(|reply| reply.text.contains("slurm-wait").then_some(()).ok_or(reply))
+                .collect::<Result<Vec<_>, _>>()
+        });
+        let changes = std::panic::catch_unwind(|| {
+            run(&format!("{} | kubectl apply -f - -f deploy/webhooks.yaml", apply_app(NAME)));
+            let before = state();
+            run(&format!(
+                r#"kubectl -n {NAME} patch secret {NAME}-state --patch '{{"stringData": {{"renew-at": "1"}}}}'"#
+            ));
+            let after = until("the certificate is renewed", state, |now| now["tls.crt"] != before["tls.crt"]);
+            run(&format!("kubectl -n {NAME} delete secret {NAME}-state"));
+            until("the authority is stored again", state, |now| now["ca.crt"] == after["ca.crt"]);
+            webhook::change(&format!("rollout restart deployment {NAME}"));
+        });
+        done.store(true, Ordering::Relaxed);
+        assert!(changes.is_ok() && reviews.join().unwrap().unwrap().len() > 10);
+    });
+    run(&format!("scancel {}", held.job()));
+    held.await_phase("Failed");
+    assert!(held.get()["metadata"]["finalizers"].is_null());
+}
+
+#[test]
+fn keys_and_known_hosts_are_taken_as_people_save_them_and_host_keys_are_checked() {
+    let lab = Lab::alone();
+    lab.afterwards(webhook::settle);
+    lab.afterwards(|| give_site_secret("--from-file /lab/id_rsa --from-file /lab/id_rsa.pub"));
+    restore_afterwards(&lab, "/home/k8s/.ssh/authorized_keys", || ());
+    restore_afterwards(&lab, "/etc/ssh/sshd_config", || restart(&["sshd"]));
+    let dir = format!("/tmp/{}", lab.namespace);
+    run(&format!(
+        r#"set -e; mkdir {dir}; cd {dir}; ssh-keygen -q -t ed25519 -N secret -f locked
+        for type in ecdsa ed25519; do
+          ssh-keygen -q -t $type -N '' -f $type; echo "from=\"10.*\" $(cat $type.pub)" >>/home/k8s/.ssh/authorized_keys
+          sed 's/$/\r/' $type | head -c -2 >$type.crlf
+        done
+        for key in new authority; do ssh-keygen -q -t ed25519 -N '' -f $key; done
+        ssh-keygen -q -s authority -h -I login -n login.lab.example new.pub
+        sed 's/$/\r/' /lab/known_hosts | head -c -2 >old_hosts
+        echo "@cert-authority *.lab.example $(cat authority.pub)" >new_hosts"#
+    ));
+    give_site_secret(&format!("--from-file id_rsa={dir}/locked"));
+    await_not_ready("the private key is encrypted");
+
+    give_site_secret(&format!("--from-file id_rsa={dir}/ecdsa.crlf --from-file known_hosts={dir}/old_hosts"));
+    let enrolled = || run("grep -c '^cert-authority,restrict,from=\"10.\\*\" ' /home/k8s/.ssh/authorized_keys || true");
+    until("the key is enrolled with its options", enrolled, |lines| lines == "1");
+    webhook::settle();
+    let held = lab.create(&pod("held"));
+    held.await_start();
+
+    run(&format!(
+        "sed -i /^HostKey/d /etc/ssh/sshd_config; printf 'HostKey {dir}/new\nHostCertificate {dir}/new-cert.pub\n' >>/etc/ssh/sshd_config"
+    ));
+    restart(&["sshd"]);
+    held.await_log("slurm-shim", "host key of login.lab.example has changed");
+    give_site_secret(&format!("--from-file id_ed25519={dir}/ed25519.crlf --from-file known_hosts={dir}/new_hosts"));
+    held.await_log("slurm-shim", "Slurm answers again");
+    assert_eq!((enrolled().as_str(), held.app_runs()), ("2", true));
+    held.delete();
+    lab.await_no_jobs();
+}
+
+#[test]
+fn two_installations_and_a_person_share_an_account_and_leave_each_others_jobs_alone() {
+    let lab = Lab::shared();
+    let held = lab.create(&pod("held"));
+    held.await_start();
+    let (ours, comment) = (lab.jobs()[0].name.clone(), format!("--comment {} --hold --job-name", lab.namespace));
+    let mark = ours.split('.').nth(1).unwrap();
+    // A second installation's jobs differ from ours in the mark alone, even for a pod with the same UID.
+    let names = [ours.replace(mark, "k8s-other"), "x.k8s-other.gone".into(), "thesis".into(), format!("x.{mark}.gone")];
+    let jobs = names.map(|name| sbatch("k8s", &format!("{comment} {name}"), "true"));
+    lab.afterwards(move || jobs.iter().for_each(|job| drop(run(&format!("scancel {job}")))));
+    lab.await_job(jobs[3], "CANCELLED");
+    held.delete();
+    lab.await_no_jobs();
+    assert!(jobs[..3].iter().all(|job| lab.job_field(*job, "JobState") == "PENDING"));
+}
+
+/// The commands of the README's "On a real cluster", with the lab's host in place of the example's.
+#[test]
+fn the_readmes_steps_work_as_typed() {
+    let lab = Lab::alone();
+    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
+    let section = readme.split("\n## ").find(|section| section.starts_with("On a real cluster")).unwrap();
+    let blocks: Vec<_> = section.split("```").filter_map(|block| block.strip_prefix("sh\n")).collect();
+    let steps = blocks.concat().replace("login.example.org", "login.lab.example");
+    let steps: Vec<_> = steps.lines().filter(|line| !line.starts_with("make images")).collect();
+
+    restore_afterwards(&lab, "/home/k8s/.ssh/authorized_keys", || ());
+    lab.afterwards(|| {
+        run(&format!("kubectl delete pod sample-pod --ignore-not-found; kubectl -n {NAME} delete deployment {NAME}"));
+        slurm_injector_tests::lab(&["install"]);
+        webhook::settle();
+    });
+    run(&format!(
+        "kubectl delete -f deploy/webhooks.yaml; kubectl -n {NAME} delete deployment,secret,configmap --all
+        sed -i /^cert-authority/d /home/k8s/.ssh/authorized_keys; install -D -m 600 /lab/id_rsa /root/.ssh/id_rsa"
+    ));
+    until("the old webhook is gone", webhook::pods, Vec::is_empty);
+    let steps = steps.join("\n").replace("kubectl create namespace", "kubectl get namespace");
+    let output = run(&format!("set -e; work=$(mktemp -d); cp -r deploy $work; cd $work\n{steps}"));
+    assert!(output.contains("Granted job"), "{output}");
+    assert_eq!(json!(queue().iter().filter(|job| job.comment == "default/sample-pod").count()), 1);
+}

@@ -1,0 +1,75 @@
+//! What several tests do.
+
+use serde_json::json;
+use slurm_injector_tests::*;
+
+/// The lease in `tests/lab/settings.env`, and a margin.
+pub const PAST_THE_LEASE: u64 = 13;
+
+/// Queues a job for all GPUs of the pod's node. It fails if the pod's app has a process when it starts.
+pub fn successor(lab: &Lab, pod: &Pod, options: &str) -> u32 {
+    lab.submit(&format!("--nodelist {} --gres gpu:4 {options}", pod.node()), &format!("! {}", pod.app_check()))
+}
+
+#[track_caller]
+pub fn assert_no_overlap(lab: &Lab, successor: u32) {
+    let state = || lab.job_field(successor, "JobState");
+    let state = until("the next job has run", state, |state| state == "COMPLETED" || state == "FAILED");
+    assert_eq!(state, "COMPLETED", "the next job started while the pod's app still ran");
+}
+
+/// Every job of this pod that Slurm remembers and that ever ran.
+pub fn jobs_that_ran(pod: &Pod) -> Vec<u32> {
+    let rows = run("squeue --all --states all --noheader --format '%i %j %N'");
+    let ran = rows.lines().filter(|row| row.contains(&pod.uid) && row.contains(" node"));
+    ran.map(|row| row.split(' ').next().unwrap().parse().unwrap()).collect()
+}
+
+/// A new account of the site's, which the test's namespace brings as its own. `sbatch` is a script of the test's.
+pub fn bring_own_user(lab: &Lab, sbatch: &str) -> String {
+    let user = lab.namespace.replace('-', "");
+    let script = format!(
+        "set -e; flock /run/useradd.lock useradd --create-home --password '*' --shell /bin/bash {user}
+        cd /home/{user}; mkdir .ssh bin; cat >bin/sbatch; chmod +x bin/sbatch
+        echo 'PATH=$HOME/bin:$PATH' >.bashrc
+        ssh-keygen -q -t ecdsa -N '' -f key; cp key.pub .ssh/authorized_keys; chown -R {user} .
+        sacctmgr -i add user {user} Account=lab
+        kubectl -n {} create secret generic {NAME}-ssh --from-literal user={user} --from-file id_ecdsa=key",
+        lab.namespace
+    );
+    with_input("head", &script, &format!("#!/bin/sh\n{sbatch}\n")).unwrap();
+    eventually("Slurm knows the user", || try_run(&format!("runuser -u {user} -- sbatch --test-only --wrap true")));
+    user
+}
+
+pub const REAL_SBATCH: &str = r#"exec /usr/bin/sbatch "$@""#;
+
+/// Puts a file back as it is now when the test ends, and then runs `then`.
+pub fn restore_afterwards(lab: &Lab, path: &str, then: impl FnOnce() + 'static) {
+    let (path, before) = (path.to_owned(), run(&format!("cat {path}")) + "\n");
+    lab.afterwards(move || {
+        with_input("head", &format!("cat >{path}"), &before).unwrap();
+        then();
+    });
+}
+
+pub fn restart(services: &[&str]) {
+    lab(&[&["stop"], services].concat());
+    lab(&[&["start"], services].concat());
+}
+
+pub fn patch_node(lab: &Lab, node: &str, patch: serde_json::Value, undo: serde_json::Value) {
+    let path = format!("/api/v1/nodes/{node}");
+    assert!(request("PATCH", &path, &patch).is_ok());
+    lab.afterwards(move || assert!(request("PATCH", &path, &undo).is_ok()));
+}
+
+pub fn node_label(node: &str, label: &str) -> String {
+    let labels = &get(&format!("/api/v1/nodes/{node}"))["metadata"]["labels"];
+    labels[format!("{NAME}/{label}")].as_str().unwrap_or_default().to_owned()
+}
+
+/// An app that ignores SIGTERM, with a grace period short enough for a test.
+pub fn stubborn(name: &str) -> PodSpec {
+    pod(name).app(App::Stubborn).spec(json!({ "terminationGracePeriodSeconds": 4 }))
+}

@@ -1,0 +1,34 @@
+//! `make soak`. SEED and LIVES choose the run; NO_LINGER=1 breaks the keeper, to show that the checker notices.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use slurm_injector_tests::Lab;
+use slurm_injector_tests::soak::{Plan, soak};
+
+fn main() -> ExitCode {
+    let setting = |name: &str| std::env::var(name).ok().map(|value| value.parse::<u32>().expect(name));
+    let seed = setting("SEED").unwrap_or_else(|| fastrand::u32(..)).into();
+    let plan = Plan { seed, lives: setting("LIVES").unwrap_or(1000), at_once: 16, outages: true };
+    println!("SEED={seed}");
+    let lab = Lab::alone();
+    if setting("NO_LINGER").is_some() {
+        lab.configure(&["SLURM_INJECTOR_NO_LINGER=true"]);
+    }
+    let outcome = soak(&lab, &plan);
+    let mut faults = BTreeMap::<_, u32>::new();
+    outcome.faults.iter().for_each(|fault| *faults.entry(fault).or_default() += 1);
+    println!("{} pods, {} apps started, {} batch jobs", outcome.lives, outcome.apps_started, outcome.batch_jobs);
+    println!("faults: {faults:?}");
+    println!("the webhook's anonymous memory after each tenth, in KiB: {:?}", outcome.memory);
+    outcome.violations.iter().for_each(|violation| println!("promise {}: {}", violation.promise, violation.what));
+    println!("{} violations", outcome.violations.len());
+
+    // By half time both replicas have led, and the allocator has seen the soak's peaks.
+    let (early, late) = outcome.memory.split_at(outcome.memory.len() / 2);
+    let grew = late.iter().max().zip(early.iter().max()).is_some_and(|(late, early)| *late > early + early / 4);
+    if grew {
+        println!("memory grew by more than a quarter in the second half");
+    }
+    if outcome.violations.is_empty() && !grew { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
