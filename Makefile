@@ -2,7 +2,7 @@ LAB_COMMAND := tests/lab/lab
 WEBHOOK = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)/debug/k8s-slurm-injector
 LAB_PROGRAMS = $(lastword $(wildcard $(or $(LAB_CACHE),/var/cache/k8s-slurm-injector-lab)/kubernetes-*/bin))
 
-.PHONY: lab demo test lint down generate images
+.PHONY: lab demo test lint down generate images golden fuzz soak bench
 
 # The lab boots while cargo builds, and a failure of either fails the target.
 lab:
@@ -33,3 +33,12 @@ generate:
 # make images REGISTRY=registry.example/slurm-injector. The script lists the other variables.
 images:
 	deploy/images.sh
+
+golden:
+	INSTA_UPDATE=always cargo test --locked --workspace --lib --test admission
+
+fuzz:
+	PROPTEST_CASES=100000 cargo test --locked --workspace --test fuzz
+
+soak: lab
+	cargo test --locked --workspace --test soak

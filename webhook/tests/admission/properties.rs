@@ -1,6 +1,5 @@
 //! Whatever a user types stays text, and no object makes admission panic.
 
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use common::keys::Key;
@@ -18,14 +17,13 @@ const HOSTILE: &str = r#"(\$\(touch x\)|`touch x`|; touch x|--uid=0|\n#SBATCH |[
 fn through_the_shell(submission: &Submission) -> Vec<String> {
     let dir = tempfile::tempdir().unwrap();
     let site = SlurmSite { bin_dir: Some(dir.path().display().to_string()), lease_seconds: 60, linger: true };
-    let install = r#"cd "$1"; printf '#!/bin/sh\n' | tee squeue >sbatch; echo 'printf "%s\0" "$@" >"${0%/*}/arguments"' >>sbatch"#;
-    assert!(Command::new("sh").args(["-c", install, "sh"]).arg(dir.path()).status().unwrap().success());
+    let fakes = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/admission/record-arguments.sh");
     for program in ["squeue", "sbatch"] {
-        std::fs::set_permissions(dir.path().join(program), std::fs::Permissions::from_mode(0o755)).unwrap();
+        std::os::unix::fs::symlink(&fakes, dir.path().join(program)).unwrap();
     }
     let command = Script::new(&site).submit(&site, [submission]).as_command();
     assert!(Command::new("sh").args(["-c", &command]).output().unwrap().status.success());
-    std::fs::read_to_string(dir.path().join("arguments")).unwrap().split_terminator('\0').map(str::to_owned).collect()
+    std::fs::read_to_string(dir.path().join("sbatch.arguments")).unwrap().split_terminator('\0').map(str::to_owned).collect()
 }
 
 /// Replaces the value at the `at`-th place of the tree.
