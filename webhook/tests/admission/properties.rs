@@ -23,7 +23,11 @@ fn through_the_shell(submission: &Submission) -> Vec<String> {
     }
     let command = Script::new(&site).submit(&site, [submission]).as_command();
     assert!(Command::new("sh").args(["-c", &command]).output().unwrap().status.success());
-    std::fs::read_to_string(dir.path().join("sbatch.arguments")).unwrap().split_terminator('\0').map(str::to_owned).collect()
+    std::fs::read_to_string(dir.path().join("sbatch.arguments"))
+        .unwrap()
+        .split_terminator('\0')
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Replaces the value at the `at`-th place of the tree.
