@@ -113,16 +113,56 @@ fn two_installations_and_a_person_share_an_account_and_leave_each_others_jobs_al
     let lab = Lab::shared();
     let held = lab.create(&pod("held"));
     held.await_start();
-    let (ours, comment) = (lab.jobs()[0].name.clone(), format!("--comment {} --hold --job-name", lab.namespace));
-    let mark = ours.split('.').nth(1).unwrap();
-    // A second installation's jobs differ from ours in the mark alone, even for a pod with the same UID.
-    let names = [ours.replace(mark, "k8s-other"), "x.k8s-other.gone".into(), "thesis".into(), format!("x.{mark}.gone")];
-    let jobs = names.map(|name| sbatch("k8s", &format!("{comment} {name}"), "true"));
-    lab.afterwards(move || jobs.iter().for_each(|job| drop(run(&format!("scancel {job}")))));
-    lab.await_job(jobs[3], "CANCELLED");
-    held.delete();
-    lab.await_no_jobs();
-    assert!(jobs[..3].iter().all(|job| lab.job_field(*job, "JobState") == "PENDING"));
+    let ours = lab.jobs()[0].name.split('.').nth(1).unwrap().to_owned();
+    let submit = |name: &str| {
+        let job = sbatch("k8s", &format!("--comment {} --hold --job-name {name}", lab.namespace), "true");
+        lab.afterwards(move || drop(run(&format!("scancel {job}"))));
+        job
+    };
+    let [personal, stray_of_second, stray_of_first] =
+        ["thesis", "x.k8s-second.gone", &format!("x.{ours}.gone")].map(submit);
+    lab.await_job(stray_of_first, "CANCELLED");
+    assert_eq!(lab.job_field(stray_of_second, "JobState"), "PENDING");
+
+    let second = format!("second-{}", lab.namespace);
+    run(&format!(
+        r#"set -e; kubectl create namespace {second}
+        kubectl -n {second} create secret generic {SITE_SECRET} --from-file /lab/id_rsa
+        kubectl -n {second} create configmap {NAME}-settings --from-literal SLURM_INJECTOR_INSTALLATION_ID=second
+        kubectl create clusterrolebinding {second} --clusterrole {NAME} --serviceaccount {second}:{NAME}
+        {} | kubectl create --dry-run=client -f - -o json |
+          jq 'select(.metadata.namespace == "{second}") | if .kind == "Deployment" then .spec.replicas = 1 else . end' |
+          kubectl create -f -"#,
+        apply_app(&second)
+    ));
+    lab.afterwards(move || drop(run(&format!("kubectl delete --wait=false clusterrolebinding/{second} namespace/{second}; kubectl -n {second} delete deployment {NAME}"))));
+    lab.await_job(stray_of_second, "CANCELLED");
+    throughout(2, "the pod of the first installation runs", || held.mark("stopped").is_empty() && held.app_runs());
+    assert_eq!([held.job(), personal].map(|job| lab.job_field(job, "JobState")), ["RUNNING", "PENDING"]);
+}
+
+#[test]
+fn a_review_that_is_huge_malformed_or_slow_is_refused_and_disturbs_no_other() {
+    let lab = Lab::shared();
+    let address = webhook::pods()[0]["status"]["podIP"].as_str().unwrap().to_owned();
+    let send = |length: usize, body: &str| {
+        let head = format!("POST /wh/mutating/injectsidecar HTTP/1.1\r\nConnection: close\r\nContent-Length: {length}");
+        let answer = with_input(
+            "head",
+            &format!("openssl s_client -quiet -connect {address}:8080"),
+            &format!("{head}\r\n\r\n{body}"),
+        );
+        answer.unwrap_or_else(|answer| answer).lines().next().unwrap().trim().to_owned()
+    };
+    std::thread::scope(|scope| {
+        let slow = scope.spawn(|| send(100, "{"));
+        assert_eq!(send((8 << 20) + 1, ""), "HTTP/1.1 413 Payload Too Large");
+        for body in ["", "{}", r#"{"request": 7}"#, &"[".repeat(200_000)] {
+            assert_eq!(send(body.len(), body), "HTTP/1.1 400 Bad Request");
+        }
+        assert!(lab.dry_run(&pod("meanwhile")).is_ok());
+        assert_eq!(slow.join().unwrap(), "HTTP/1.1 408 Request Timeout");
+    });
 }
 
 /// The commands of the README's "On a real cluster", with the lab's host in place of the example's.

@@ -47,8 +47,9 @@ impl Scene {
         recover();
         born.iter().for_each(|pod| drop(pod.await_start()));
         self.assert_recovered();
+        // Each srun is two processes.
         let tethers = || run("pgrep --count --full '^srun .*[s]lurm-tether' || true");
-        until("the login host has one tether for each pod", tethers, |count| count == "4");
+        until("the login host has one tether for each pod", tethers, |count| count == "8");
     }
 }
 
@@ -78,8 +79,9 @@ fn pods_outlive_a_black_hole_and_the_time_limit_holds_inside_it() {
     let scene = Scene::new(Lab::alone());
     let limited = scene.lab.create(&pod("limited"));
     limited.await_start();
-    run(&format!("scontrol update job {} EndTime=now+12", limited.job()));
-    until("the limit is on the pod", || limited.mark("end")[..13] <= *run("date -u -d '1 min' +%FT%H"), |near| *near);
+    let unlimited = limited.mark("end");
+    run(&format!("scontrol update job {} EndTime=now+20", limited.job()));
+    until("the limit is on the pod", || limited.mark("end"), |end| *end != unlimited);
     scene.lab.afterwards(|| drop(lab(&["mend", "head"])));
     lab(&["cut", "head"]);
     scene.lose_slurm(|| {

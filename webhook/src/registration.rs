@@ -41,7 +41,10 @@ pub async fn run(context: Arc<Context>) {
             let bundle = bundles.borrow_and_update().clone();
             let found: Option<Arc<Vec<MutatingWebhook>>> = mirror.filled().await.values().next().cloned();
             let mut pause = Duration::MAX;
-            if let Some(found) = found {
+            let calls_us = |entry: &MutatingWebhook| {
+                entry.client_config.service.iter().all(|s| s.namespace == context.namespace())
+            };
+            if let Some(found) = found.filter(|found| found.iter().all(calls_us)) {
                 let patch = Patch::Apply(json!({
                     "apiVersion": "admissionregistration.k8s.io/v1",
                     "kind": "MutatingWebhookConfiguration",

@@ -104,12 +104,19 @@ impl Marks {
 impl Pod {
     pub const SELECTOR: &str = "k8s-slurm-injector/status=injected";
 
-    /// Nothing, unless admission injected the pod.
+    /// Nothing, unless the installation in this namespace injected the pod. Another's pods have jobs that we do not see.
+    pub fn read_own(pod: core::Pod, own_namespace: &str) -> Option<Self> {
+        let webhook = shim_variable(pod.spec.as_ref()?, env::WEBHOOK)?;
+        let is_own = webhook.split('.').nth(1) == Some(own_namespace);
+        // Admission never sees the pods of these two namespaces, so marks on those prove nothing.
+        Self::read(pod).filter(|pod| is_own && ![own_namespace, "kube-system"].contains(&pod.namespace.as_str()))
+    }
+
+    /// Nothing, unless the pod was injected.
     pub fn read(pod: core::Pod) -> Option<Self> {
         let (meta, spec, status) = (pod.metadata, pod.spec?, pod.status.unwrap_or_default());
         let labels = meta.labels.filter(|labels| labels.get(mark::STATUS).is_some_and(|v| v == mark::INJECTED))?;
-        let shim = spec.init_containers.iter().flatten().find(|container| container.name == SHIM_CONTAINER)?;
-        let request = shim.env.iter().flatten().find(|variable| variable.name == env::REQUEST)?.value.as_ref()?;
+        let request = shim_variable(&spec, env::REQUEST)?;
         let name = meta.name?;
         let life = match status.phase.as_deref() {
             Some("Succeeded" | "Failed") => Life::Finished,
@@ -182,6 +189,11 @@ impl Pod {
         let patch = json!({ "metadata": { "uid": self.uid, "annotations": annotations }, "spec": spec });
         self.api(client).patch_metadata(&self.name, &PatchParams::default(), &Patch::Merge(patch)).await
     }
+}
+
+fn shim_variable<'a>(spec: &'a PodSpec, name: &str) -> Option<&'a str> {
+    let shim = spec.init_containers.iter().flatten().find(|container| container.name == SHIM_CONTAINER)?;
+    shim.env.iter().flatten().find(|variable| variable.name == name)?.value.as_deref()
 }
 
 impl Constraints {

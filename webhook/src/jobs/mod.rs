@@ -8,6 +8,8 @@ mod queue;
 mod reaper;
 mod stop;
 pub mod submission;
+#[cfg(test)]
+mod tests;
 pub mod variables;
 mod warden;
 
@@ -39,7 +41,7 @@ const SWEEP: Duration = Duration::from_secs(60);
 pub async fn run(context: Arc<Context>) {
     let warden = Arc::new(Warden::new(context.clone()));
     let config = watcher::Config::default().labels(Pod::SELECTOR);
-    let keep = |pod| Pod::read(pod).filter(|pod| context.serves(&pod.namespace));
+    let keep = |pod| Pod::read_own(pod, context.namespace());
     tokio::join!(warden.pods.follow(Api::<core::Pod>::all(context.client.clone()), config, keep), rounds(&warden));
 }
 

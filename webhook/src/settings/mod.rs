@@ -68,7 +68,7 @@ pub struct Settings {
     /// Where Slurm's commands are, if a non-interactive login does not have them on its PATH.
     #[arg(long, value_name = "DIR")]
     pub slurm_bin_dir: Option<String>,
-    /// The mark in the names of our jobs. By default it is derived from the cluster and the namespace.
+    /// The mark in the names of our jobs. By default it is derived from the cluster and the namespace. Changing it stops every injected pod.
     #[arg(long, value_name = "ID", value_parser = values::installation)]
     pub installation_id: Option<String>,
 

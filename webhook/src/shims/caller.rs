@@ -43,8 +43,8 @@ impl Caller {
     /// Read afresh: whether the pod may still submit must not be decided from a cache.
     pub async fn pod(&self, context: &Context) -> Result<Pod, Rejection> {
         let api = Api::<core::Pod>::namespaced(context.client.clone(), &self.namespace);
-        let pod = api.get_opt(&self.name).await.map_err(unavailable)?.and_then(Pod::read);
-        let pod = pod.filter(|pod| pod.uid == self.uid && context.serves(&pod.namespace));
+        let pod = api.get_opt(&self.name).await.map_err(unavailable)?;
+        let pod = pod.and_then(|pod| Pod::read_own(pod, context.namespace())).filter(|pod| pod.uid == self.uid);
         pod.ok_or_else(|| Rejection(StatusCode::FORBIDDEN, "the token is not that of an injected pod".into()))
     }
 }

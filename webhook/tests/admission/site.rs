@@ -54,6 +54,7 @@ impl Site {
             picture: self.picture.as_ref(),
             kill_wait_seconds: Some(30),
             nodes: &self.nodes,
+            rules: &Default::default(),
         };
         let verdict = admission::decide(&subject, &around);
         let (patch, mut object) = (verdict.result.map_err(|denial| denial.to_string())?, object.clone());
