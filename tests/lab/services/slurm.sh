@@ -18,6 +18,7 @@ TaskPlugin=task/cgroup
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=64
+MaxJobCount=30000
 GresTypes=gpu
 ReturnToService=2
 PreemptType=preempt/partition_prio

@@ -1,0 +1,46 @@
+//! Reviews a second of one replica, held to one core, over TLS from a client on another.
+
+use serde_json::{Value, json};
+use slurm_injector_tests::*;
+
+use crate::report;
+
+pub fn rates(lab: &Lab) {
+    let replica = &webhook::pods()[0];
+    let text = |pointer: &str| replica.pointer(pointer).and_then(Value::as_str).unwrap();
+    let pin = |cpus: &str| {
+        let pid = format!(
+            "$(grep -ls pod{} $(pgrep -f '^/{NAME}' | sed 's,.*,/proc/&/cgroup,') | cut -d / -f 3)",
+            text("/metadata/uid")
+        );
+        on(text("/spec/nodeName"), &format!("taskset --all-tasks --pid --cpu-list {cpus} {pid}"));
+    };
+    std::fs::copy(std::env::current_exe().unwrap(), state_dir().join("load")).unwrap();
+    run(&format!(
+        r"kubectl -n {NAME} get secret {NAME}-state -o 'jsonpath={{.data.ca\.crt}}' | base64 -d >/lab/load.crt"
+    ));
+    // The pod as the API server presents it, with its defaults filled in.
+    let stored = lab.dry_run(&pod("reviewed").gpus(1).unlabelled()).json();
+    let load = |injection: &str, rate: f64| {
+        let mut object = stored.clone();
+        object["metadata"]["labels"] = json!({ "k8s-slurm-injector/injection": injection });
+        let request = json!({
+            "uid": object["metadata"]["uid"], "kind": { "group": "", "version": "v1", "kind": "Pod" },
+            "resource": { "group": "", "version": "v1", "resource": "pods" }, "namespace": lab.namespace,
+            "operation": "CREATE", "userInfo": { "username": "alice", "groups": ["system:authenticated"] },
+            "object": object, "oldObject": null, "dryRun": false,
+        });
+        let review = json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request });
+        let command = format!("taskset --cpu-list 1 /lab/load load {}:8080 {rate}", text("/status/podIP"));
+        let result: Value = serde_json::from_str(&with_input("head", &command, &review.to_string()).unwrap()).unwrap();
+        assert_eq!(result["patched"], injection == "enabled");
+        ["rate", "p99"].map(|figure| result[figure].as_f64().unwrap())
+    };
+    pin("0");
+    let ([plain, _], [patched, _]) = (load("disabled", 0.0), load("enabled", 0.0));
+    let ([_, plain_p99], [_, p99]) = (load("disabled", patched / 2.0), load("enabled", patched / 2.0));
+    pin(&format!("0-{}", std::thread::available_parallelism().unwrap().get() - 1));
+    let measured = format!("{patched:.0} a second, floor {plain:.0} with no patch: {:.2}x", patched / plain);
+    report("Admission on one core", measured, "5,000; 0.5x");
+    report("Its p99 at half load", format!("{p99:.2} ms, floor {plain_p99:.2} ms"), "2 ms");
+}

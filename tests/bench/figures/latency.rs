@@ -1,0 +1,122 @@
+//! How long one pod takes to start and to give its GPU back. Apps stamp the kernel's uptime, which all hosts share.
+
+use std::time::Duration;
+
+use serde_json::json;
+use slurm_injector_tests::*;
+
+use crate::{median, report};
+
+const ROUNDS: usize = 11;
+
+pub fn uptime() -> f64 {
+    first_number(&std::fs::read_to_string("/proc/uptime").unwrap())
+}
+
+fn first_number(text: &str) -> f64 {
+    text.split(' ').next().unwrap().parse().unwrap()
+}
+
+/// An app that stamps its start and its end in the lab's directory. It ends on SIGTERM, or after `seconds`.
+pub fn stamping(lab: &Lab, name: &str, seconds: u32) -> PodSpec {
+    let dir = format!("/lab/{}", lab.namespace);
+    pod(name)
+        .script(&format!(
+            "end() {{ cat /proc/uptime >/stamps/{name}.end; exit; }}; trap end TERM
+            cat /proc/uptime >/stamps/{name}.start; sleep {seconds} & wait; end"
+        ))
+        .spec(json!({ "volumes": [{ "name": "stamps", "hostPath": { "path": dir, "type": "DirectoryOrCreate" } }] }))
+        .container(json!({ "volumeMounts": [{ "name": "stamps", "mountPath": "/stamps" }] }))
+}
+
+/// The same app behind an idle sidecar and an init container that does nothing.
+pub fn floor(app: PodSpec) -> PodSpec {
+    let image = "lab.local/busybox:1";
+    app.unlabelled().spec(json!({ "initContainers": [
+        { "name": "idle", "image": image, "restartPolicy": "Always", "command": ["sh", "-c", "trap exit TERM; sleep 3600 & wait"] },
+        { "name": "nothing", "image": image, "command": ["true"] },
+    ] }))
+}
+
+pub fn stamp(lab: &Lab, name: &str, which: &str) -> f64 {
+    let path = state_dir().join(&lab.namespace).join(format!("{name}.{which}"));
+    first_number(&until(
+        "an app leaves its stamp",
+        || std::fs::read_to_string(&path).unwrap_or_default(),
+        |text| text.ends_with('\n'),
+    ))
+}
+
+/// Keeps the rounds out of step with the one- and three-second cycles of the kubelet and of Slurm.
+fn idle_a_while() {
+    std::thread::sleep(Duration::from_millis(fastrand::u64(1000..4000)));
+}
+
+pub fn start(lab: &Lab) {
+    let time = |name: String, shape: &dyn Fn(PodSpec) -> PodSpec| {
+        idle_a_while();
+        let created = uptime();
+        let pod = lab.create(&shape(stamping(lab, &name, 600)));
+        let seconds = stamp(lab, &name, "start") - created;
+        pod.delete();
+        pod.await_deleted();
+        seconds
+    };
+    let round = |n| (time(format!("floor-{n}"), &floor), time(format!("ours-{n}"), &|app| app.gpus(1)));
+    let (floors, ours) = (0..ROUNDS).map(round).unzip();
+    let (floor, ours) = (median(floors), median(ours));
+    report("Create to the app's start", format!("{ours:.2} s, floor {floor:.2} s: {:.2}x", ours / floor), "2x");
+}
+
+/// The uptime at which the job leaves the queue. It starts looking at once, and gives its answer when joined.
+fn watch_job(job: u32) -> std::thread::JoinHandle<f64> {
+    let script = format!("while [[ $(squeue -h -t R,CG -j {job}) ]]; do sleep 0.04; done; cat /proc/uptime");
+    std::thread::spawn(move || first_number(&run(&script)))
+}
+
+pub fn end(lab: &Lab) {
+    let begin = |name: &str, seconds| {
+        let pod = lab.create(&stamping(lab, name, seconds).gpus(1));
+        stamp(lab, name, "start");
+        (pod.job(), pod)
+    };
+    let deleted = |n| {
+        let (job, pod) = begin(&format!("deleted-{n}"), 600);
+        idle_a_while();
+        let freed = watch_job(job);
+        pod.delete();
+        freed.join().unwrap() - stamp(lab, &pod.name, "end")
+    };
+    let finished = |n| {
+        let (job, pod) = begin(&format!("finished-{n}"), 2);
+        watch_job(job).join().unwrap() - stamp(lab, &pod.name, "end")
+    };
+    let cancelled = |n| {
+        let (job, pod) = begin(&format!("cancelled-{n}"), 600);
+        idle_a_while();
+        let at = first_number(&run(&format!("cat /proc/uptime; scancel {job}")));
+        let seconds = stamp(lab, &pod.name, "end") - at;
+        lab.await_no_jobs();
+        seconds
+    };
+    // What Slurm takes to free a plain job, and the kubelet to stop a plain pod by its deadline.
+    let plain_job = |_| {
+        let job = lab.occupy("node1", 1);
+        let freed = watch_job(job);
+        let at = first_number(&run(&format!("cat /proc/uptime; scancel {job}")));
+        freed.join().unwrap() - at
+    };
+    let plain_pod = |n| {
+        let pod = lab.create(&floor(stamping(lab, &format!("plain-{n}"), 600)));
+        stamp(lab, &pod.name, "start");
+        idle_a_while();
+        let at = uptime();
+        request("PATCH", &pod.path, &json!({ "spec": { "activeDeadlineSeconds": 1 } }));
+        stamp(lab, &pod.name, "end") - at
+    };
+    let of = |measure: &dyn Fn(usize) -> f64| median((0..5).map(measure).collect());
+    let (slurm, kubelet) = (of(&plain_job), of(&plain_pod));
+    report("The app's exit to a free GPU, on deletion", format!("{:.2} s, floor {slurm:.2} s", of(&deleted)), "1 s");
+    report("The same, on finishing by itself", format!("{:.2} s, floor {slurm:.2} s", of(&finished)), "2.5 s");
+    report("scancel to a polite app's end", format!("{:.2} s, floor {kubelet:.2} s", of(&cancelled)), "1.5 s");
+}

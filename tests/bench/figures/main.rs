@@ -1,0 +1,40 @@
+//! `make bench`: each figure beside its floor from the same run. `ONLY=start,rpcs` picks some.
+
+mod admission;
+mod latency;
+mod load;
+mod scale;
+
+use slurm_injector_tests::Lab;
+
+type Figure = (&'static str, fn(&Lab));
+
+const FIGURES: [Figure; 7] = [
+    ("idle", scale::idle),
+    ("start", latency::start),
+    ("end", latency::end),
+    ("admission", admission::rates),
+    ("crowd", scale::crowd),
+    ("rpcs", scale::rpcs),
+    ("gated", scale::gated),
+];
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if let Some((_, rest)) = arguments.split_first().filter(|(first, _)| *first == "load") {
+        return load::run(rest);
+    }
+    let only = std::env::var("ONLY").unwrap_or_default();
+    for (_, measure) in FIGURES.iter().filter(|(name, _)| only.is_empty() || only.split(',').any(|one| one == *name)) {
+        measure(&Lab::alone());
+    }
+}
+
+pub fn report(figure: &str, measured: String, target: &str) {
+    println!("{figure:<44} {measured:<62} target: {target}");
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
