@@ -1,13 +1,15 @@
 LAB_COMMAND := tests/lab/lab
 WEBHOOK = $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)/debug/k8s-slurm-injector
 LAB_PROGRAMS = $(lastword $(wildcard $(or $(LAB_CACHE),/var/cache/k8s-slurm-injector-lab)/kubernetes-*/bin))
+# Naming a test turns on the features that tests use, so that `cargo test` builds no dependency a second time.
+BUILD := cargo build --locked --workspace --bins --test fuzz
 
 .PHONY: lab demo test lint down generate images golden fuzz soak bench
 
 # The lab boots while cargo builds, and a failure of either fails the target.
 lab:
 	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust 1.95 or later" >&2; exit 1; }
-	@cargo build --locked --bins & build=$$!; $(LAB_COMMAND) up; up=$$?; wait $$build && exit $$up
+	@$(BUILD) & build=$$!; $(LAB_COMMAND) up; up=$$?; wait $$build && exit $$up
 	$(LAB_COMMAND) install
 
 demo: lab
@@ -25,7 +27,7 @@ down:
 	$(LAB_COMMAND) down
 
 generate:
-	cargo build --locked --bins
+	$(BUILD)
 	$(WEBHOOK) generate reference >docs/reference.md
 	$(WEBHOOK) generate crds >deploy/crds.yaml
 	PATH="$$PATH$(addprefix :,$(LAB_PROGRAMS))" deploy/generate.sh
@@ -42,3 +44,14 @@ fuzz:
 
 soak: lab
 	cargo test --locked --workspace --test soak
+
+# The lab keeps the release build until the next `make lab`.
+bench:
+	cargo build --locked --release --bins
+	$(LAB_COMMAND) up
+	PROFILE_DIR=release $(LAB_COMMAND) install
+	cargo bench --locked --profile dev --workspace --bench figures
+ifndef ONLY
+	cargo bench --locked --profile dev --workspace --bench accounting
+	cargo bench --locked --workspace --bench rules
+endif
