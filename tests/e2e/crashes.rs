@@ -99,7 +99,7 @@ fn with_the_kubelet_dead_and_then_all_of_kubernetes_a_job_lasts_as_long_as_its_p
     throughout(PAST_THE_LEASE, "the jobs of running apps are held", both_run);
 
     for (pod, node) in pods.iter().zip(["node1", "node2"]) {
-        on(node, &format!("grep -ls pod{} /proc/[0-9]*/cgroup | cut -d / -f 3 | xargs kill -KILL", pod.uid));
+        on(node, &format!("grep -ls pod{} /proc/[0-9]*/cgroup | cut -d / -f 3 | xargs kill -KILL || true", pod.uid));
     }
     next.into_iter().for_each(|job| assert_no_overlap(&lab, job));
 }

@@ -35,7 +35,7 @@ fn main() -> anyhow::Result<()> {
     ];
     println!("{:<18}{:>12}{:>14}{:>7}", "Median of a review", "no rules", "1,000 rules", "ratio");
     for (name, body) in cases {
-        let patch = json!(decide(&body, &many, &settings)?.result?).to_string();
+        let patch = String::from_utf8(decide(&body, &many, &settings)?.result?.to_json())?;
         ensure!(patch.contains(&format!("\"class-{CLASS}\"")), "the rule did not apply to {name}: {patch}");
         // In turns, so that the machine's other work falls on both alike.
         let mut times = [Vec::new(), Vec::new()];
@@ -107,7 +107,7 @@ fn pod() -> Value {
 fn of_job(user: &str, rules: &Rules, settings: &Settings) -> anyhow::Result<Value> {
     let mut job = json!({ "kind": "Job", "metadata": { "name": "work" }, "spec": { "template": pod() } });
     let patch = decide(&review(user, &job), rules, settings)?.result?;
-    json_patch::patch(&mut job, &serde_json::from_value::<json_patch::Patch>(patch.into())?)?;
+    json_patch::patch(&mut job, &serde_json::from_slice::<json_patch::Patch>(&patch.to_json())?)?;
     let mut pod = job["spec"]["template"].take();
     pod["metadata"]["annotations"].get(STAMP).context("the Job was not stamped")?;
     pod["metadata"]["ownerReferences"] = json!([{ "kind": "Job", "name": "work", "controller": true }]);

@@ -64,7 +64,9 @@ pub fn check(evidence: &Evidence) -> Vec<Violation> {
             broken(2, format!("{name} had {} jobs", jobs.len()));
         }
         let slurm_ended_it = jobs.iter().any(|job| ["CANCELLED by 0", "PREEMPTED"].contains(&job.state));
-        if own("done").next().is_none() && !life.cut_short && !slurm_ended_it {
+        // A job rightly ends if an outage keeps its pod from the node for longer than the lab's short lease.
+        let never_arrived = life.gated && own("app").next().is_none() && !life.stuck;
+        if own("done").next().is_none() && !life.cut_short && !slurm_ended_it && !never_arrived {
             broken(
                 if life.stuck { 0 } else { 5 },
                 format!("{name} did not finish its work, and no one had stopped it"),

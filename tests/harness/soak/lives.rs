@@ -19,6 +19,8 @@ pub struct Life {
     /// What starts the name of its job.
     pub title: String,
     pub gpus: usize,
+    /// Slurm picked its node.
+    pub gated: bool,
     /// The soak itself deleted it, or killed its sandbox.
     pub cut_short: bool,
     pub stuck: bool,
@@ -109,6 +111,7 @@ fn live(stage: &Stage, number: u32, rng: &mut Rng) -> Vec<Life> {
         uid,
         title: title.clone(),
         gpus: gpus as usize,
+        gated: kind <= 4,
         cut_short,
         stuck,
         edit_accepted,

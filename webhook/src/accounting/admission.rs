@@ -21,5 +21,8 @@ pub fn review(context: &Context, subject: &Subject) -> Option<Verdict> {
         let policy = Policy::of(context);
         policy.check_standing(&entry).and_then(|()| policy.check_spec(&entry))
     });
-    Some(Verdict { result: allowed.map(|()| Vec::new()).map_err(Denial::Invalid), warnings: Vec::new() })
+    Some(Verdict {
+        result: allowed.map(|()| crate::admission::Patch::default()).map_err(Denial::Invalid),
+        warnings: Vec::new(),
+    })
 }

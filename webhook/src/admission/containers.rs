@@ -1,13 +1,16 @@
 //! The two containers and the two volumes that we add.
 
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 
 use common::keys::PREFIX;
 use common::protocol::{self, MARKS_FOR_THE_SHIM, POD_DIR, SHIM_CONTAINER, STATE_DIR, WAIT_CONTAINER, env};
 use common::request::Request;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::json::{containers, entries};
+use super::patch::Rendered;
 use super::{Surroundings, resources};
 
 pub const POD_VOLUME: &str = "slurm-shim-pod";
@@ -17,7 +20,7 @@ pub fn annotation_path(name: &str) -> String {
     format!("metadata.annotations['{name}']")
 }
 
-pub fn volumes() -> [Value; 2] {
+pub static VOLUMES: LazyLock<[Rendered; 2]> = LazyLock::new(|| {
     let file = |mark: &&str| {
         json!({
             "path": mark.trim_start_matches(PREFIX),
@@ -32,29 +35,53 @@ pub fn volumes() -> [Value; 2] {
         json!({ "name": POD_VOLUME, "projected": { "sources": sources } }),
         json!({ "name": STATE_VOLUME, "emptyDir": { "sizeLimit": protocol::STATE_LIMIT_BYTES.to_string() } }),
     ]
+    .map(|volume| Rendered::of(&volume))
+});
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Container<'a> {
+    name: &'a str,
+    image: &'a str,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    args: &'a [&'a str],
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    env: &'a [Variable<'a>],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    restart_policy: Option<&'a str>,
+    resources: &'a Value,
+    security_context: &'a Value,
+    termination_message_policy: &'a str,
+    volume_mounts: &'a Value,
 }
 
-pub fn shim_and_wait(pod: &Value, request: &Request, around: &Surroundings<'_>) -> [Value; 2] {
-    let mut wait = json!({
-        "name": WAIT_CONTAINER,
-        "image": around.settings.shim_image,
-        "resources": own_resources(pod),
-        "securityContext": security_context(pod),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [
-            { "name": POD_VOLUME, "mountPath": POD_DIR, "readOnly": true },
-            { "name": STATE_VOLUME, "mountPath": STATE_DIR },
-        ],
-    });
-    let mut shim = wait.clone();
-    shim["name"] = SHIM_CONTAINER.into();
-    shim["restartPolicy"] = "Always".into();
-    shim["env"] = environment(request, around);
-    wait["args"] = json!(["wait"]);
-    [shim, wait]
+#[derive(Serialize)]
+struct Variable<'a> {
+    name: &'a str,
+    value: String,
 }
 
-fn environment(request: &Request, around: &Surroundings<'_>) -> Value {
+pub fn shim_and_wait(pod: &Value, request: &Request, around: &Surroundings<'_>) -> [Rendered; 2] {
+    static MOUNTS: LazyLock<Value> = LazyLock::new(
+        || json!([{ "name": POD_VOLUME, "mountPath": POD_DIR, "readOnly": true }, { "name": STATE_VOLUME, "mountPath": STATE_DIR }]),
+    );
+    let wait = Container {
+        name: WAIT_CONTAINER,
+        image: &around.settings.shim_image,
+        args: &["wait"],
+        env: &[],
+        restart_policy: None,
+        resources: own_resources(pod),
+        security_context: security_context(pod),
+        termination_message_policy: "FallbackToLogsOnError",
+        volume_mounts: &MOUNTS,
+    };
+    let env = &environment(request, around);
+    let shim = Container { name: SHIM_CONTAINER, args: &[], env, restart_policy: Some("Always"), ..wait };
+    [Rendered::of(&shim), Rendered::of(&wait)]
+}
+
+fn environment(request: &Request, around: &Surroundings<'_>) -> Vec<Variable<'static>> {
     // The kubelet would expand `$(NAME)` in a name that the user chose.
     let request = serde_json::to_string(request).unwrap_or_default().replace('$', "\\u0024");
     let variables = [
@@ -63,32 +90,43 @@ fn environment(request: &Request, around: &Surroundings<'_>) -> Value {
         (env::WEBHOOK_IP, around.settings.service_ip.map(|ip| SocketAddr::new(ip, protocol::PORT).to_string())),
         (env::AUTHORITY, Some(around.authority.to_owned())),
     ];
-    variables.into_iter().filter_map(|(name, value)| Some(json!({ "name": name, "value": value? }))).collect()
+    variables.into_iter().filter_map(|(name, value)| Some(Variable { name, value: value? })).collect()
 }
 
 /// A quota wants requests and limits on every container, and a Guaranteed pod wants them equal.
-fn own_resources(pod: &Value) -> Value {
+fn own_resources(pod: &Value) -> &'static Value {
+    static CHOICES: LazyLock<[Value; 3]> = LazyLock::new(|| {
+        [
+            json!({}),
+            json!({ "requests": { "cpu": "100m", "memory": "32Mi" }, "limits": { "cpu": "100m", "memory": "32Mi" } }),
+            json!({ "requests": { "cpu": "10m", "memory": "16Mi" }, "limits": { "cpu": "200m", "memory": "64Mi" } }),
+        ]
+    });
+    let [none, equal, small] = &*CHOICES;
     if entries(&pod["spec"]["resources"]).next().is_some() {
         // The pod's own budget covers us, and adding to the containers' sum could exceed it.
-        json!({})
+        none
     } else if containers(pod).all(resources::is_guaranteed) {
-        json!({ "requests": { "cpu": "100m", "memory": "32Mi" }, "limits": { "cpu": "100m", "memory": "32Mi" } })
+        equal
     } else {
-        json!({ "requests": { "cpu": "10m", "memory": "16Mi" }, "limits": { "cpu": "200m", "memory": "64Mi" } })
+        small
     }
 }
 
-/// Fit for PodSecurity `restricted` by itself, and with no UID, which a platform may want to assign.
-fn security_context(pod: &Value) -> Value {
-    let mut context = json!({
-        "runAsNonRoot": true,
-        "allowPrivilegeEscalation": false,
-        "readOnlyRootFilesystem": true,
-        "capabilities": { "drop": ["ALL"] },
-        "seccompProfile": { "type": "RuntimeDefault" },
+/// Fit for PodSecurity `restricted` by itself. It has no UID, which a platform may assign, unless the pod's is root.
+fn security_context(pod: &Value) -> &'static Value {
+    static CHOICES: LazyLock<[Value; 2]> = LazyLock::new(|| {
+        let any_user = json!({
+            "runAsNonRoot": true,
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": { "drop": ["ALL"] },
+            "seccompProfile": { "type": "RuntimeDefault" },
+        });
+        let mut own_user = any_user.clone();
+        own_user["runAsUser"] = 65532.into();
+        [any_user, own_user]
     });
-    if pod["spec"]["securityContext"]["runAsUser"] == 0 {
-        context["runAsUser"] = 65532.into();
-    }
-    context
+    let [any_user, own_user] = &*CHOICES;
+    if pod["spec"]["securityContext"]["runAsUser"] == 0 { own_user } else { any_user }
 }

@@ -1,13 +1,15 @@
-//! A small JSON patch. List items are matched by name, so that putting ours first leaves the user's untouched.
+//! The patch from one object to another. List items are matched by name, so that those that stay are untouched.
 
 use std::fmt::Write;
 
 use serde_json::{Map, Value};
 
+use super::patch::Patch;
+
 /// How far ahead an item's match is sought. It keeps a huge list from taking quadratic time.
 const LOOKAHEAD: usize = 64;
 
-pub fn patch(old: &Value, new: &Value) -> Vec<Value> {
+pub fn patch(old: &Value, new: &Value) -> Patch {
     let mut differ = Differ::default();
     differ.compare(old, new);
     differ.operations
@@ -16,7 +18,7 @@ pub fn patch(old: &Value, new: &Value) -> Vec<Value> {
 #[derive(Default)]
 struct Differ {
     path: String,
-    operations: Vec<Value>,
+    operations: Patch,
 }
 
 impl Differ {
@@ -25,20 +27,20 @@ impl Differ {
             _ if old == new => {}
             (Value::Object(old), Value::Object(new)) => self.compare_objects(old, new),
             (Value::Array(old), Value::Array(new)) => self.compare_lists(old, new),
-            _ => self.emit("replace", Some(new)),
+            _ => self.emit("replace", new),
         }
     }
 
     fn compare_objects(&mut self, old: &Map<String, Value>, new: &Map<String, Value>) {
         let escaped = |key: &str| key.replace('~', "~0").replace('/', "~1");
         for key in old.keys().filter(|key| !new.contains_key(*key)) {
-            self.within(escaped(key), |differ| differ.emit("remove", None));
+            self.within(escaped(key), |differ| differ.remove());
         }
         for (key, value) in new {
             match old.get(key) {
                 Some(before) if before == value => {}
                 Some(before) => self.within(escaped(key), |differ| differ.compare(before, value)),
-                None => self.within(escaped(key), |differ| differ.emit("add", Some(value))),
+                None => self.within(escaped(key), |differ| differ.emit("add", value)),
             }
         }
     }
@@ -48,14 +50,14 @@ impl Differ {
         for (index, item) in new.iter().enumerate() {
             self.within(index, |differ| match old.iter().take(LOOKAHEAD).position(|before| same(before, item)) {
                 Some(skipped) => {
-                    (0..skipped).for_each(|_| differ.emit("remove", None));
+                    (0..skipped).for_each(|_| differ.remove());
                     differ.compare(&old[skipped], item);
                     old = &old[skipped + 1..];
                 }
-                None => differ.emit("add", Some(item)),
+                None => differ.emit("add", item),
             });
         }
-        self.within(new.len(), |differ| old.iter().for_each(|_| differ.emit("remove", None)));
+        self.within(new.len(), |differ| old.iter().for_each(|_| differ.remove()));
     }
 
     fn within(&mut self, segment: impl std::fmt::Display, work: impl FnOnce(&mut Self)) {
@@ -65,10 +67,12 @@ impl Differ {
         self.path.truncate(length);
     }
 
-    fn emit(&mut self, operation: &str, value: Option<&Value>) {
-        let fields =
-            [("op", Some(operation.into())), ("path", Some(self.path.as_str().into())), ("value", value.cloned())];
-        self.operations.push(fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect());
+    fn emit(&mut self, operation: &str, value: &Value) {
+        self.operations.set(operation, &self.path, value);
+    }
+
+    fn remove(&mut self) {
+        self.operations.remove(&self.path);
     }
 }
 
@@ -91,7 +95,7 @@ mod tests {
     proptest! {
         #[test]
         fn the_patch_turns_the_old_into_the_new(mut old in any_json(), new in any_json()) {
-            let operations: json_patch::Patch = serde_json::from_value(patch(&old, &new).into()).unwrap();
+            let operations: json_patch::Patch = serde_json::from_slice(&patch(&old, &new).to_json()).unwrap();
             json_patch::patch(&mut old, &operations).unwrap();
             prop_assert_eq!(old, new);
         }
@@ -100,7 +104,8 @@ mod tests {
     #[test]
     fn an_item_put_first_is_one_operation() {
         let (theirs, ours) = (json!({ "name": "theirs", "x": 1 }), json!({ "name": "ours" }));
-        let operations = patch(&json!([theirs]), &json!([ours, theirs]));
+        let operations: Vec<Value> =
+            serde_json::from_slice(&patch(&json!([theirs]), &json!([ours, theirs])).to_json()).unwrap();
         assert_eq!(operations, [json!({ "op": "add", "path": "/0", "value": ours })]);
     }
 }

@@ -2,36 +2,41 @@
 
 use common::keys::{GATE, mark};
 use common::request::{Mode, Request};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::containers::{self, annotation_path};
-use super::json::{self, list, text};
-use super::{Surroundings, affinity, mesh};
-use crate::jobs::variables;
-use crate::settings::Settings;
+use super::environment::Environment;
+use super::patch::Patch;
+use super::{Surroundings, affinity, containers, json, mesh};
 
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 const DEFAULT_KILL_WAIT_SECONDS: i64 = 30;
 /// For hearing that the job has ended, and for the kubelet to act.
 pub const REACTION_SECONDS: i64 = 10;
 
-pub fn inject(pod: &mut Value, request: &Request, around: &Surroundings<'_>, warnings: &mut Vec<String>) {
-    let ours = containers::shim_and_wait(pod, request, around);
-    for container in json::containers_mut(pod) {
-        set_gpu_variables(container, Some(request), around.settings, warnings);
-        add_job_variables(container, request);
-        for kind in ["requests", "limits"] {
-            let is_gpu = |name: &str| around.settings.gpu_resources.iter().any(|gpu| gpu.resource == name);
-            json::retain_names(container, &["resources", kind], |name| !is_gpu(name));
+/// Edits what is there, and returns what is to be added to the edited pod.
+pub fn inject(pod: &mut Value, request: &Request, around: &Surroundings<'_>, warnings: &mut Vec<String>) -> Patch {
+    let mut additions = Patch::default();
+    let mut environment =
+        Environment { request: Some(request), settings: around.settings, additions: &mut additions, warnings };
+    let is_gpu = |name: &str| around.settings.gpu_resources.iter().any(|gpu| gpu.resource == name);
+    for kind in ["initContainers", "containers"] {
+        for (index, container) in json::items_mut(pod, &["spec", kind]).enumerate() {
+            environment.give_to(container, &format!("/spec/{kind}/{index}"));
+            for amounts in ["requests", "limits"] {
+                json::retain_names(container, &["resources", amounts], |name| !is_gpu(name));
+            }
         }
     }
-    json::make_list(pod, &["spec", "initContainers"]).splice(..0, ours);
-    json::make_list(pod, &["spec", "volumes"]).extend(containers::volumes());
+    let ours = containers::shim_and_wait(pod, request, around);
+    let spec = json::make_object(pod, &["spec"]);
+    let present = |list: &str| spec.get(list).unwrap_or(&Value::Null);
+    additions.prepend("/spec/initContainers", present("initContainers"), &ours);
+    additions.prepend("/spec/volumes", present("volumes"), &*containers::VOLUMES);
     for kind in ["labels", "annotations"] {
         *json::make(pod, &["metadata", kind, mark::STATUS]) = mark::INJECTED.into();
     }
     if request.mode == Mode::Slurm {
-        json::make_list(pod, &["spec", "schedulingGates"]).push(json!({ "name": GATE }));
+        json::make_list(pod, &["spec", "schedulingGates"]).push(serde_json::json!({ "name": GATE }));
     }
     if let Some(class) = around.settings.runtime_class.as_deref().filter(|_| request.gpus.is_some()) {
         json::make_object(pod, &["spec"]).entry("runtimeClassName").or_insert(class.into());
@@ -41,48 +46,7 @@ pub fn inject(pod: &mut Value, request: &Request, around: &Surroundings<'_>, war
     if around.settings.cap_grace_period {
         cap_grace_period(pod, around.kill_wait_seconds.unwrap_or(DEFAULT_KILL_WAIT_SECONDS), warnings);
     }
-}
-
-fn from_annotation(name: &str, annotation: &str) -> Value {
-    json!({ "name": name, "valueFrom": { "fieldRef": { "apiVersion": "v1", "fieldPath": annotation_path(annotation) } } })
-}
-
-/// The container's share of the GPUs, or none: a CUDA image left to itself sees them all.
-pub fn set_gpu_variables(
-    container: &mut Value,
-    request: Option<&Request>,
-    settings: &Settings,
-    warnings: &mut Vec<String>,
-) {
-    let name = text(&container["name"]).to_owned();
-    let gpus = request.and_then(|request| request.gpus.as_ref());
-    let mut ours: Vec<Value> = Vec::new();
-    for resource in &settings.gpu_resources {
-        let variable = resource.variable.as_str();
-        if ours.iter().any(|set| set["name"] == variable) {
-            continue;
-        }
-        json::retain_items(container, &["env"], |theirs| {
-            let clashes = theirs["name"] == variable;
-            if clashes && theirs["value"] != resource.hidden() {
-                warnings.push(format!("{variable} of container {name} is ignored: Slurm's grant sets it"));
-            }
-            !clashes
-        });
-        ours.push(match gpus.filter(|gpus| gpus.variable == variable).and_then(|gpus| gpus.shares.get(&name)) {
-            Some(share) => from_annotation(variable, &share.annotation()),
-            None => json!({ "name": variable, "value": resource.hidden() }),
-        });
-    }
-    json::make_list(container, &["env"]).splice(..0, ours);
-}
-
-/// Ours come first, so that the user's can refer to them. One that the user sets is left to the user.
-fn add_job_variables(container: &mut Value, request: &Request) {
-    let theirs = list(&container["env"]);
-    let missing = variables::names(request).filter(|name| !theirs.iter().any(|variable| variable["name"] == *name));
-    let ours: Vec<_> = missing.map(|name| from_annotation(name, &format!("{}{name}", mark::ENV))).collect();
-    json::make_list(container, &["env"]).splice(..0, ours);
+    additions
 }
 
 /// Nothing hastens a pod that is terminating, and Slurm gives the devices away after `KillWait`.

@@ -53,6 +53,12 @@ fn as_object(value: &mut Value) -> &mut Map<String, Value> {
     }
 }
 
+/// The objects in the list at a path.
+pub fn items_mut<'a>(value: &'a mut Value, path: &[&str]) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    let items = find(value, path).and_then(Value::as_array_mut).into_iter().flatten();
+    items.take_while(|item| item.is_object())
+}
+
 pub fn retain_items(value: &mut Value, path: &[&str], keep: impl FnMut(&mut Value) -> bool) {
     if let Some(Value::Array(items)) = find(value, path) {
         items.retain_mut(keep);

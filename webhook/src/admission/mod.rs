@@ -4,10 +4,12 @@ mod affinity;
 mod check;
 mod containers;
 mod diff;
+mod environment;
 mod inject;
 pub mod json;
 pub(crate) mod keys;
 mod mesh;
+mod patch;
 mod pod;
 pub(crate) mod request;
 pub(crate) mod resources;
@@ -17,8 +19,8 @@ mod workload;
 
 use common::slurm::Picture;
 pub use inject::REACTION_SECONDS;
+pub use patch::Patch;
 pub use review::{Review, Subject, serve};
-use serde_json::Value;
 
 use crate::cluster::{Items, Node};
 use crate::rules::{self, Rules};
@@ -54,8 +56,7 @@ pub enum Denial {
 
 #[derive(Debug)]
 pub struct Verdict {
-    /// The operations of a JSON patch.
-    pub result: Result<Vec<Value>, Denial>,
+    pub result: Result<Patch, Denial>,
     pub warnings: Vec<String>,
 }
 
@@ -73,12 +74,13 @@ impl Verdict {
 }
 
 pub fn decide(subject: &Subject, around: &Surroundings<'_>) -> Verdict {
-    let (mut edited, mut warnings) = (subject.object.clone(), Vec::new());
+    let (mut edited, mut additions, mut warnings) = (subject.object.clone(), Patch::default(), Vec::new());
     let result = match (subject.kind.kind.as_str(), subject.operation.as_str(), subject.sub_resource.as_str()) {
         _ if [around.own_namespace, "kube-system"].contains(&subject.namespace.as_str()) => Ok(()),
-        ("Pod", "CREATE", "") => pod::admit(&mut edited, subject, around, &mut warnings),
+        ("Pod", "CREATE", "") => pod::admit(&mut edited, subject, around, &mut warnings).map(|ours| additions = ours),
         ("Pod", "UPDATE", "ephemeralcontainers") => rules::admit::change(subject, around)
-            .and_then(|()| pod::admit_debuggers(&mut edited, &subject.old_object, around)),
+            .and_then(|()| pod::admit_debuggers(&mut edited, &subject.old_object, around))
+            .map(|ours| additions = ours),
         ("Pod", "UPDATE", _) | ("Binding", "CREATE", _) => rules::admit::change(subject, around),
         ("PodRule", "CREATE" | "UPDATE", "") => rules::admit::rule(subject, around),
         ("MiniCluster", "CREATE" | "UPDATE", "") => {
@@ -88,5 +90,5 @@ pub fn decide(subject: &Subject, around: &Surroundings<'_>) -> Verdict {
         (_, "CREATE" | "UPDATE", "") => workload::admit(&mut edited, subject, around, &mut warnings),
         _ => Ok(()),
     };
-    Verdict { result: result.map(|()| diff::patch(&subject.object, &edited)), warnings }
+    Verdict { result: result.map(|()| diff::patch(&subject.object, &edited).then(&additions)), warnings }
 }

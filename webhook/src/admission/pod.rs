@@ -6,26 +6,26 @@ use common::request::Request;
 use serde_json::Value;
 
 use super::containers::{POD_VOLUME, STATE_VOLUME};
+use super::environment::Environment;
 use super::json::{self, list, text};
 use super::keys::Keys;
-use super::{Denial, Subject, Surroundings, check, inject, request, undo};
+use super::{Denial, Patch, Subject, Surroundings, check, inject, request, undo};
 use crate::rules::{self, Ruling, guard};
 
+/// Returns what is to be added to the edited pod.
 pub fn admit(
     pod: &mut Value,
     subject: &Subject,
     around: &Surroundings<'_>,
     warnings: &mut Vec<String>,
-) -> Result<(), Denial> {
+) -> Result<Patch, Denial> {
     // `kubectl debug --copy-to` drops the labels, and the copy must not run outside Slurm.
     let had_shim = undo::undo(pod);
     let ruling = rules::admit::pod(pod, subject, around, warnings)?;
     let (keys, by_default) = (Keys::of_pod(pod), had_shim || is_swept_in(pod, &subject.namespace, around));
-    if let Some(request) = judge(pod, &keys, &ruling, by_default, around, warnings)? {
-        guard::let_in(pod, around.settings);
-        inject::inject(pod, &request, around, warnings);
-    }
-    Ok(())
+    let Some(request) = judge(pod, &keys, &ruling, by_default, around, warnings)? else { return Ok(Patch::default()) };
+    guard::let_in(pod, around.settings);
+    Ok(inject::inject(pod, &request, around, warnings))
 }
 
 pub fn is_swept_in(pod: &Value, namespace: &str, around: &Surroundings<'_>) -> bool {
@@ -88,16 +88,16 @@ fn keeps_off_the_shim(container: &Value) -> Result<(), Denial> {
 }
 
 /// Ephemeral containers that join an injected pod see no GPU.
-pub fn admit_debuggers(pod: &mut Value, old: &Value, around: &Surroundings<'_>) -> Result<(), Denial> {
-    if old["metadata"]["labels"][mark::STATUS] != mark::INJECTED {
-        return Ok(());
+pub fn admit_debuggers(pod: &mut Value, old: &Value, around: &Surroundings<'_>) -> Result<Patch, Denial> {
+    let (mut additions, warnings) = (Patch::default(), &mut Vec::new());
+    let mut environment = Environment { request: None, settings: around.settings, additions: &mut additions, warnings };
+    let is_injected = old["metadata"]["labels"][mark::STATUS] == mark::INJECTED;
+    let before = list(&old["spec"]["ephemeralContainers"]);
+    for (index, container) in json::items_mut(pod, &["spec", "ephemeralContainers"]).enumerate() {
+        if is_injected && !before.iter().any(|known| known["name"] == container["name"]) {
+            keeps_off_the_shim(container)?;
+            environment.give_to(container, &format!("/spec/ephemeralContainers/{index}"));
+        }
     }
-    let is_new =
-        |container: &Value| !list(&old["spec"]["ephemeralContainers"]).iter().any(|c| c["name"] == container["name"]);
-    let all = json::find(pod, &["spec", "ephemeralContainers"]).and_then(Value::as_array_mut).into_iter().flatten();
-    for container in all.filter(|container| is_new(container)) {
-        keeps_off_the_shim(container)?;
-        inject::set_gpu_variables(container, None, around.settings, &mut Vec::new());
-    }
-    Ok(())
+    Ok(additions)
 }

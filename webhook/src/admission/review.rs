@@ -13,7 +13,7 @@ use crate::certificates::issue::AUTHORITY;
 use crate::context::Context;
 use crate::metrics::METRICS;
 use crate::rules::{Creator, Rules};
-use crate::server::{Handler, Rejection, Request, Response, Server, read_body, respond_json};
+use crate::server::{Handler, Rejection, Request, Response, Server, read_body, respond};
 
 pub const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
 const LARGEST: usize = 8 << 20;
@@ -50,21 +50,30 @@ pub struct Kind {
 }
 
 impl Verdict {
-    pub fn into_review(mut self, uid: &str) -> Value {
+    /// The AdmissionReview that answers.
+    pub fn into_review(mut self, uid: &str) -> String {
         self.warnings.dedup();
         self.warnings.truncate(20);
-        let mut response = json!({ "uid": uid, "allowed": self.result.is_ok(), "warnings": self.warnings });
+        let mut review = format!(
+            r#"{{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":{{"uid":{},"allowed":{},"warnings":{}"#,
+            json!(uid),
+            self.result.is_ok(),
+            json!(self.warnings)
+        );
         match self.result {
             Ok(patch) if patch.is_empty() => {}
+            // Base64 needs no escaping, and this is most of the answer.
             Ok(patch) => {
-                response["patchType"] = "JSONPatch".into();
-                response["patch"] =
-                    base64::engine::general_purpose::STANDARD.encode(Value::from(patch).to_string()).into();
+                review += r#","patchType":"JSONPatch","patch":""#;
+                base64::engine::general_purpose::STANDARD.encode_string(patch.to_json(), &mut review);
+                review += "\"";
             }
-            Err(Denial::Forbidden(why)) => response["status"] = json!({ "code": 403, "message": why }),
-            Err(denial) => response["status"] = json!({ "code": 400, "message": denial.to_string() }),
+            Err(denial) => {
+                let code = if matches!(denial, Denial::Forbidden(_)) { 403 } else { 400 };
+                review += &format!(r#","status":{}"#, json!({ "code": code, "message": denial.to_string() }));
+            }
         }
-        json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response })
+        review + "}}"
     }
 }
 
@@ -122,7 +131,7 @@ fn answer(context: &Context, subject: Subject, rules: Option<Rules>) -> Result<R
     }
     tracing::debug!(kind = subject.kind.kind, namespace = subject.namespace, outcome = verdict.outcome(), "Reviewed");
     METRICS.admissions.of(verdict.outcome()).inc();
-    Ok(respond_json(&verdict.into_review(&subject.uid)))
+    Ok(respond(StatusCode::OK, "application/json", verdict.into_review(&subject.uid)))
 }
 
 pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> {

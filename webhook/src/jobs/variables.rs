@@ -65,6 +65,10 @@ pub fn names(request: &Request) -> impl Iterator<Item = &'static str> + use<> {
     of(request).map(|(name, _)| *name)
 }
 
+pub fn all_names() -> impl Iterator<Item = &'static str> {
+    [FOR_ALL, WITH_GPUS, IN_A_GANG].into_iter().flatten().map(|(name, _)| *name)
+}
+
 pub fn values(facts: &Facts<'_>) -> Vec<(&'static str, String)> {
     of(facts.request).map(|(name, value)| (*name, value(facts))).collect()
 }

@@ -17,6 +17,6 @@ fn each_pod_gets_its_patch_and_a_second_admission_changes_nothing() {
         insta::with_settings!({ snapshot_path => &dir, prepend_module_to_snapshot => false, omit_expression => true }, {
             insta::assert_snapshot!(path.file_stem().unwrap().to_str().unwrap(), lines.collect::<Vec<_>>().join("\n"));
         });
-        assert_eq!(create(&admitted.object).unwrap().patch, [] as [Value; 0], "{path:?}");
+        assert_eq!(create(&admitted.object).unwrap().object, admitted.object, "{path:?}");
     }
 }

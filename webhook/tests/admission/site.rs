@@ -58,6 +58,7 @@ impl Site {
         };
         let verdict = admission::decide(&subject, &around);
         let (patch, mut object) = (verdict.result.map_err(|denial| denial.to_string())?, object.clone());
+        let patch: Vec<Value> = serde_json::from_slice(&patch.to_json()).unwrap();
         json_patch::patch(&mut object, &serde_json::from_value::<json_patch::Patch>(json!(patch)).unwrap()).unwrap();
         Ok(Admitted { object, patch, warnings: verdict.warnings })
     }

@@ -64,7 +64,8 @@ impl Site {
         };
         let verdict = admission::decide(&serde_json::from_value(subject).unwrap(), &around);
         let (patch, mut object) = (verdict.result.map_err(|denial| denial.to_string())?, object.clone());
-        json_patch::patch(&mut object, &serde_json::from_value::<json_patch::Patch>(patch.into()).unwrap()).unwrap();
+        json_patch::patch(&mut object, &serde_json::from_slice::<json_patch::Patch>(&patch.to_json()).unwrap())
+            .unwrap();
         Ok(Admitted { object, warnings: verdict.warnings.join("\n") })
     }
 
