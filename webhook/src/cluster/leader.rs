@@ -11,7 +11,9 @@ use tracing::{info, warn};
 use crate::metrics::METRICS;
 
 /// Short, because no pod gets its grant while no one leads.
-const LEASE_SECONDS: u64 = 6;
+const LEASE_SECONDS: u64 = 10;
+/// How late a renewal may be. A busy API server must not cause a change of leader, which lists every pod anew.
+const GRACE_SECONDS: u64 = 7;
 
 /// Runs `lead` whenever this replica holds the lease, and gives the lease up once `stop` has come.
 pub async fn campaign<F: Future<Output = ()>>(
@@ -46,8 +48,7 @@ async fn enter(client: &Client) -> LeaseManager {
     let mut backoff = Backoff::up_to(Duration::from_secs(3));
     loop {
         let builder = LeaseManagerBuilder::new(client.clone(), crate::NAME).with_namespace(client.default_namespace());
-        match builder.with_identity(&identity).with_duration(LEASE_SECONDS).with_grace(LEASE_SECONDS / 2).build().await
-        {
+        match builder.with_identity(&identity).with_duration(LEASE_SECONDS).with_grace(GRACE_SECONDS).build().await {
             Ok(manager) => return manager,
             Err(error) => warn!("Cannot enter the election: {error}. Trying again"),
         }
