@@ -40,8 +40,10 @@ fn two_gangs_that_each_need_the_whole_cluster_run_in_turn_and_meet_at_the_master
 
 #[test]
 fn preempting_a_gang_stops_every_member_and_overlaps_on_no_node() {
-    let lab = Lab::both_nodes();
-    let pods = ["a", "b"].map(|name| lab.create(&stubborn(name).key("gang", "g").key("gang-size", "2").gpus(4)));
+    let lab = Lab::alone();
+    let pods = ["a", "b"].map(|name| {
+        lab.create(&member(name, "g").app(App::Stubborn).gpus(4).spec(json!({ "terminationGracePeriodSeconds": 10 })))
+    });
     pods.iter().for_each(|pod| drop(pod.await_start()));
     pods.each_ref()
         .map(|pod| successor(&lab, pod, "--partition urgent"))

@@ -14,7 +14,8 @@ enum Blow {
 
 /// Ends the jobs of a polite and a stubborn pod, which share a node's GPUs, with a job waiting for all of them.
 fn strike(blow: Blow, words: &[&str]) {
-    let lab = Lab::one_node();
+    // Slurm may preempt more jobs than it needs to.
+    let lab = if matches!(blow, Blow::Preempt) { Lab::alone() } else { Lab::one_node() };
     let pods = [pod("polite"), stubborn("stubborn")].map(|spec| lab.create(&spec.gpus(2).on(lab.node)));
     pods.iter().for_each(|pod| drop(pod.await_start()));
     let [a, b] = [&pods[0], &pods[1]].map(Pod::job);
@@ -55,11 +56,17 @@ fn the_time_limit_stops_the_pod_before_the_next_job_starts() {
 }
 
 #[test]
-fn the_default_grace_period_fits_within_kill_wait() {
+fn the_default_grace_period_fits_within_kill_wait_and_so_does_a_shim_that_stays_silent() {
     let lab = Lab::one_node();
-    let pod = lab.create(&pod("slow").app(App::Stubborn).gpus(4).on(lab.node));
-    pod.await_start();
-    assert_no_overlap(&lab, successor(&lab, &pod, "--partition urgent"));
+    let [slow, silent] = ["slow", "silent"].map(|name| lab.create(&pod(name).app(App::Stubborn).gpus(2).on(lab.node)));
+    let jobs = [&slow, &silent].map(|pod| (pod.await_start(), pod.job()).1);
+    let next = lab.submit(
+        &format!("--nodelist {} --gres gpu:4", lab.node),
+        &format!("! {} && ! {}", slow.app_check(), silent.app_check()),
+    );
+    assert!(silent.signal(lab.node, "/slurm-shim", "STOP"));
+    run(&format!("scancel {} {}", jobs[0], jobs[1]));
+    assert_no_overlap(&lab, next);
 }
 
 #[test]

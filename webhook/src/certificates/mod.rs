@@ -15,8 +15,7 @@ use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use self::issue::{AUTHORITY, AUTHORITY_KEY, CERTIFICATE, KEY};
-use crate::cluster::Entries;
+use self::issue::{AUTHORITY, CERTIFICATE, KEY};
 use crate::context::Context;
 
 pub const READINESS: &str = "certificate";
@@ -67,9 +66,9 @@ impl ResolvesServerCert for Slot {
 pub async fn run(context: &Context) {
     let mut changes = context.state.mirror.changes();
     context.state.mirror.filled().await;
-    let (mut last, mut last_error) = (Arc::default(), None);
+    let mut last_error = None;
     loop {
-        let result = refresh(context, &mut last).await.map_err(|error| format!("{error:#}"));
+        let result = refresh(context).await.map_err(|error| format!("{error:#}"));
         let Serving { admission, shims, .. } = &context.serving;
         // The certificate in hand is good for weeks, so a failure to get the next one is no reason to stop.
         if result.is_ok() || !admission.is_loaded() || !shims.is_loaded() {
@@ -83,23 +82,13 @@ pub async fn run(context: &Context) {
     }
 }
 
-async fn refresh(context: &Context, last: &mut Arc<Entries>) -> anyhow::Result<()> {
-    if !issue::is_current(&context.state.now(), common::now()) {
-        let renew = |entries: &mut Entries| {
-            // Running pods trust only the authority that they were made with, so it outlives a deleted Secret.
-            if !entries.contains_key(AUTHORITY) && !entries.contains_key(AUTHORITY_KEY) {
-                entries.extend(
-                    [AUTHORITY, AUTHORITY_KEY].into_iter().filter_map(|n| Some((n.into(), last.get(n)?.clone()))),
-                );
-            }
-            issue::renew(entries, context.namespace(), common::now())
-        };
-        context.state.update(renew).await?;
+async fn refresh(context: &Context) -> anyhow::Result<()> {
+    if !context.state.stored().is_some_and(|stored| issue::is_current(&stored, common::now())) {
+        context.state.update(|entries| issue::renew(entries, context.namespace(), common::now())).await?;
     }
     let own = context.state.now();
     let entry = |name: &str| own.get(name).with_context(|| format!("{name} has not been stored yet"));
     context.serving.shims.load(entry(CERTIFICATE)?, entry(KEY)?)?;
-    *last = own.clone();
     let bundle = match (&context.settings.tls_cert_file_path, &context.settings.tls_key_file_path) {
         (Some(certificate), Some(key)) => {
             context.serving.admission.load(&read(certificate)?, &read(key)?)?;

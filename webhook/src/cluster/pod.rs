@@ -35,6 +35,7 @@ pub struct Pod {
     /// Its number among its controller's pods.
     pub index: Option<u32>,
     pub restarts_always: bool,
+    pub shim_runs: bool,
     /// Present for as long as our gate is.
     pub gated: Option<Box<Constraints>>,
 }
@@ -123,6 +124,9 @@ impl Pod {
             _ if meta.deletion_timestamp.is_some() || work_is_done(&spec, &status) => Life::Ending,
             _ => Life::Live,
         };
+        let mut inits = status.init_container_statuses.iter().flatten();
+        let shim_runs =
+            inits.any(|init| init.name == SHIM_CONTAINER && init.state.iter().any(|state| state.running.is_some()));
         let controller = meta.owner_references.into_iter().flatten().find(|owner| owner.controller == Some(true));
         Some(Self {
             namespace: meta.namespace?,
@@ -131,6 +135,7 @@ impl Pod {
             request: serde_json::from_str(request).ok()?,
             marks: Marks::read(&meta.annotations.unwrap_or_default()),
             life,
+            shim_runs,
             node: spec.node_name.clone(),
             ip: status.pod_ip,
             controller: controller.map(|owner| owner.uid),

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::PostParams;
 use kube::runtime::watcher;
 use kube::{Api, Client};
+use parking_lot::Mutex;
 
 use super::Mirror;
 
@@ -25,11 +26,13 @@ pub fn entries(secret: &Secret) -> Entries {
 pub struct State {
     api: Api<Secret>,
     pub mirror: Mirror<Entries>,
+    /// Running pods trust only the authority that they were made with, so the entries outlive a deleted Secret.
+    last: Mutex<Arc<Entries>>,
 }
 
 impl State {
     pub fn new(client: Client) -> Self {
-        Self { api: Api::default_namespaced(client), mirror: Mirror::default() }
+        Self { api: Api::default_namespaced(client), mirror: Mirror::default(), last: Mutex::default() }
     }
 
     pub async fn follow(&self) {
@@ -37,8 +40,16 @@ impl State {
         self.mirror.follow(self.api.clone(), config, |secret| Some(entries(&secret))).await;
     }
 
+    pub fn stored(&self) -> Option<Arc<Entries>> {
+        self.mirror.now()?.values().next().cloned()
+    }
+
     pub fn now(&self) -> Arc<Entries> {
-        self.mirror.now().and_then(|items| items.values().next().cloned()).unwrap_or_default()
+        let mut last = self.last.lock();
+        if let Some(stored) = self.stored() {
+            *last = stored;
+        }
+        last.clone()
     }
 
     /// Edits the stored entries. If another replica writes first, the edit runs again on what that one wrote.
@@ -46,7 +57,7 @@ impl State {
         loop {
             let stored = self.api.get_opt(NAME).await.with_context(|| format!("cannot read the Secret {NAME}"))?;
             let mut secret = stored.clone().unwrap_or_default();
-            let mut edited = entries(&secret);
+            let mut edited = stored.as_ref().map_or_else(|| Entries::clone(&self.now()), entries);
             edit(&mut edited)?;
             secret.metadata.name = Some(NAME.to_owned());
             secret.data = Some(edited.into_iter().map(|(name, text)| (name, ByteString(text.into()))).collect());

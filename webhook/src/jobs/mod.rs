@@ -127,6 +127,7 @@ fn act(context: &Context, errands: &mut Errands, pods: &[Arc<Pod>], users: &Subm
         users,
         nodes: &NodeMap::new(&nodes, seen.as_ref().map_or(&blank, |seen| &seen.picture)),
         stop_on_suspend: context.settings.on_suspend == OnSuspend::Stop,
+        kill_wait_seconds: seen.as_ref().map_or(0, |seen| seen.config.kill_wait_seconds),
         placement_seconds: context.settings.placement_timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
     });
     errands.carry_out(plan.steps);

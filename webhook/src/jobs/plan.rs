@@ -14,8 +14,8 @@ use super::queue::Queue;
 use crate::cluster::{Life, NodeMap, Pod};
 use crate::placement::gang;
 
-/// A pod that has done its work cancels its job before the API server hears that it is done.
-const STATUS_LAG: Epoch = 3;
+/// Of `KillWait`, what a hasty stop needs: to read the queue, for the pod's short grace, and for the kubelet.
+const HASTY_STOP: Epoch = 14;
 /// Without word from Slurm, a pod is stopped this long after its time limit.
 const OVERTIME: Epoch = 6;
 
@@ -29,6 +29,7 @@ pub struct World<'a> {
     pub nodes: &'a NodeMap<'a>,
     pub stop_on_suspend: bool,
     pub placement_seconds: Epoch,
+    pub kill_wait_seconds: Epoch,
 }
 
 #[derive(Debug, PartialEq)]
@@ -179,14 +180,22 @@ impl<'a> Crew<'a> {
         }
         let Some(first) = self.active().next() else { return };
         if let Some(ending) = job.ending(self.has_started(), self.world.stop_on_suspend) {
+            let stop = Stop::ended(ending, job.id).of(job);
             let may_be_done = matches!(ending, Ending::Cancelled | Ending::Ended)
                 && first.marks.granted
+                && first.shim_runs
                 && !first.restarts_always
                 && first.request.gang.is_none();
-            if may_be_done && self.world.now < self.world.queue.seen_in_this_phase(job) + STATUS_LAG {
-                return self.hurry(Pace::Waiting);
-            }
-            return self.stop_all(&Stop::ended(ending, job.id).of(job));
+            // A pod that has done its work cancels its job before the API server hears that it is done, and a stop
+            // would turn its success into a failure. Any other cancellation its shim reports, unless it is cut off.
+            let patience = (self.world.kill_wait_seconds - HASTY_STOP).max(3);
+            return match may_be_done {
+                false => self.stop_all(&stop),
+                true if self.world.now >= self.world.queue.seen_in_this_phase(job) + patience => {
+                    self.stop_all(&stop.in_haste())
+                }
+                true => self.hurry(Pace::Waiting),
+            };
         }
         match job.phase() {
             Phase::Running => self.while_running(job),

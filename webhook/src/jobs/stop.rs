@@ -12,6 +12,7 @@ use crate::context::Context;
 use crate::metrics::METRICS;
 
 const REFUSED: &str = "Refused";
+const HASTY_GRACE_SECONDS: u32 = 3;
 const UNPLACEABLE: &str = "Unplaceable";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,6 +22,7 @@ pub struct Stop {
     pub message: String,
     /// The job's id and state, where they may not be on the pod yet.
     job: Option<(u32, String)>,
+    hasty: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,7 +38,7 @@ pub enum Method {
 
 impl Stop {
     fn new(word: &str, message: String) -> Self {
-        Self { word: word.to_owned(), message: one_line(&message), job: None }
+        Self { word: word.to_owned(), message: one_line(&message), job: None, hasty: false }
     }
 
     pub fn ended(ending: Ending, job: u32) -> Self {
@@ -45,6 +47,11 @@ impl Stop {
 
     pub fn of(self, job: &Job) -> Self {
         Self { job: Some((job.id, job.state.clone())), ..self }
+    }
+
+    /// Too little of `KillWait` is left for the pod's own grace period, and only a deletion can set another.
+    pub fn in_haste(self) -> Self {
+        Self { hasty: true, ..self }
     }
 
     pub fn refused(why: String) -> Self {
@@ -83,6 +90,7 @@ impl Stop {
     pub fn method(&self, pod: &Pod) -> Method {
         let (controlled, bound) = (pod.controller.is_some(), pod.node.is_some());
         match (pod.restarts_always, self.is_disruption()) {
+            _ if self.hasty => Method::Delete,
             (true, false) if controlled => Method::Park,
             (true, true) if controlled || bound => Method::Delete,
             _ if bound => Method::Deadline,
@@ -106,6 +114,17 @@ impl Stop {
             });
             set_status(json!({ "conditions": [condition] })).await?;
         }
+        let delete = async || {
+            let preconditions = Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None });
+            let grace_period_seconds = self.hasty.then_some(HASTY_GRACE_SECONDS);
+            api.delete_opt(&pod.name, &DeleteParams { preconditions, grace_period_seconds, ..DeleteParams::default() })
+                .await
+                .map(drop)
+        };
+        // The marks do not record the haste, so a retry that went by them would not delete.
+        if self.hasty {
+            delete().await?;
+        }
         let mut marks = json!({ mark::STOPPED: self.word });
         if pod.marks.stopped.is_none() {
             marks[mark::REASON] = self.message.as_str().into();
@@ -121,10 +140,7 @@ impl Stop {
             METRICS.revocations.of(&self.word).inc();
         }
         match method {
-            Method::Delete => {
-                let preconditions = Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None });
-                api.delete_opt(&pod.name, &DeleteParams { preconditions, ..DeleteParams::default() }).await?;
-            }
+            Method::Delete => delete().await?,
             Method::Fail => set_status(json!({ "phase": "Failed", "reason": reason, "message": self.message })).await?,
             Method::Deadline | Method::Park => {}
         }

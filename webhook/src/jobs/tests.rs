@@ -62,6 +62,7 @@ fn steps(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<String> {
         nodes: &NodeMap::new(&nodes, &picture),
         stop_on_suspend: true,
         placement_seconds: 60,
+        kill_wait_seconds: 30,
     };
     let words = |step| match step {
         Step::Grant(grant) => Some(format!("grant {} job {} {}", grant.pod.name, grant.job.id, grant.master)),
@@ -81,9 +82,11 @@ fn could_not_ask_stops_a_pod_only_past_its_time_limit() {
 #[test]
 fn a_pod_that_has_just_cancelled_its_own_job_is_not_failed_for_that() {
     let cancelled = [job(7, "COMPLETING")];
-    assert!(steps(&[granted()], Ok(&cancelled), 1).is_empty());
-    assert!(steps(&[Pod { life: Life::Ending, ..granted() }], Ok(&cancelled), 9).is_empty());
-    assert_eq!(steps(&[granted()], Ok(&cancelled), 9), ["stop a Ended"]);
+    let watched = || Pod { shim_runs: true, ..granted() };
+    assert!(steps(&[watched()], Ok(&cancelled), 15).is_empty());
+    assert!(steps(&[Pod { life: Life::Ending, ..watched() }], Ok(&cancelled), 99).is_empty());
+    assert_eq!(steps(&[watched()], Ok(&cancelled), 16), ["stop a Ended"]);
+    assert_eq!(steps(&[granted()], Ok(&cancelled), 0), ["stop a Ended"]);
     assert_eq!(steps(&[granted()], Ok(&[job(7, "PREEMPTED")]), 0), ["stop a Preempted"]);
 }
 
