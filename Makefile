@@ -16,7 +16,7 @@ demo: lab
 	tests/lab/demo.sh
 
 test: lab
-	cargo test --locked --workspace
+	tests/run.sh
 
 lint:
 	cargo fmt --all --check

@@ -191,3 +191,18 @@ fn on_a_node_that_slurm_does_not_know_only_a_pod_without_gpus_runs() {
     forced.await_phase("Failed");
     assert!(lab.jobs().is_empty() && forced.log("main").is_empty());
 }
+
+#[test]
+fn a_shim_shows_whichever_token_the_kubelet_last_gave_it() {
+    let lab = Lab::shared();
+    // A broken Secret keeps the shim asking.
+    lab.kubectl(&format!("create secret generic {NAME}-ssh --from-literal user=alice"));
+    let pod = lab.create(&pod("rotated"));
+    pod.await_log("slurm-shim", "it holds no private key");
+    let token = format!("/var/lib/kubelet/pods/{}/volumes/kubernetes.io~projected/slurm-shim-pod/token", pod.uid);
+    let spoil = || (on(&pod.node(), &format!("echo stale >{token}")), pod.log("slurm-shim")).1;
+    until("the changed token is shown", spoil, |log| log.contains("needs a live pod's token"));
+    lab.kubectl(&format!("delete secret {NAME}-ssh"));
+    lab.kubectl("annotate pod rotated example.com/sync=now");
+    pod.await_start();
+}

@@ -129,3 +129,17 @@ END
     bound.delete();
     lab.await_no_jobs();
 }
+
+#[test]
+fn a_keeper_that_sees_no_other_process_finds_the_pod_in_the_cgroup_tree() {
+    let lab = Lab::shared();
+    let pod = lab.create(&pod("sought"));
+    pod.await_start();
+    let look = format!("PODS={}; . common/src/slurm/scripts/sight.sh; pods_are_here", pod.uid);
+    let (node, blinkered) =
+        (pod.node(), format!("unshare --pid --fork --mount-proc runuser -u k8s -- dash -c '{look}'"));
+    // cgroup v1 hides such processes from `cgroup.procs`, but still counts them.
+    on(&node, &blinkered);
+    pod.delete();
+    until("the pod is no longer found", || try_on(&node, &blinkered).is_ok(), |found| !found);
+}
