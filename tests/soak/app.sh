@@ -8,6 +8,7 @@ echo "app $POD $(date +%s) $NODE $SLURM_JOB_ID $NVIDIA_VISIBLE_DEVICES" >>/soak/
 # The image has no flock, so this is the node's.
 lock() {
   for libraries in /host/lib/*-linux-gnu*; do break; done
+  # shellcheck disable=SC2211
   "$libraries"/ld-linux*.so.? --library-path "$libraries" /host/bin/flock --nonblock "$1"
 }
 

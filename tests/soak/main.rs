@@ -1,7 +1,8 @@
-//! `make soak`. SEED and LIVES choose the run; NO_LINGER=1 breaks the keeper, to show that the checker notices.
+//! `make soak`. SEED, LIVES and MINUTES choose the run; NO_LINGER=1 breaks the keeper, to show that the checker notices.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use slurm_injector_tests::Lab;
 use slurm_injector_tests::soak::{Plan, soak};
@@ -9,7 +10,8 @@ use slurm_injector_tests::soak::{Plan, soak};
 fn main() -> ExitCode {
     let setting = |name: &str| std::env::var(name).ok().map(|value| value.parse::<u32>().expect(name));
     let seed = setting("SEED").unwrap_or_else(|| fastrand::u32(..)).into();
-    let plan = Plan { seed, lives: setting("LIVES").unwrap_or(1000), at_once: 16, outages: true };
+    let until = setting("MINUTES").map(|minutes| Instant::now() + Duration::from_mins(minutes.into()));
+    let plan = Plan { seed, lives: setting("LIVES").unwrap_or(1000), at_once: 24, until };
     println!("SEED={seed}");
     let lab = Lab::alone();
     if setting("NO_LINGER").is_some() {

@@ -5,7 +5,7 @@ mod latency;
 mod load;
 mod scale;
 
-use slurm_injector_tests::Lab;
+use slurm_injector_tests::{Lab, NAME, webhook};
 
 type Figure = (&'static str, fn(&Lab));
 
@@ -24,10 +24,13 @@ fn main() {
     if let Some((_, rest)) = arguments.split_first().filter(|(first, _)| *first == "load") {
         return load::run(rest);
     }
+    // The lab's short lease means ten times the heartbeats.
+    webhook::change(&format!("set env deployment/{NAME} SLURM_INJECTOR_LEASE=5m SLURM_INJECTOR_PLACEMENT_TIMEOUT=2m"));
     let only = std::env::var("ONLY").unwrap_or_default();
     for (_, measure) in FIGURES.iter().filter(|(name, _)| only.is_empty() || only.split(',').any(|one| one == *name)) {
         measure(&Lab::alone());
     }
+    webhook::change(&format!("set env deployment/{NAME} SLURM_INJECTOR_LEASE- SLURM_INJECTOR_PLACEMENT_TIMEOUT-"));
 }
 
 pub fn report(figure: &str, measured: String, target: &str) {

@@ -40,8 +40,8 @@ pub fn strike(stage: &Stage, plan: &Plan) -> Vec<&'static str> {
     const OUTAGES: [&str; 7] =
         ["sshd", "slurmctld", "apiserver", "node1-kubelet", "node2-kubelet", "black hole", "webhook"];
     let (mut rng, mut struck) = (Rng::with_seed(plan.seed ^ 2), Vec::new());
-    while pause(stage, if plan.outages { rng.u64(8..24) } else { rng.u64(4..8) }) {
-        let fault = if plan.outages && rng.bool() { rng.choice(OUTAGES).unwrap() } else { "preemption" };
+    while pause(stage, rng.u64(8..24)) {
+        let fault = if rng.bool() { rng.choice(OUTAGES).unwrap() } else { "preemption" };
         // Some outlast the lab's lease of 10 s.
         let seconds = rng.u64(2..14);
         let switch = |up: bool| match fault {

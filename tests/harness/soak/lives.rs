@@ -42,7 +42,7 @@ enum Fate {
 pub fn live_on(stage: &Stage, plan: &Plan) {
     loop {
         let number = stage.begun.fetch_add(1, Ordering::Relaxed);
-        if number >= plan.lives {
+        if number >= plan.lives || plan.until.is_some_and(|until| Instant::now() > until) {
             return;
         }
         let lives = live(stage, number, &mut Rng::with_seed(plan.seed << 32 | u64::from(number)));

@@ -6,7 +6,7 @@ mod lives;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use checker::Violation;
 
@@ -18,8 +18,8 @@ pub struct Plan {
     pub seed: u64,
     pub lives: u32,
     pub at_once: u32,
-    /// Whether services go down too. Blows to single pods always fall.
-    pub outages: bool,
+    /// No life begins after this.
+    pub until: Option<Instant>,
 }
 
 #[derive(Debug)]

@@ -47,6 +47,8 @@ make_cgroups() {
       make_cgroup "$dir/$host"
       # Slurm's cgroup/v2 plugin finds the root from process 1 by this name.
       make_cgroup "$dir/$host/init.scope"
+      # The kubelet weighs pods by the 64 CPUs that it believes in, and they would starve the daemons.
+      [[ ! -e $dir/$host/init.scope/cpu.shares ]] || echo 65536 >"$dir/$host/init.scope/cpu.shares"
     done
   done <"$LAB/cgroups"
 }
@@ -62,6 +64,7 @@ open_cgroup() {
   local dir
   dir=$(<"$LAB/cgroups")/$1
   delegate_controllers "$dir"
+  echo 2500 >"$dir/init.scope/cpu.weight"
   mkdir "$dir/system.slice"
   delegate_controllers "$dir/system.slice"
 }

@@ -1,4 +1,5 @@
 //! Admission, from an object to what the API server would store.
+#![cfg(test)]
 
 mod golden;
 mod pods;
