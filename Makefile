@@ -47,9 +47,10 @@ soak: lab
 
 # The lab keeps the release build until the next `make lab`.
 bench:
-	cargo build --locked --release --bins
+	cargo build --locked --release --workspace --exclude slurm-shim --bins
+	cargo build --locked --profile small --package slurm-shim
 	$(LAB_COMMAND) up
-	PROFILE_DIR=release $(LAB_COMMAND) install
+	PROFILE_DIR=release SHIM_PROFILE_DIR=small $(LAB_COMMAND) install
 	cargo bench --locked --profile dev --workspace --bench figures
 ifndef ONLY
 	cargo bench --locked --profile dev --workspace --bench accounting

@@ -38,7 +38,7 @@ install_product() {
   local binaries existing program sum running=$LAB/product/running.sum
   binaries=${CARGO_TARGET_DIR:-target}/$(rustc --print host-tuple)/${PROFILE_DIR:-debug}
   product_image webhook "$binaries/$NAME"
-  product_image shim "$binaries/slurm-shim"
+  product_image shim "$binaries/../${SHIM_PROFILE_DIR:-${PROFILE_DIR:-debug}}/slurm-shim"
   for program in kubectl-slurm kubectl_complete-slurm; do
     on head install /dev/stdin /usr/local/bin/$program <"$binaries/$program"
   done
