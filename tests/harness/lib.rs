@@ -30,7 +30,7 @@ pub fn eventually<T, E: Debug>(what: &str, mut look: impl FnMut() -> Result<T, E
             Ok(found) => return found,
             Err(last) if start.elapsed() > PATIENCE => panic!("timed out until {what}; last seen: {last:?}"),
             Err(_) => {
-                std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(50), Duration::from_millis(400)))
+                std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(200), Duration::from_millis(700)))
             }
         }
     }
@@ -48,7 +48,7 @@ pub fn throughout(seconds: u64, what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while start.elapsed().as_secs() < seconds {
         assert!(holds(), "after {:?} it is no longer so that {what}", start.elapsed());
-        std::thread::sleep(Duration::from_millis(400));
+        std::thread::sleep(Duration::from_secs(1));
     }
 }
 

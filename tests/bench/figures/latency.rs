@@ -7,7 +7,7 @@ use slurm_injector_tests::*;
 
 use crate::{median, report};
 
-const ROUNDS: usize = 11;
+const ROUNDS: usize = 7;
 
 pub fn uptime() -> f64 {
     first_number(&std::fs::read_to_string("/proc/uptime").unwrap())

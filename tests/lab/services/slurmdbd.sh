@@ -18,8 +18,10 @@ StoragePass=lab
 CONF
 }
 
+# With snapshot isolation, the default from MariaDB 11.6, two sacctmgr at once can fail with error 1020.
 run_mariadb() {
-  exec mariadbd --user=mysql --init-file=/lab/mariadb.sql --innodb-flush-log-at-trx-commit=0 --innodb-log-file-size=8M
+  exec mariadbd --user=mysql --init-file=/lab/mariadb.sql --innodb-flush-log-at-trx-commit=0 --innodb-log-file-size=8M \
+    --loose-innodb-snapshot-isolation=0
 }
 ready_mariadb() { mariadb -e 'select 1'; }
 stop_mariadb() { terminate "$1"; }

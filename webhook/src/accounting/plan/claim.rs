@@ -18,7 +18,9 @@ impl<'a> Claims<'a> {
             // Creation times have whole seconds. Within one, an earlier verdict stands, or else the order of writing.
             let has_lost = entry.status.conditions.iter().any(|condition| condition.reason == "Conflict");
             let version = entry.metadata.resource_version.as_ref().and_then(|version| version.parse::<u128>().ok());
-            (entry.status.ownership.is_none(), entry.metadata.creation_timestamp.clone(), has_lost, version)
+            // Writing a status raises the version, so one that has a status was there before one that has none.
+            let is_new = entry.status.conditions.is_empty();
+            (entry.status.ownership.is_none(), entry.metadata.creation_timestamp.clone(), has_lost, is_new, version)
         });
         Self(allowed.into_iter().rev().map(|entry| ((entry.kind(), entry.key.as_str()), entry)).collect())
     }

@@ -173,6 +173,19 @@ fn the_later_of_two_claims_is_a_conflict_whose_deletion_touches_nothing() {
 }
 
 #[test]
+fn writing_a_status_does_not_make_a_claim_the_later_one() {
+    let mut world = World::new();
+    let first = world.add("z-first", json!({"accountName": "a"}));
+    first.metadata.resource_version = Some("9".into());
+    let condition = json!({"type": "Ready", "status": "False", "reason": "NoClient", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    first.status.conditions.push(serde_json::from_value(condition).unwrap());
+    let created = first.metadata.creation_timestamp.clone();
+    let second = &mut world.add("a", json!({})).metadata;
+    (second.resource_version, second.creation_timestamp) = (Some("8".into()), created);
+    assert_eq!(world.reasons(), [Reason::Syncing, Reason::Conflict]);
+}
+
+#[test]
 fn the_settings_bind_resources_that_admission_never_saw() {
     let mut world = World::new();
     world.slurm_account("lab", "a", "root");
