@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 second=${LAB:-/var/tmp/k8s-slurm-injector-lab}-second
-modules=(outages:: operations:: chart:: soak:: crashes::)
+modules=(outages:: operations:: chart:: soak:: crashes:: rules::guard::)
 log=$(mktemp)
 trap 'LAB=$second tests/lab/lab down; rm -f "$log"' EXIT
 
