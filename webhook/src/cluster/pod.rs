@@ -36,6 +36,8 @@ pub struct Pod {
     pub index: Option<u32>,
     pub restarts_always: bool,
     pub shim_runs: bool,
+    /// Its `activeDeadlineSeconds` is as short as it can be.
+    pub out_of_time: bool,
     /// Present for as long as our gate is.
     pub gated: Option<Box<Constraints>>,
 }
@@ -136,6 +138,7 @@ impl Pod {
             marks: Marks::read(&meta.annotations.unwrap_or_default()),
             life,
             shim_runs,
+            out_of_time: spec.active_deadline_seconds == Some(1),
             node: spec.node_name.clone(),
             ip: status.pod_ip,
             controller: controller.map(|owner| owner.uid),

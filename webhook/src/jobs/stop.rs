@@ -79,7 +79,12 @@ impl Stop {
     /// The stop of a pod that is marked as stopped, if a step of it remains.
     pub fn unfinished(pod: &Pod) -> Option<Self> {
         let stop = Self::new(pod.marks.stopped.as_ref()?, pod.marks.reason.clone().unwrap_or_default());
-        matches!(stop.method(pod), Method::Delete | Method::Fail).then_some(stop)
+        match stop.method(pod) {
+            Method::Delete | Method::Fail => Some(stop),
+            // A pod that we failed just as it was bound comes back to life, since its kubelet writes the phase too.
+            Method::Deadline => (!pod.out_of_time).then_some(stop),
+            Method::Park => None,
+        }
     }
 
     /// A refusal is the pod's own fault, so a Job should count it.

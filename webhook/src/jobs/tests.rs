@@ -123,3 +123,10 @@ fn a_gang_is_granted_whole_or_stopped_whole() {
     let unplaced = [member(0, Some("a")), Pod { node: None, ..member(1, None) }];
     assert_eq!(steps(&unplaced, Ok(&running), 60), ["stop m0 Unplaceable", "stop m1 Unplaceable"]);
 }
+
+#[test]
+fn a_pod_that_was_bound_while_it_was_being_failed_is_stopped_again() {
+    let stopped = || Pod { marks: Marks { stopped: Some("Ended".into()), ..Marks::default() }, ..bound() };
+    assert_eq!(steps(&[stopped()], Ok(&[]), 0), ["stop a Ended"]);
+    assert!(steps(&[Pod { out_of_time: true, ..stopped() }], Ok(&[]), 0).is_empty());
+}
