@@ -63,7 +63,7 @@ pub fn check(evidence: &Evidence) -> Vec<Violation> {
         if jobs.len() > 1 {
             broken(2, format!("{name} had {} jobs", jobs.len()));
         }
-        let slurm_ended_it = jobs.iter().any(|job| ["CANCELLED by 0", "PREEMPTED"].contains(&job.state));
+        let slurm_ended_it = jobs.iter().any(|job| job.state == "PREEMPTED");
         // A job rightly ends if an outage keeps its pod from the node for longer than the lab's short lease.
         let never_arrived = life.gated && own("app").next().is_none() && !life.stuck;
         if own("done").next().is_none() && !life.cut_short && !slurm_ended_it && !never_arrived {

@@ -21,7 +21,8 @@ pub struct Life {
     pub gpus: usize,
     /// Slurm picked its node.
     pub gated: bool,
-    /// The soak itself deleted it, or killed its sandbox.
+    /// The soak itself deleted it, killed its sandbox or cancelled its job. When slurmctld restarts, `sacct` forgets
+    /// who cancelled a job.
     pub cut_short: bool,
     pub stuck: bool,
     pub edit_accepted: bool,
@@ -88,7 +89,7 @@ fn live(stage: &Stage, number: u32, rng: &mut Rng) -> Vec<Life> {
     match fate {
         DeleteEarly => std::thread::sleep(Duration::from_millis(rng.u64(..4000))),
         KillShim if rng.bool() => std::thread::sleep(Duration::from_millis(rng.u64(1000..4000))),
-        _ => wait(&|pod| !["", "Pending"].contains(&pod.field("/status/phase").as_str()), first),
+        _ => wait(&|pod| pod.field("/status/phase") == "Running" || is_over(pod), first),
     }
     match (fate, first.node().as_str()) {
         (DeleteEarly | Delete, _) => pods.iter().for_each(|pod| delete(pod, &Value::Null)),
@@ -105,7 +106,7 @@ fn live(stage: &Stage, number: u32, rng: &mut Rng) -> Vec<Life> {
     pods.iter().for_each(|pod| wait(&is_over, pod));
     let stuck = born.elapsed() >= STUCK;
     pods.iter().for_each(|pod| delete(pod, &Value::Null));
-    let cut_short = matches!(fate, DeleteEarly | Delete | ForceDelete | KillSandbox);
+    let cut_short = matches!(fate, DeleteEarly | Delete | ForceDelete | KillSandbox | Cancel);
     let life = |Pod { name, uid, .. }| Life {
         name,
         uid,
