@@ -86,7 +86,7 @@ fn with_the_kubelet_dead_and_then_all_of_kubernetes_a_job_lasts_as_long_as_its_p
         successor(&lab, pod, "")
     });
     let jobs = [forgotten.job(), stranded.job()];
-    lab.afterwards(webhook::settle);
+    lab.afterwards(webhook::replace);
     lab.stop("node1-kubelet");
     lab.kubectl("delete pod forgotten --force --grace-period 0");
     for service in ["node2-kubelet", "controllers", "scheduler", "apiserver"] {

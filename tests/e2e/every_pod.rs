@@ -120,6 +120,27 @@ fn the_originals_keys_reach_slurm_from_a_cron_jobs_own_metadata() {
 }
 
 #[test]
+fn a_reservation_a_constraint_licences_and_a_whole_node_reach_slurm() {
+    let lab = Lab::alone();
+    run("scontrol create reservation ReservationName=booked Users=k8s Nodes=node2 StartTime=now Duration=10");
+    lab.afterwards(|| drop(eventually("the reservation is deleted", || try_run("scontrol delete reservation booked"))));
+    let keys = [
+        ("reservation", "booked"),
+        ("constraint", "fast"),
+        ("licenses", "solver:2"),
+        ("wckey", "thesis"),
+        ("exclusive", "true"),
+        ("gres", "gpu:a100:2"),
+    ];
+    let pod = lab.create(&keys.iter().fold(pod("booked").by_slurm(), |spec, (key, value)| spec.key(key, value)));
+    assert_eq!([pod.await_start(), pod.node()], ["0,1", "node2"]);
+    let fields = ["Reservation", "Features", "Licenses", "NumCPUs"];
+    assert_eq!(fields.map(|key| lab.job_field(pod.job(), key)), ["booked", "fast", "solver:2", "64"]);
+    assert_eq!(run(&format!("squeue --noheader --jobs {} --format %w", pod.job())), "thesis");
+    pod.delete();
+}
+
+#[test]
 fn wrong_values_are_refused_at_apply_by_what_slurm_has() {
     let lab = Lab::shared();
     let refusal = |spec: PodSpec| lab.dry_run(&spec).refusal();

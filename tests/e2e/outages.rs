@@ -127,7 +127,7 @@ fn without_the_api_server_pods_run_on_and_preemption_still_overlaps_nothing() {
     let next = successor(lab, &scene.victim, "--hold --partition urgent");
     let born = lab.create(&pod("born"));
     scene.leaves.delete();
-    lab.afterwards(webhook::settle);
+    lab.afterwards(webhook::replace);
     lab.stop("apiserver");
     run(&format!("scontrol release {next}"));
     scene.outlast_the_lease();

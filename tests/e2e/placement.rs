@@ -98,6 +98,22 @@ fn another_gate_and_a_volume_come_before_the_queue() {
 }
 
 #[test]
+fn slurm_picks_a_tainted_node_only_for_a_pod_that_tolerates_it() {
+    let lab = Lab::alone();
+    let taints = |taints: Value| json!({ "spec": { "taints": taints } });
+    patch_node(&lab, "node1", taints(json!([{ "key": "reserved", "effect": "NoSchedule" }])), taints(Value::Null));
+    let batch = lab.occupy("node2", 4);
+    let barred = lab.create(&pod("barred").by_slurm().gpus(1));
+    let tolerant = pod("tolerant").by_slurm().gpus(1).spec(json!({ "tolerations": [{ "operator": "Exists" }] }));
+    let tolerant = lab.create(&tolerant);
+    assert_eq!(lab.job_field(barred.job(), "ExcNodeList"), "node1");
+    run(&format!("scancel {batch}"));
+    barred.await_start();
+    tolerant.await_start();
+    assert_eq!([barred.node(), lab.job_field(tolerant.job(), "ExcNodeList")], ["node2", "(null)"]);
+}
+
+#[test]
 fn a_queued_job_follows_cordons_and_survives_a_change_of_leader() {
     let lab = Lab::alone();
     let batches = ["node1", "node2"]

@@ -144,3 +144,16 @@ fn a_namespace_that_brings_its_own_key_runs_as_its_own_user() {
     queued.delete();
     until("the queued pod's job is gone", || lab.jobs(), |jobs| jobs.iter().all(|other| other.id != job));
 }
+
+#[test]
+fn at_a_site_that_takes_no_certificates_pods_wait_for_their_namespaces_own_key() {
+    let lab = Lab::alone();
+    lab.configure(&["SLURM_INJECTOR_SSH_CERTIFICATES=false"]);
+    let pods = [pod("auto"), pod("gated").by_slurm()].map(|spec| lab.create(&spec));
+    pods.iter().for_each(|pod| drop(pod.await_mark("reason", "needs its own Secret")));
+    pods[0].await_log("slurm-shim", "needs its own Secret");
+    assert_eq!(lab.jobs(), []);
+    let user = bring_own_user(&lab, REAL_SBATCH);
+    pods.iter().for_each(|pod| drop(pod.await_start()));
+    assert_eq!(lab.jobs().iter().map(|job| &job.user).collect::<Vec<_>>(), [&user; 2]);
+}

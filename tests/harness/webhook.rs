@@ -18,6 +18,12 @@ pub fn scale(replicas: u32) {
     change(&format!("scale deployment/{NAME} --replicas {replicas}"));
 }
 
+/// For after an outage in Kubernetes, whose parts catch up one by one and can take a healthy replica out of the Service
+/// meanwhile. New replicas admit pods only once all of them have.
+pub fn replace() {
+    change(&format!("rollout restart deployment/{NAME}"));
+}
+
 /// Waits until only current replicas are left, and they admit pods.
 pub fn settle() {
     let deployment = || get(&format!("/apis/apps/v1/namespaces/{NAME}/deployments/{NAME}"));

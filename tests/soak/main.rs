@@ -18,10 +18,9 @@ fn main() -> ExitCode {
         lab.configure(&["SLURM_INJECTOR_NO_LINGER=true"]);
     }
     let outcome = soak(&lab, &plan);
-    let mut faults = BTreeMap::<_, u32>::new();
-    outcome.faults.iter().for_each(|fault| *faults.entry(fault).or_default() += 1);
     println!("{} pods, {} apps started, {} batch jobs", outcome.lives, outcome.apps_started, outcome.batch_jobs);
-    println!("faults: {faults:?}");
+    println!("faults: {:?}", tally(&outcome.faults));
+    println!("excused: {:?}", tally(&outcome.excused));
     println!("the webhook's anonymous memory after each tenth, in KiB: {:?}", outcome.memory);
     outcome.violations.iter().for_each(|violation| println!("promise {}: {}", violation.promise, violation.what));
     println!("{} violations", outcome.violations.len());
@@ -33,4 +32,10 @@ fn main() -> ExitCode {
         println!("memory grew by more than a quarter in the second half");
     }
     if outcome.violations.is_empty() && !grew { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn tally<T: Ord>(items: &[T]) -> BTreeMap<&T, u32> {
+    let mut counts = BTreeMap::new();
+    items.iter().for_each(|item| *counts.entry(item).or_default() += 1);
+    counts
 }

@@ -30,9 +30,4 @@ impl Context {
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
     }
-
-    /// Admission never sees the pods of two namespaces, so marks on those prove nothing.
-    pub fn serves(&self, namespace: &str) -> bool {
-        ![self.namespace(), "kube-system"].contains(&namespace)
-    }
 }

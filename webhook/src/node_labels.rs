@@ -13,7 +13,8 @@ use serde_json::json;
 
 use crate::context::Context;
 
-const REFRESH: Duration = Duration::from_secs(10);
+/// For the changes that batch jobs make. Our own grants and stops cause a look at once.
+const REFRESH: Duration = Duration::from_secs(15);
 
 pub async fn run(context: Arc<Context>) {
     let api = Api::<core::Node>::all(context.client.clone());

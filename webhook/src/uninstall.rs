@@ -44,12 +44,17 @@ fn would_wait_for_ever(pod: &Pod) -> bool {
     pod.life == Life::Live && !pod.marks.granted
 }
 
+/// Another installation's pods still have their webhook.
+fn waiting_among(pods: impl IntoIterator<Item = core::Pod>, own_namespace: &str) -> Vec<Pod> {
+    pods.into_iter().filter_map(|pod| Pod::read_own(pod, own_namespace)).filter(would_wait_for_ever).collect()
+}
+
 /// Tells whether any of them was gated. It looks again, since a review may have been under way.
 async fn delete_waiting_pods(client: &Client) -> kube::Result<bool> {
     let mut any_gated = false;
     loop {
         let listed = Api::<core::Pod>::all(client.clone()).list(&ListParams::default().labels(Pod::SELECTOR)).await?;
-        let waiting: Vec<_> = listed.into_iter().filter_map(Pod::read).filter(would_wait_for_ever).collect();
+        let waiting = waiting_among(listed, client.default_namespace());
         if waiting.is_empty() {
             return Ok(any_gated);
         }
@@ -104,6 +109,10 @@ async fn let_go(client: &Client, kind: &str) -> kube::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use common::keys::mark;
+    use common::protocol::{SHIM_CONTAINER, env};
+    use common::request::Request;
+
     use super::*;
     use crate::cluster::Marks;
 
@@ -112,6 +121,24 @@ mod tests {
         assert!(would_wait_for_ever(&Pod::default()));
         assert!(!would_wait_for_ever(&Pod { marks: Marks { granted: true, ..Marks::default() }, ..Pod::default() }));
         assert!(!would_wait_for_ever(&Pod { life: Life::Finished, ..Pod::default() }));
+    }
+
+    #[test]
+    fn the_waiting_pods_of_another_installation_stay() {
+        let injected_by = |installation: &str| {
+            let env = json!([
+                { "name": env::REQUEST, "value": serde_json::to_string(&Request::default()).unwrap() },
+                { "name": env::WEBHOOK, "value": format!("{NAME}.{installation}.svc:8444") },
+            ]);
+            let labels = json!({ mark::STATUS: mark::INJECTED });
+            serde_json::from_value(json!({
+                "metadata": { "namespace": "team", "name": installation, "uid": installation, "labels": labels },
+                "spec": { "containers": [], "initContainers": [{ "name": SHIM_CONTAINER, "env": env }] },
+            }))
+            .unwrap()
+        };
+        let waiting = waiting_among(["ours", "theirs"].map(injected_by), "ours");
+        assert_eq!(waiting.iter().map(|pod| &pod.name).collect::<Vec<_>>(), ["ours"]);
     }
 
     #[test]

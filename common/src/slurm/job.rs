@@ -143,6 +143,11 @@ impl Job {
         matches!(self.phase(), Phase::Over(_))
     }
 
+    /// It is over, and Slurm waits for its processes before it gives the devices away.
+    pub fn is_completing(&self) -> bool {
+        self.state == "COMPLETING"
+    }
+
     /// Why the job's pod must stop, if it must. The shim and the webhook both go by this.
     pub fn ending(&self, granted: bool, stop_on_suspend: bool) -> Option<Ending> {
         match self.phase() {

@@ -49,8 +49,9 @@ fn rpcs_a_minute() -> u64 {
     // Past the quick polling that follows a change.
     std::thread::sleep(Duration::from_secs(12));
     let before = total();
-    std::thread::sleep(Duration::from_secs(60));
-    total() - before
+    // The webhook's slowest cycle.
+    std::thread::sleep(Duration::from_secs(120));
+    (total() - before).div_ceil(2)
 }
 
 pub fn idle(_: &Lab) {

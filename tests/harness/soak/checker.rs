@@ -23,6 +23,17 @@ pub struct Violation {
     pub what: String,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Excuse {
+    /// An outage kept a gated pod from its node for longer than the lab's short lease, and its job rightly ended.
+    NeverArrived,
+}
+
+pub fn excuse(life: &Life, records: &str) -> Option<Excuse> {
+    let started = records.contains(&format!("app {}", life.uid));
+    (life.gated && !started && !life.stuck && !life.cut_short).then_some(Excuse::NeverArrived)
+}
+
 struct Account<'a> {
     id: &'a str,
     state: &'a str,
@@ -64,15 +75,14 @@ pub fn check(evidence: &Evidence) -> Vec<Violation> {
             broken(2, format!("{name} had {} jobs", jobs.len()));
         }
         let slurm_ended_it = jobs.iter().any(|job| job.state == "PREEMPTED");
-        // A job rightly ends if an outage keeps its pod from the node for longer than the lab's short lease.
-        let never_arrived = life.gated && own("app").next().is_none() && !life.stuck;
-        if own("done").next().is_none() && !life.cut_short && !slurm_ended_it && !never_arrived {
+        let excused = excuse(life, &evidence.records).is_some();
+        if own("done").next().is_none() && !life.cut_short && !slurm_ended_it && !excused {
             broken(
                 if life.stuck { 0 } else { 5 },
-                format!("{name} did not finish its work, and no one had stopped it"),
+                format!("{name} did not finish its work, and no one had stopped it: {}", life.last_seen),
             );
         } else if life.stuck {
-            broken(0, format!("{name} never ended"));
+            broken(0, format!("{name} never ended: {}", life.last_seen));
         }
         if life.edit_accepted {
             broken(6, format!("the grant of {name} was edited"));

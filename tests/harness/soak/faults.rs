@@ -17,7 +17,7 @@ fn pause(stage: &Stage, seconds: u64) -> bool {
     !stage.over.load(Ordering::Relaxed)
 }
 
-fn submit(stage: &Stage, options: &str) {
+pub fn submit(stage: &Stage, options: &str) {
     let Stage { namespace, dir, .. } = stage;
     let options = format!("--job-name {namespace} --comment {namespace} --chdir {dir} --output /dev/null {options}");
     // It fails while slurmctld is down, as it would for anyone.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::{Plan, Stage};
+use super::{Plan, Stage, faults};
 use crate::{Pod, PodSpec, eventually, get, pod, request, try_run};
 
 /// Far longer than any queue of the soak.
@@ -26,6 +26,8 @@ pub struct Life {
     pub cut_short: bool,
     pub stuck: bool,
     pub edit_accepted: bool,
+    /// The pod's status before the soak deleted it.
+    pub last_seen: Value,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -95,7 +97,7 @@ fn live(stage: &Stage, number: u32, rng: &mut Rng) -> Vec<Life> {
         (DeleteEarly | Delete, _) => pods.iter().for_each(|pod| delete(pod, &Value::Null)),
         (ForceDelete, _) => pods.iter().for_each(|pod| delete(pod, &json!({ "gracePeriodSeconds": 0 }))),
         (Finish, _) | (_, "") => {}
-        (Cancel, _) => drop(try_run(&format!("timeout 2 scancel {}", first.mark("jobid")))),
+        (Cancel, node) => cancel(stage, &first.mark("jobid"), node, gpus),
         (KillShim, node) => drop(first.signal(node, "/slurm-shim", "KILL")),
         (KillSandbox, node) => drop(first.signal(node, "'/pause -P'", "KILL")),
         (EditGrant, _) => {
@@ -105,19 +107,29 @@ fn live(stage: &Stage, number: u32, rng: &mut Rng) -> Vec<Life> {
     }
     pods.iter().for_each(|pod| wait(&is_over, pod));
     let stuck = born.elapsed() >= STUCK;
-    pods.iter().for_each(|pod| delete(pod, &Value::Null));
     let cut_short = matches!(fate, DeleteEarly | Delete | ForceDelete | KillSandbox | Cancel);
-    let life = |Pod { name, uid, .. }| Life {
-        name,
-        uid,
+    let life = |pod: &Pod| Life {
+        name: pod.name.clone(),
+        uid: pod.uid.clone(),
         title: title.clone(),
         gpus: gpus as usize,
         gated: kind <= 4,
         cut_short,
         stuck,
         edit_accepted,
+        last_seen: pod.get()["status"].take(),
     };
-    pods.into_iter().map(life).collect()
+    let lives = pods.iter().map(life).collect();
+    pods.iter().for_each(|pod| delete(pod, &Value::Null));
+    lives
+}
+
+/// With an heir that starts the moment that Slurm lets it, since only a job that waits can show an overlap.
+fn cancel(stage: &Stage, job: &str, node: &str, gpus: u32) {
+    if gpus > 0 {
+        faults::submit(stage, &format!("--dependency afterany:{job} --nodelist {node} --gres gpu:{gpus}"));
+    }
+    try_run(&format!("timeout 2 scancel {job}")).ok();
 }
 
 fn is_over(pod: &Pod) -> bool {

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub use checker::Violation;
+pub use checker::{Excuse, Violation};
 
 use self::checker::Evidence;
 use self::lives::Life;
@@ -27,6 +27,8 @@ pub struct Outcome {
     pub lives: usize,
     pub apps_started: usize,
     pub batch_jobs: usize,
+    /// Pods that did no work through no fault of the product's, and why.
+    pub excused: Vec<Excuse>,
     pub faults: Vec<&'static str>,
     pub violations: Vec<Violation>,
     /// The larger replica's anonymous memory in KiB, after each tenth of the lives.
@@ -48,6 +50,7 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Outcome {
     run(&format!(
         "mkdir -m 777 {dir}; cd {dir}; umask 0; touch records node{{1,2}}.{{0..3}}; cp $OLDPWD/tests/soak/*.sh ."
     ));
+    lab.afterwards(webhook::replace);
     let since = run("date +%FT%T");
     let stage =
         Stage { namespace: lab.namespace.clone(), dir, begun: 0.into(), over: false.into(), lives: Mutex::default() };
@@ -88,6 +91,7 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Outcome {
         lives: evidence.lives.len(),
         apps_started: count("app "),
         batch_jobs: count("batch "),
+        excused: evidence.lives.iter().filter_map(|life| checker::excuse(life, &evidence.records)).collect(),
         faults,
         violations: checker::check(&evidence),
         memory,

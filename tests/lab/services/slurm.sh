@@ -20,6 +20,7 @@ SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=64
 MaxJobCount=30000
 GresTypes=gpu
+Licenses=solver:2
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
@@ -27,7 +28,7 @@ AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=head
 AccountingStorageTRES=gres/gpu
 AccountingStorageEnforce=associations,limits,qos
-NodeName=node[1-2] CPUs=64 RealMemory=64000 Gres=gpu:a100:4
+NodeName=node[1-2] CPUs=64 RealMemory=64000 Gres=gpu:a100:4 Features=fast
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=10
 CONF

@@ -22,7 +22,7 @@ pub use inject::REACTION_SECONDS;
 pub use patch::Patch;
 pub use review::{Review, Subject, serve};
 
-use crate::cluster::{Items, Node};
+use crate::cluster::{Items, Node, is_served};
 use crate::rules::{self, Rules};
 use crate::settings::Settings;
 
@@ -76,7 +76,7 @@ impl Verdict {
 pub fn decide(subject: &Subject, around: &Surroundings<'_>) -> Verdict {
     let (mut edited, mut additions, mut warnings) = (subject.object.clone(), Patch::default(), Vec::new());
     let result = match (subject.kind.kind.as_str(), subject.operation.as_str(), subject.sub_resource.as_str()) {
-        _ if [around.own_namespace, "kube-system"].contains(&subject.namespace.as_str()) => Ok(()),
+        _ if !is_served(&subject.namespace, around.own_namespace) => Ok(()),
         ("Pod", "CREATE", "") => pod::admit(&mut edited, subject, around, &mut warnings).map(|ours| additions = ours),
         ("Pod", "UPDATE", "ephemeralcontainers") => rules::admit::change(subject, around)
             .and_then(|()| pod::admit_debuggers(&mut edited, &subject.old_object, around))

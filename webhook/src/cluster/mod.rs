@@ -12,3 +12,8 @@ pub use mirror::{Items, Mirror};
 pub use node::{Node, NodeMap};
 pub use pod::{Constraints, Life, Marks, Pod, timestamp};
 pub use state::{Entries, State, entries};
+
+/// Admission leaves two namespaces alone, so marks on their pods prove nothing.
+pub fn is_served(namespace: &str, own_namespace: &str) -> bool {
+    ![own_namespace, "kube-system"].contains(&namespace)
+}

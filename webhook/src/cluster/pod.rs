@@ -111,8 +111,7 @@ impl Pod {
     pub fn read_own(pod: core::Pod, own_namespace: &str) -> Option<Self> {
         let webhook = shim_variable(pod.spec.as_ref()?, env::WEBHOOK)?;
         let is_own = webhook.split('.').nth(1) == Some(own_namespace);
-        // Admission never sees the pods of these two namespaces, so marks on those prove nothing.
-        Self::read(pod).filter(|pod| is_own && ![own_namespace, "kube-system"].contains(&pod.namespace.as_str()))
+        Self::read(pod).filter(|pod| is_own && super::is_served(&pod.namespace, own_namespace))
     }
 
     /// Nothing, unless the pod was injected.

@@ -11,7 +11,7 @@ use kube::Api;
 use kube::api::{ListParams, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{NodeMap, Pod, timestamp};
+use crate::cluster::{NodeMap, Pod, is_served, timestamp};
 use crate::context::Context;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -82,7 +82,8 @@ async fn granted_pods(context: &Context) -> kube::Result<Pods> {
     let (mut page, mut pods) = (ListParams::default().labels(Pod::SELECTOR).fields(placed).limit(500), Pods::new());
     loop {
         let list = api.list_metadata(&page).await?;
-        let served = |meta: &ObjectMeta| meta.namespace.as_deref().is_some_and(|namespace| context.serves(namespace));
+        let served =
+            |meta: &ObjectMeta| meta.namespace.as_deref().is_some_and(|name| is_served(name, context.namespace()));
         pods.extend(list.items.into_iter().map(|pod| pod.metadata).filter(served).filter_map(place_of));
         page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
         if page.continue_token.is_none() {

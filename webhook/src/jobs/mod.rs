@@ -33,6 +33,9 @@ use crate::metrics::METRICS;
 use crate::settings::OnSuspend;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const WAITING_PERIOD: Duration = Duration::from_secs(1);
+/// Shims report their jobs' ends. For one that cannot, this must fit in [`crate::admission::REACTION_SECONDS`].
+const HOLDING_PERIOD: Duration = Duration::from_secs(7);
 /// For how long after a pod has changed the queue is read at the shortest pause.
 const EAGERNESS: Duration = Duration::from_secs(8);
 /// How often the jobs of users with no pod are looked for.
@@ -68,8 +71,8 @@ async fn rounds(warden: &Arc<Warden>) {
         sleep(began.elapsed().clamp(SHORTEST_PAUSE, Duration::from_secs(2))).await;
         let pause = match pace {
             Pace::Imminent if changed_at.elapsed() < EAGERNESS => Duration::ZERO,
-            Pace::Imminent | Pace::Waiting => Duration::from_millis(800),
-            Pace::Holding => Duration::from_millis(4800),
+            Pace::Imminent | Pace::Waiting => WAITING_PERIOD - SHORTEST_PAUSE,
+            Pace::Holding => HOLDING_PERIOD - SHORTEST_PAUSE,
         };
         if timeout(pause, changes.changed()).await.is_ok() {
             changed_at = Instant::now();

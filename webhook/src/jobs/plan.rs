@@ -15,7 +15,9 @@ use crate::cluster::{Life, NodeMap, Pod};
 use crate::placement::gang;
 
 /// Of `KillWait`, what a hasty stop needs: to read the queue, for the pod's short grace, and for the kubelet.
-const HASTY_STOP: Epoch = 14;
+const HASTY_STOP: Epoch = 16;
+/// How late a kubelet may be in telling that a pod is done, once the keeper has seen its last process go.
+const LATE_STATUS: Epoch = 120;
 /// Without word from Slurm, a pod is stopped this long after its time limit.
 const OVERTIME: Epoch = 6;
 
@@ -180,22 +182,7 @@ impl<'a> Crew<'a> {
         }
         let Some(first) = self.active().next() else { return };
         if let Some(ending) = job.ending(self.has_started(), self.world.stop_on_suspend) {
-            let stop = Stop::ended(ending, job.id).of(job);
-            let may_be_done = matches!(ending, Ending::Cancelled | Ending::Ended)
-                && first.marks.granted
-                && first.shim_runs
-                && !first.restarts_always
-                && first.request.gang.is_none();
-            // A pod that has done its work cancels its job before the API server hears that it is done, and a stop
-            // would turn its success into a failure. Any other cancellation its shim reports, unless it is cut off.
-            let patience = (self.world.kill_wait_seconds - HASTY_STOP).max(3);
-            return match may_be_done {
-                false => self.stop_all(&stop),
-                true if self.world.now >= self.world.queue.seen_in_this_phase(job) + patience => {
-                    self.stop_all(&stop.in_haste())
-                }
-                true => self.hurry(Pace::Waiting),
-            };
+            return self.after_the_end(job, ending, first);
         }
         match job.phase() {
             Phase::Running => self.while_running(job),
@@ -204,6 +191,28 @@ impl<'a> Crew<'a> {
                 self.active().for_each(|pod| self.note(pod, Note::of(job)));
                 self.hurry(if self.has_started() { Pace::Holding } else { Pace::Waiting });
             }
+        }
+    }
+
+    /// A pod that has done its work cancels its job before the API server hears that it is done, and a stop would
+    /// turn its success into a failure. Any other cancellation its shim reports, unless it is cut off.
+    fn after_the_end(&mut self, job: &Job, ending: Ending, first: &Pod) {
+        let stop = Stop::ended(ending, job.id).of(job);
+        let may_be_done = matches!(ending, Ending::Cancelled | Ending::Ended)
+            && first.marks.granted
+            && first.shim_runs
+            && !first.restarts_always
+            && first.request.gang.is_none();
+        let (patience, stop) = match may_be_done {
+            false => return self.stop_all(&stop),
+            // The keeper lingers, so the pod still has processes.
+            true if job.is_completing() => ((self.world.kill_wait_seconds - HASTY_STOP).max(3), stop.in_haste()),
+            true => (LATE_STATUS, stop),
+        };
+        if self.world.now >= self.world.queue.seen_in_this_phase(job) + patience {
+            self.stop_all(&stop);
+        } else if job.is_completing() {
+            self.hurry(Pace::Waiting);
         }
     }
 

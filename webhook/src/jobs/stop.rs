@@ -145,9 +145,9 @@ impl Stop {
             METRICS.revocations.of(&self.word).inc();
         }
         match method {
-            Method::Delete => delete().await?,
+            Method::Delete if !self.hasty => delete().await?,
             Method::Fail => set_status(json!({ "phase": "Failed", "reason": reason, "message": self.message })).await?,
-            Method::Deadline | Method::Park => {}
+            Method::Delete | Method::Deadline | Method::Park => {}
         }
         Ok(marked)
     }

@@ -83,11 +83,18 @@ fn could_not_ask_stops_a_pod_only_past_its_time_limit() {
 fn a_pod_that_has_just_cancelled_its_own_job_is_not_failed_for_that() {
     let cancelled = [job(7, "COMPLETING")];
     let watched = || Pod { shim_runs: true, ..granted() };
-    assert!(steps(&[watched()], Ok(&cancelled), 15).is_empty());
+    assert!(steps(&[watched()], Ok(&cancelled), 13).is_empty());
     assert!(steps(&[Pod { life: Life::Ending, ..watched() }], Ok(&cancelled), 99).is_empty());
-    assert_eq!(steps(&[watched()], Ok(&cancelled), 16), ["stop a Ended"]);
+    assert_eq!(steps(&[watched()], Ok(&cancelled), 14), ["stop a Ended"]);
     assert_eq!(steps(&[granted()], Ok(&cancelled), 0), ["stop a Ended"]);
     assert_eq!(steps(&[granted()], Ok(&[job(7, "PREEMPTED")]), 0), ["stop a Preempted"]);
+}
+
+#[test]
+fn a_kubelet_that_is_late_with_its_status_costs_a_finished_pod_nothing() {
+    let (unreported, released) = ([Pod { shim_runs: true, ..granted() }], [job(7, "CANCELLED")]);
+    assert!(steps(&unreported, Ok(&released), 119).is_empty());
+    assert_eq!(steps(&unreported, Ok(&released), 120), ["stop a Cancelled"]);
 }
 
 #[test]

@@ -146,11 +146,9 @@ async fn find_room(context: &Context, members: &[&Pod]) -> anyhow::Result<Room> 
 }
 
 async fn submit(warden: &Warden, submissions: &[(&Candidate, Submission)]) -> anyhow::Result<()> {
-    let Context { slurm, settings, .. } = &*warden.context;
+    let slurm = &warden.context.slurm;
     let Some(first) = submissions.first().and_then(|(candidate, _)| candidate.members.first()) else { return Ok(()) };
     let answers = async {
-        let allowed = settings.ssh_certificates || slurm.accounts.own(&first.namespace)?.is_some();
-        anyhow::ensure!(allowed, "this site lets only a namespace with its own Secret k8s-slurm-injector-ssh run pods");
         let script = slurm.script().submit(&slurm.site, submissions.iter().map(|(_, submission)| submission));
         anyhow::Ok::<Answers>(slurm.shell(&slurm.accounts.of(&first.namespace)?).run(script).await?)
     };

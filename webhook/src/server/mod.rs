@@ -64,10 +64,6 @@ impl Server {
         Ok(Self { listener: Arc::new(listener), closing: watch::Sender::new(false) })
     }
 
-    pub fn port(&self) -> std::io::Result<u16> {
-        Ok(self.listener.local_addr()?.port())
-    }
-
     /// Never returns.
     pub async fn serve<H: Handler>(self, tls: Option<TlsAcceptor>, handler: H) {
         let (handler, room) = (Arc::new(handler), Arc::new(Semaphore::new(MOST_CONNECTIONS)));

@@ -32,10 +32,6 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
     }
     let Some((node, submission)) = locate(context, pod).await? else { return without_slurm(context, pod).await };
     let own = context.slurm.accounts.own(&pod.namespace).map_err(unavailable)?;
-    if own.is_none() && !context.settings.ssh_certificates {
-        let why = "this site lets only a namespace with its own Secret k8s-slurm-injector-ssh run pods";
-        return Err(refuse(context, pod, why.to_owned()).await);
-    }
     let may_submit = pod.request.mode != Mode::Slurm && pod.marks.job.is_none() && pod.is_active();
     let submission = Some(&submission).filter(|_| may_submit);
     let credentials = assemble(context, pod, &node, submission, own, &key).map_err(unavailable)?;
@@ -108,7 +104,7 @@ fn assemble(
             (user, Proof::OwnKey { key: key.to_openssh(Default::default())?.to_string(), command })
         }
         None => {
-            let site = Some(slurm.accounts.site()?).filter(is_owner);
+            let site = Some(slurm.accounts.shared()?).filter(is_owner);
             let site = site.context("the namespace's Secret no longer has the key of the user who owns the job")?;
             let id = format!("{}/{}", pod.namespace, pod.name);
             let terms =

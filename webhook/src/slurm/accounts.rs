@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use common::slurm::is_name;
 use common::ssh::{self, PrivateKey};
 use k8s_openapi::api::core::v1::Secret;
@@ -10,6 +10,7 @@ use kube::runtime::watcher;
 use kube::{Api, Client};
 
 use crate::cluster::{Entries, Mirror, entries};
+use crate::settings::Settings;
 
 /// The Secret by which a namespace brings its own user and key.
 pub const OWN_SECRET: &str = "k8s-slurm-injector-ssh";
@@ -54,13 +55,16 @@ pub fn key_in(secret: &Secret) -> anyhow::Result<Arc<PrivateKey>> {
 pub struct Accounts {
     site_user: String,
     site_secret: String,
+    /// Whether pods may run under the site's account, which takes certificates.
+    site_is_shared: bool,
     pub site_keyring: Mirror<Keyring>,
     own: Mirror<Keyring>,
 }
 
 impl Accounts {
-    pub fn new(site_user: String, site_secret: String) -> Self {
-        Self { site_user, site_secret, site_keyring: Mirror::default(), own: Mirror::default() }
+    pub fn new(site_user: String, settings: &Settings) -> Self {
+        let (site_secret, site_is_shared) = (settings.ssh_secret.clone(), settings.ssh_certificates);
+        Self { site_user, site_secret, site_is_shared, site_keyring: Mirror::default(), own: Mirror::default() }
     }
 
     pub async fn follow(&self, client: &Client) {
@@ -92,6 +96,15 @@ impl Accounts {
         Ok(Account { user: self.site_user.clone(), key })
     }
 
+    /// The site's account, for the pods of a namespace that brings none.
+    pub fn shared(&self) -> anyhow::Result<Account> {
+        ensure!(
+            self.site_is_shared,
+            "at this site a namespace needs its own Secret {OWN_SECRET}, with a user and a key"
+        );
+        self.site()
+    }
+
     pub fn given_known_hosts(&self) -> Option<String> {
         self.site_keyring()?.known_hosts.clone()
     }
@@ -106,7 +119,7 @@ impl Accounts {
 
     /// The account that submits for a namespace.
     pub fn of(&self, namespace: &str) -> anyhow::Result<Account> {
-        self.own(namespace)?.map_or_else(|| self.site(), Ok)
+        self.own(namespace)?.map_or_else(|| self.shared(), Ok)
     }
 
     pub fn all_own(&self) -> Vec<Account> {

@@ -31,7 +31,7 @@ pub struct Slurm {
 
 impl Slurm {
     pub fn new(settings: &Settings, user: String, state: Arc<State>) -> Self {
-        let accounts = Arc::new(Accounts::new(user, settings.ssh_secret.clone()));
+        let accounts = Arc::new(Accounts::new(user, settings));
         let hosts = Arc::new(Hosts::new(settings.endpoints(), accounts.clone(), state));
         Self { site: settings.site(), accounts, hosts, sight: Sight::default(), shells: Mutex::default() }
     }

@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Slurm;
 
-const REFRESH: Duration = Duration::from_secs(60);
-const STALE: Duration = Duration::from_secs(150);
+const REFRESH: Duration = Duration::from_secs(120);
+const STALE: Duration = Duration::from_secs(300);
 /// However often someone asks for a new look.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 

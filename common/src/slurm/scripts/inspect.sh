@@ -6,7 +6,7 @@ list_holders() {
   nonce=x$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
   rows=$(
     SQUEUE_FORMAT2="JobID:$nonce|,UserName:|,EndTime:|,NodeList:|,Name:|" \
-      squeue --noheader --all --states=CONFIGURING,RUNNING,COMPLETING
+      squeue --local --noheader --all --states=CONFIGURING,RUNNING,COMPLETING
   ) && printf '%s\n%s\n' "$nonce" "$rows"
 }
 

@@ -5,13 +5,14 @@ me=$(id -un)
 seconds=
 
 # list_jobs USER [OPTION...]: a nonce, then rows that carry it. In the environment, other users cannot read it.
+# Without --local, squeue costs slurmctld one more call, to ask for a federation.
 list_jobs() {
   nonce=x$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
   user=$1
   shift
   rows=$(
     SQUEUE_FORMAT2="JobID:$nonce|,State:|,UserName:|,StartTime:|,EndTime:|,PreemptTime:|,NodeList:|,Name:|,Reason:|" \
-      squeue --noheader --all --states=all --user="$user" "$@"
+      squeue --local --noheader --all --states=all --user="$user" "$@"
   ) && printf '%s\n%s\n' "$nonce" "$rows"
 }
 
