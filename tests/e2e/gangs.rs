@@ -55,6 +55,30 @@ fn preempting_a_gang_stops_every_member_and_overlaps_on_no_node() {
     }
 }
 
+/// The end of a job sends SIGTERM to each srun in it, and an srun that is quick enough then kills its step.
+#[test]
+fn no_srun_in_a_gangs_job_can_take_a_keeper_with_it() {
+    let lab = Lab::shared();
+    let pods = ["a", "b"].map(|name| lab.create(&member(name, "g")));
+    pods.iter().for_each(|pod| drop(pod.await_start()));
+    let job = pods[0].job();
+    let of_job = |command: &str| {
+        format!("for pid in $(pgrep -f '{command}'); do grep -qs job_{job}/ /proc/$pid/cgroup && echo $pid; done; true")
+    };
+    let keepers = || ["node1", "node2"].map(|node| on(node, &of_job("^/bin/sh .*slurm-keeper step$")));
+    let first = |pids: &String| pids.lines().next().map(str::to_owned);
+    let sruns = || on("node1", &of_job("^srun"));
+    let old_sruns = until("the batch script has an srun", sruns, |pids| !pids.is_empty());
+    let before = keepers().each_ref().map(first);
+    assert!(before.iter().all(Option::is_some), "{before:?}");
+    on("node1", &format!("kill -TERM {}", old_sruns.replace('\n', " ")));
+    until("srun is started again", sruns, |pids| !pids.is_empty() && first(pids) != first(&old_sruns));
+    assert_eq!(keepers().each_ref().map(first), before);
+    pods.iter().for_each(Pod::delete);
+    lab.await_job(job, "COMPLETED");
+    assert!(["node1", "node2"].iter().all(|node| try_on(node, &format!("ls -d /tmp/{NAME}.{job}.*")).is_err()));
+}
+
 #[test]
 fn a_gang_waits_to_be_whole_and_a_replacement_takes_the_free_rank() {
     let lab = Lab::shared();

@@ -1,4 +1,5 @@
 # shellcheck shell=sh
+# shellcheck disable=SC2154 # $found comes from sight.sh.
 # The batch script. Once it has SIGTERM, or no heartbeat for a lease, it exits as soon as no process of the pod
 # is on the node. SIGUSR1, from the reaper, ends the lease for good.
 
@@ -41,34 +42,53 @@ leave() {
   exit 0
 }
 
-tell_first_node() {
-  echo "$1 $SLURMD_NODENAME"
+# On a gang's node the keeper stays while any node is busy, for a member that is replaced.
+post() {
+  if [ "$1" = idle ]; then true >"$den/idle"; else rm -f "$den/idle"; fi
 }
 
-# The batch script runs on the first node only, so every node of a gang gets a step. Each stays while any node is
-# busy, for a member that is replaced.
+# Tells the batch script what this node's keeper has posted.
+relay() {
+  trap '' USR1
+  told=''
+  while :; do
+    if find_keeper && [ ! -e "$found/idle" ]; then now=busy; else now=idle; fi
+    [ "$now" = "$told" ] || echo "$now $SLURMD_NODENAME"
+    told=$now
+    sleep 1
+  done
+}
+
+# The batch script runs on the first node only, so a gang's keepers are a step.
 keep_every_node() {
   trap 'exit 0' TERM
   trap : USR1
-  script=$(cat "$0")
-  nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-  for node in $nodes; do
-    keep_by_step "$node" &
-  done | end_when_all_are_idle &
+  set -- --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+    --cpus-per-task=1 --mpi=none --input=none /bin/sh -c "$(cat "$0")"
+  {
+    retry start_keepers "$@" && retry srun --job-name=slurm-relay "$@" slurm-relay relay
+    kill -TERM $$
+  } | end_when_all_are_idle &
   until wait; do :; done
 }
 
-keep_by_step() {
+# The end of the job sends srun SIGTERM, on which it would kill the keepers. So it must be gone before that.
+start_keepers() {
+  # shellcheck disable=SC2016 # timeout gives them a process group of their own.
+  [ -n "$(timeout 60 sh -c '"$@" | { head -n "$SLURM_JOB_NUM_NODES"; kill -KILL 0; }' start \
+    srun --job-name=slurm-keeper "$@" slurm-keeper step)" ]
+}
+
+retry() {
   for _ in 1 2 3 4 5; do
-    srun --nodelist="$1" --job-name=slurm-keeper --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 --mpi=none \
-      --input=none /bin/sh -c "$script" slurm-keeper step && break
+    "$@" && return
     sleep 2
   done
-  echo "idle $1"
+  return 1
 }
 
 end_when_all_are_idle() {
-  busy=$nodes
+  busy=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
   while read -r state node; do
     case $state in
     idle) busy=$(echo "$busy" | grep -vxF -e "$node" -e '') ;;
@@ -78,10 +98,8 @@ end_when_all_are_idle() {
   done
 }
 
-if [ "${1:-}" = step ]; then
-  keep tell_first_node
-elif [ "$SLURM_JOB_NUM_NODES" -gt 1 ]; then
-  keep_every_node
-else
-  keep leave
-fi
+case ${1:-batch} in
+step) echo up && keep post ;;
+relay) relay ;;
+batch) if [ "$SLURM_JOB_NUM_NODES" -gt 1 ]; then keep_every_node; else keep leave; fi ;;
+esac

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Whether a process of one of our pods is on this node. It needs no privilege.
+# What is on this node: a process of one of our pods, and the job's keeper. It needs no privilege.
 
 witness=
 
@@ -29,5 +29,18 @@ witness_is_here() {
     case $cgroup in *$pattern*) return 0 ;; esac
   done 2>/dev/null <"$witness"
   witness=
+  return 1
+}
+
+# Sets $found to the keeper's directory. Anyone can make one of that name in /tmp, so only our own counts.
+find_keeper() {
+  for _ in $(seq 100); do
+    for found in "/tmp/k8s-slurm-injector.$SLURM_JOB_ID."*; do
+      # shellcheck disable=SC3067
+      [ -O "$found" ] && [ ! -L "$found" ] && return
+    done
+    sleep 0.1 2>/dev/null || sleep 1
+  done
+  echo "the job has no keeper on this node" >&2
   return 1
 }

@@ -5,19 +5,7 @@ trap 'say signalled; exit 0' TERM
 trap 'say signalled' TSTP CONT
 trap '' USR1
 
-# Anyone can make a directory of that name in /tmp, so only our own counts.
-find_keeper() {
-  for _ in $(seq 100); do
-    for found in "/tmp/k8s-slurm-injector.$SLURM_JOB_ID."*; do
-      # shellcheck disable=SC3067
-      [ -O "$found" ] && [ ! -L "$found" ] && return
-    done
-    sleep 0.1 2>/dev/null || sleep 1
-  done
-  echo "the job has no keeper on this node" >&2
-  return 1
-}
-
+# shellcheck disable=SC2154 # $found comes from sight.sh.
 find_keeper && touch "$found/pod.$PODS" "$found/beat" || exit
 
 # The shim is itself a process of the pod, so a keeper that finds none is blind.
