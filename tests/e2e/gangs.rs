@@ -55,7 +55,7 @@ fn preempting_a_gang_stops_every_member_and_overlaps_on_no_node() {
     }
 }
 
-/// The end of a job sends SIGTERM to each srun in it, and an srun that is quick enough then kills its step.
+/// At some sites the end of a job sends SIGTERM to each srun in it, which then kills its step.
 #[test]
 fn no_srun_in_a_gangs_job_can_take_a_keeper_with_it() {
     let lab = Lab::shared();

@@ -112,7 +112,6 @@ impl Script {
 
     pub fn hold(site: &Site, hold: &Hold<'_>) -> Self {
         let patience = patience_seconds(site.heartbeat_seconds()).to_string();
-        let tether = Self::default().set("PATIENCE", &patience).set("PODS", hold.pod_uid);
         let (submit, keeper, until) = match hold.submission {
             Some((submission, until)) => (Self::default().call(submit_line(submission)).0, keeper(site), until),
             None => Default::default(),
@@ -125,7 +124,7 @@ impl Script {
             .set("SUBMIT", &submit)
             .set("SUBMIT_UNTIL", &until.to_string())
             .set("KEEPER", &keeper)
-            .set("TETHER", &tether.include(LINES).include(SIGHT).include(TETHER).0)
+            .set("TETHER", &tether(&patience, hold.pod_uid))
             .include(LINES)
             .include(HOLD)
     }
@@ -167,6 +166,10 @@ fn keeper(site: &Site) -> String {
     script.set("LINGER", if site.linger { "yes" } else { "" }).include(SIGHT).include(KEEPER).0
 }
 
+fn tether(patience: &str, pod_uid: &str) -> String {
+    Script::default().set("PATIENCE", patience).set("PODS", pod_uid).include(LINES).include(SIGHT).include(TETHER).0
+}
+
 fn submit_line(submission: &Submission) -> Vec<String> {
     let mut line = vec!["submit".to_owned(), submission.name.to_string(), submission.pods.join(" ")];
     line.extend(submission.arguments());
@@ -176,4 +179,55 @@ fn submit_line(submission: &Submission) -> Vec<String> {
 /// The one character that shlex cannot quote, NUL, cannot be in an argument either.
 fn quote(text: &str) -> Cow<'_, str> {
     shlex::try_quote(text).unwrap_or_else(|_| quote(&text.replace('\0', " ")).into_owned().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::CommandExt;
+    use std::process::{Child, Command, Stdio};
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    /// Whether a live process of that name is in the script's process group.
+    fn has(script: &Child, name: &str) -> bool {
+        let search = ["--pgroup", &script.id().to_string(), "--runstates", "R,S,D", name];
+        Command::new("pgrep").args(search).output().unwrap().status.success()
+    }
+
+    fn wait_until(what: &str, holds: impl Fn() -> bool) {
+        let start = Instant::now();
+        while !holds() {
+            assert!(start.elapsed() < Duration::from_secs(30), "timed out until {what}");
+        }
+    }
+
+    /// Starts a script as Slurm does, and returns when it waits for this command.
+    fn start(script: &str, waits_for: &str) -> Child {
+        let job = [("SLURM_JOB_ID", format!("test{}", std::process::id())), ("SLURM_JOB_NUM_NODES", "1".into())];
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", script])
+            .envs(job)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let script = shell.spawn().unwrap();
+        wait_until("the script waits", || has(&script, waits_for));
+        script
+    }
+
+    #[test]
+    fn on_sigterm_the_keeper_and_the_tether_leave_no_process_behind() {
+        let site = Site { bin_dir: None, lease_seconds: 300, linger: true };
+        // Longer than the test, so that nothing ends by itself.
+        let keeper = start(&keeper(&site).replace("sleep 1 &", "sleep 90 &"), "sleep");
+        for mut script in [start(&tether("90", "uid"), "timeout"), keeper] {
+            let _heartbeats = script.stdin.take();
+            Command::new("kill").arg(script.id().to_string()).status().unwrap();
+            assert!(script.wait().unwrap().success());
+            wait_until("its processes are gone", || !has(&script, "."));
+        }
+    }
 }

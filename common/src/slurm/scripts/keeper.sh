@@ -24,7 +24,8 @@ keep() {
     told=$now
     # The lease is counted in sleeps, not on the clock, so it stands still while the job is suspended.
     sleep 1 &
-    wait $!
+    # A process that is left behind makes slurmstepd hold the job a second longer.
+    wait $! || { kill $! 2>/dev/null && wait $!; }
     silence=$((silence + 1))
   done
   while [ -n "$LINGER" ] && ! surely_gone; do
@@ -72,7 +73,7 @@ keep_every_node() {
   until wait; do :; done
 }
 
-# The end of the job sends srun SIGTERM, on which it would kill the keepers. So it must be gone before that.
+# The end of the job can send srun SIGTERM, on which it would kill the keepers. So it must be gone before that.
 start_keepers() {
   # shellcheck disable=SC2016 # timeout gives them a process group of their own.
   [ -n "$(timeout 60 sh -c '"$@" | { head -n "$SLURM_JOB_NUM_NODES"; kill -KILL 0; }' start \

@@ -1,7 +1,8 @@
 # shellcheck shell=sh
 # A step beside the keeper. Heartbeats come in on stdin and Slurm's signals go out on stdout, at no cost to slurmctld.
 
-trap 'say signalled; exit 0' TERM
+# A process that is left behind makes slurmstepd hold the job a second longer.
+trap 'say signalled; trap "" TERM; kill 0; wait; exit 0' TERM
 trap 'say signalled' TSTP CONT
 trap '' USR1
 
