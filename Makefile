@@ -51,8 +51,8 @@ bench:
 	cargo build --locked --profile small --package slurm-shim
 	$(LAB_COMMAND) up
 	PROFILE_DIR=release SHIM_PROFILE_DIR=small $(LAB_COMMAND) install
-	cargo bench --locked --profile dev --workspace --bench figures
+	cargo bench --locked --package slurm-injector-tests --bench figures
 ifndef ONLY
-	cargo bench --locked --profile dev --workspace --bench accounting
+	cargo bench --locked --package slurm-injector-tests --bench accounting
 	cargo bench --locked --workspace --bench rules
 endif

@@ -3,6 +3,10 @@ use std::process::ExitCode;
 use k8s_slurm_injector::settings::{Cli, Command};
 use k8s_slurm_injector::{app, generate, uninstall};
 
+/// glibc's allocator took a quarter of a review's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let cli = Cli::from_arguments();
     let logs_json = cli.command.is_none() && cli.settings.logs_json();

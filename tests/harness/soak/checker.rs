@@ -27,11 +27,20 @@ pub struct Violation {
 pub enum Excuse {
     /// An outage kept a gated pod from its node for longer than the lab's short lease, and its job rightly ended.
     NeverArrived,
+    /// The kubelet was killed as it started a container, which fails any pod that is never restarted.
+    StartCutOff,
 }
 
 pub fn excuse(life: &Life, records: &str) -> Option<Excuse> {
-    let started = records.contains(&format!("app {}", life.uid));
-    (life.gated && !started && !life.stuck && !life.cut_short).then_some(Excuse::NeverArrived)
+    let wrote = |kind: &str| records.contains(&format!("{kind} {}", life.uid));
+    if life.stuck || life.cut_short || wrote("done") {
+        return None;
+    }
+    let kubelets_word = life.last_seen.to_string();
+    if kubelets_word.contains("StartError") && kubelets_word.contains("context canceled") {
+        return Some(Excuse::StartCutOff);
+    }
+    (life.gated && !wrote("app")).then_some(Excuse::NeverArrived)
 }
 
 struct Account<'a> {

@@ -4,7 +4,7 @@ use common::keys::node as label;
 use common::request::{Mode, Request};
 use serde_json::{Value, json};
 
-use super::json::{self, list};
+use super::json::{self, list, object};
 use crate::node_labels::{gres_label, partition_label};
 
 const NODE_AFFINITY: [&str; 3] = ["spec", "affinity", "nodeAffinity"];
@@ -26,7 +26,7 @@ pub fn add(pod: &mut Value, request: &Request) {
         true => vec![theirs],
         false => ours.iter().map(|our| both(theirs.clone(), our)).collect(),
     };
-    *terms = if terms.is_empty() { ours.clone() } else { terms.drain(..).flat_map(combine).collect() };
+    *terms = if terms.is_empty() { ours } else { terms.drain(..).flat_map(combine).collect() };
     if let Some(preferred) = preferred(request) {
         json::make_list(affinity, &[PREFERRED]).push(preferred);
     }
@@ -72,6 +72,10 @@ fn on_node(name: &str) -> Value {
     json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [name] }] })
 }
 
+fn all_of(requirements: impl IntoIterator<Item = Value>) -> Value {
+    object([("matchExpressions", requirements.into_iter().collect())])
+}
+
 fn at_least(label: &str, amount: u64) -> Option<Value> {
     let below = amount.min(i64::MAX as u64).checked_sub(1)?;
     Some(json!({ "key": label, "operator": "Gt", "values": [below.to_string()] }))
@@ -87,17 +91,15 @@ fn required(request: &Request) -> Vec<Value> {
             let gres =
                 request.all_gres().map(|gres| at_least(&gres_label(&gres.name, gres.kind.as_deref())?, gres.count));
             let able: Vec<_> = sizes.into_iter().chain(gres).flatten().collect();
-            let term = |more: Option<Value>| json!({ "matchExpressions": able.iter().cloned().chain(more).collect::<Vec<_>>() });
             let in_partition = |name| partition_label(name).map(|key| json!({ "key": key, "operator": "Exists" }));
             match &request.partition {
-                Some(names) => names.split(',').map(|name| term(in_partition(name))).collect(),
-                None if request.can_do_without_slurm() => {
-                    vec![
-                        term(None),
-                        json!({ "matchExpressions": [{ "key": label::CPUS, "operator": "DoesNotExist" }] }),
-                    ]
+                Some(names) => {
+                    names.split(',').map(|name| all_of(able.iter().cloned().chain(in_partition(name)))).collect()
                 }
-                None => vec![term(None)],
+                None if request.can_do_without_slurm() => {
+                    vec![all_of(able), all_of([json!({ "key": label::CPUS, "operator": "DoesNotExist" })])]
+                }
+                None => vec![all_of(able)],
             }
         }
     }
@@ -109,6 +111,6 @@ fn preferred(request: &Request) -> Option<Value> {
         at_least(label::FREE_MEMORY, request.memory_mib.unwrap_or(0)),
         at_least(label::FREE_GPUS, request.gpu_count()),
     ];
-    let free: Vec<_> = free.into_iter().flatten().collect();
-    (request.mode == Mode::Auto).then(|| json!({ "weight": 100, "preference": { "matchExpressions": free } }))
+    let preference = all_of(free.into_iter().flatten());
+    (request.mode == Mode::Auto).then(|| object([("weight", 100.into()), ("preference", preference)]))
 }

@@ -23,8 +23,13 @@ struct Differ {
 
 impl Differ {
     fn compare(&mut self, old: &Value, new: &Value) {
+        if old != new {
+            self.change(old, new);
+        }
+    }
+
+    fn change(&mut self, old: &Value, new: &Value) {
         match (old, new) {
-            _ if old == new => {}
             (Value::Object(old), Value::Object(new)) => self.compare_objects(old, new),
             (Value::Array(old), Value::Array(new)) => self.compare_lists(old, new),
             _ => self.emit("replace", new),
@@ -39,7 +44,7 @@ impl Differ {
         for (key, value) in new {
             match old.get(key) {
                 Some(before) if before == value => {}
-                Some(before) => self.within(escaped(key), |differ| differ.compare(before, value)),
+                Some(before) => self.within(escaped(key), |differ| differ.change(before, value)),
                 None => self.within(escaped(key), |differ| differ.emit("add", value)),
             }
         }

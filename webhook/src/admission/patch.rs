@@ -22,6 +22,11 @@ impl Rendered {
 }
 
 impl Patch {
+    /// With room for a usual injection.
+    pub fn roomy() -> Self {
+        Self { operations: Vec::with_capacity(8 << 10) }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.operations.is_empty()
     }
@@ -47,10 +52,12 @@ impl Patch {
     /// Puts items at the start of the list at `path`, which is `present` so far.
     pub fn prepend<'a>(&mut self, path: &str, present: &Value, items: impl IntoIterator<Item = &'a Rendered>) {
         if list(present).is_empty() {
-            let items: Vec<_> = items.into_iter().map(|item| item.0.as_slice()).collect();
             return self.with_value("add", path, |text| {
                 text.push(b'[');
-                text.extend_from_slice(&items.join(&b','));
+                for (index, item) in items.into_iter().enumerate() {
+                    text.extend((index > 0).then_some(b','));
+                    text.extend_from_slice(&item.0);
+                }
                 text.push(b']');
             });
         }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use base64::Engine;
 use hyper::{Method, StatusCode};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::{Denial, Surroundings, Verdict};
+use super::{Denial, Surroundings, Verdict, json};
 use crate::certificates::issue::AUTHORITY;
 use crate::context::Context;
 use crate::metrics::METRICS;
@@ -38,10 +38,17 @@ pub struct Subject {
     pub namespace: String,
     #[serde(default)]
     pub user_info: Creator,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "without_managed_fields")]
     pub object: Value,
     #[serde(default)]
     pub old_object: Value,
+}
+
+/// They are much of an object, which is copied and compared, and nothing here reads or edits them.
+fn without_managed_fields<'de, D: Deserializer<'de>>(source: D) -> Result<Value, D::Error> {
+    let mut object = Value::deserialize(source)?;
+    json::retain_names(&mut object, &["metadata"], |name| name != "managedFields");
+    Ok(object)
 }
 
 #[derive(Debug, Deserialize)]
@@ -64,9 +71,8 @@ impl Verdict {
             Ok(patch) if patch.is_empty() => {}
             // Base64 needs no escaping, and this is most of the answer.
             Ok(patch) => {
-                review += r#","patchType":"JSONPatch","patch":""#;
-                base64::engine::general_purpose::STANDARD.encode_string(patch.to_json(), &mut review);
-                review += "\"";
+                let patch = base64::engine::general_purpose::STANDARD.encode(patch.to_json());
+                return [&review, r#","patchType":"JSONPatch","patch":""#, &patch, r#""}}"#].concat();
             }
             Err(denial) => {
                 let code = if matches!(denial, Denial::Forbidden(_)) { 403 } else { 400 };
