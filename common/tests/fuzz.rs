@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use slurm_injector_common::quantity::Quantity;
 use slurm_injector_common::slurm::reply::Answers;
-use slurm_injector_common::slurm::{Allocation, Config, Gres, Job, JobName, Picture, device_names};
+use slurm_injector_common::slurm::{Allocation, Config, Gres, Job, JobName, Occupancy, Picture, device_names};
 use slurm_injector_common::ssh::{Endpoint, KnownHosts};
 use slurm_injector_common::{duration, hostlist};
 
@@ -116,6 +116,17 @@ proptest! {
         let picture = Picture::parse(&text, &text);
         prop_assert!(picture.nodes.values().all(|node| picture.find_node(&node.name) == Some(node)));
         prop_assert!(Config::parse(&text).is_none_or(|config| config.kill_wait_seconds >= 0));
+    }
+
+    #[test]
+    fn only_a_gpu_in_use_has_a_holder(
+        nodes in mutated(&[NODES]),
+        holders in mutated(&["x1f\n7x1f|alice|200|node[1-2]|train|"]),
+        devices in mutated(&["JobId=7\n Nodes=node1 CPU_IDs=0 GRES=gpu:a100:2(IDX:2-3)"]),
+    ) {
+        for node in Occupancy::parse(&nodes, &holders, &devices) {
+            prop_assert!(node.gpus.len() <= 1024 && node.gpus.iter().all(|gpu| gpu.in_use || gpu.holder.is_none()));
+        }
     }
 
     #[test]

@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
-use crate::report;
+use crate::{median, report};
+
+const ROUNDS: usize = 7;
 
 pub fn rates(lab: &Lab) {
     let replica = &webhook::pods()[0];
@@ -37,8 +39,14 @@ pub fn rates(lab: &Lab) {
         ["rate", "p99"].map(|figure| result[figure].as_f64().unwrap())
     };
     pin("0");
-    let ([plain, _], [patched, _]) = (load("disabled", 0.0), load("enabled", 0.0));
-    let ([_, plain_p99], [_, p99]) = (load("disabled", patched / 2.0), load("enabled", patched / 2.0));
+    // In turns, so that the machine's other work falls on both alike.
+    let in_turns = |rate: f64, figure: usize| {
+        let (plain, patched) =
+            (0..ROUNDS).map(|_| (load("disabled", rate)[figure], load("enabled", rate)[figure])).unzip();
+        (median(plain), median(patched))
+    };
+    let (plain, patched) = in_turns(0.0, 0);
+    let (plain_p99, p99) = in_turns(patched / 2.0, 1);
     pin(&format!("0-{}", std::thread::available_parallelism().unwrap().get() - 1));
     let measured = format!("{patched:.0} a second, floor {plain:.0} with no patch: {:.2}x", patched / plain);
     report("Admission on one core", measured, "5,000; 0.5x");
