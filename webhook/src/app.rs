@@ -80,6 +80,7 @@ async fn live(settings: Settings) -> anyhow::Result<()> {
         result = leader::campaign(&context.client, &mut stop, || lead(context.clone())) => result?,
     }
     info!("Shutting down");
+    reviews.retire();
     tokio::join!(tokio::time::sleep(LINGER), accounting::let_go_if_uninstalled(&context));
     tokio::join!(reviews.drain(), calls.drain());
     Ok(())

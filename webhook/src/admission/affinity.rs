@@ -78,7 +78,7 @@ fn all_of(requirements: impl IntoIterator<Item = Value>) -> Value {
 
 fn at_least(label: &str, amount: u64) -> Option<Value> {
     let below = amount.min(i64::MAX as u64).checked_sub(1)?;
-    Some(json!({ "key": label, "operator": "Gt", "values": [below.to_string()] }))
+    Some(object([("key", label.into()), ("operator", "Gt".into()), ("values", vec![below.to_string()].into())]))
 }
 
 fn required(request: &Request) -> Vec<Value> {

@@ -1,5 +1,6 @@
 //! The two containers and the two volumes that we add.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
@@ -39,46 +40,33 @@ pub static VOLUMES: LazyLock<[Rendered; 2]> = LazyLock::new(|| {
 });
 
 #[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Container<'a> {
-    name: &'a str,
-    image: &'a str,
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    args: &'a [&'a str],
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    env: &'a [Variable<'a>],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    restart_policy: Option<&'a str>,
-    resources: &'a Value,
-    security_context: &'a Value,
-    termination_message_policy: &'a str,
-    volume_mounts: &'a Value,
-}
-
-#[derive(Serialize)]
 struct Variable<'a> {
     name: &'a str,
     value: String,
 }
 
 pub fn shim_and_wait(pod: &Value, request: &Request, around: &Surroundings<'_>) -> [Rendered; 2] {
-    static MOUNTS: LazyLock<Value> = LazyLock::new(
-        || json!([{ "name": POD_VOLUME, "mountPath": POD_DIR, "readOnly": true }, { "name": STATE_VOLUME, "mountPath": STATE_DIR }]),
-    );
-    let wait = Container {
-        name: WAIT_CONTAINER,
-        image: &around.settings.shim_image,
-        args: &["wait"],
-        env: &[],
-        restart_policy: None,
-        resources: own_resources(pod),
-        security_context: security_context(pod),
-        termination_message_policy: "FallbackToLogsOnError",
-        volume_mounts: &MOUNTS,
-    };
-    let env = &environment(request, around);
-    let shim = Container { name: SHIM_CONTAINER, args: &[], env, restart_policy: Some("Always"), ..wait };
-    [Rendered::of(&shim), Rendered::of(&wait)]
+    static FIXED: LazyLock<[Rendered; 3]> = LazyLock::new(|| {
+        let mounts = json!([
+            { "name": POD_VOLUME, "mountPath": POD_DIR, "readOnly": true },
+            { "name": STATE_VOLUME, "mountPath": STATE_DIR },
+        ]);
+        [
+            json!({ "name": SHIM_CONTAINER, "restartPolicy": "Always" }),
+            json!({ "name": WAIT_CONTAINER, "args": ["wait"] }),
+            json!({ "terminationMessagePolicy": "FallbackToLogsOnError", "volumeMounts": mounts }),
+        ]
+        .map(|fields| Rendered::of(&fields))
+    });
+    let [shim, wait, both] = &*FIXED;
+    let (image, env) = (field("image", &around.settings.shim_image), field("env", &environment(request, around)));
+    let both = Rendered::merged(&[&image, own_resources(pod), security_context(pod), both]);
+    [Rendered::merged(&[shim, &env, &both]), Rendered::merged(&[wait, &both])]
+}
+
+/// An object of one field.
+fn field(name: &str, value: &impl Serialize) -> Rendered {
+    Rendered::of(&BTreeMap::from([(name, value)]))
 }
 
 fn environment(request: &Request, around: &Surroundings<'_>) -> Vec<Variable<'static>> {
@@ -94,13 +82,14 @@ fn environment(request: &Request, around: &Surroundings<'_>) -> Vec<Variable<'st
 }
 
 /// A quota wants requests and limits on every container, and a Guaranteed pod wants them equal.
-fn own_resources(pod: &Value) -> &'static Value {
-    static CHOICES: LazyLock<[Value; 3]> = LazyLock::new(|| {
+fn own_resources(pod: &Value) -> &'static Rendered {
+    static CHOICES: LazyLock<[Rendered; 3]> = LazyLock::new(|| {
         [
             json!({}),
             json!({ "requests": { "cpu": "100m", "memory": "32Mi" }, "limits": { "cpu": "100m", "memory": "32Mi" } }),
             json!({ "requests": { "cpu": "10m", "memory": "16Mi" }, "limits": { "cpu": "200m", "memory": "64Mi" } }),
         ]
+        .map(|resources| field("resources", &resources))
     });
     let [none, equal, small] = &*CHOICES;
     if entries(&pod["spec"]["resources"]).next().is_some() {
@@ -114,8 +103,8 @@ fn own_resources(pod: &Value) -> &'static Value {
 }
 
 /// Fit for PodSecurity `restricted` by itself. It has no UID, which a platform may assign, unless the pod's is root.
-fn security_context(pod: &Value) -> &'static Value {
-    static CHOICES: LazyLock<[Value; 2]> = LazyLock::new(|| {
+fn security_context(pod: &Value) -> &'static Rendered {
+    static CHOICES: LazyLock<[Rendered; 2]> = LazyLock::new(|| {
         let any_user = json!({
             "runAsNonRoot": true,
             "allowPrivilegeEscalation": false,
@@ -125,7 +114,7 @@ fn security_context(pod: &Value) -> &'static Value {
         });
         let mut own_user = any_user.clone();
         own_user["runAsUser"] = 65532.into();
-        [any_user, own_user]
+        [any_user, own_user].map(|context| field("securityContext", &context))
     });
     let [any_user, own_user] = &*CHOICES;
     if pod["spec"]["securityContext"]["runAsUser"] == 0 { own_user } else { any_user }

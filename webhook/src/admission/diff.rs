@@ -1,5 +1,6 @@
 //! The patch from one object to another. List items are matched by name, so that those that stay are untouched.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use serde_json::{Map, Value};
@@ -13,6 +14,10 @@ pub fn patch(old: &Value, new: &Value) -> Patch {
     let mut differ = Differ::default();
     differ.compare(old, new);
     differ.operations
+}
+
+fn escaped(key: &str) -> Cow<'_, str> {
+    if key.contains(['~', '/']) { key.replace('~', "~0").replace('/', "~1").into() } else { key.into() }
 }
 
 #[derive(Default)]
@@ -37,7 +42,6 @@ impl Differ {
     }
 
     fn compare_objects(&mut self, old: &Map<String, Value>, new: &Map<String, Value>) {
-        let escaped = |key: &str| key.replace('~', "~0").replace('/', "~1");
         for key in old.keys().filter(|key| !new.contains_key(*key)) {
             self.within(escaped(key), |differ| differ.remove());
         }

@@ -34,9 +34,9 @@ impl Environment<'_> {
     /// Ours come first, so that the user's can refer to them. A job variable that the user sets is left to the user.
     pub fn give_to(&mut self, container: &mut Value, path: &str) {
         let gpus = self.gpu_variables(container);
-        let theirs = list(&container["env"]);
+        let theirs: Vec<_> = list(&container["env"]).iter().map(|variable| text(&variable["name"])).collect();
         let names = self.request.into_iter().flat_map(variables::names);
-        let missing = names.filter(|name| !theirs.iter().any(|variable| variable["name"] == *name));
+        let missing = names.filter(|name| !theirs.contains(name));
         let ours = gpus.values().chain(missing.filter_map(|name| JOB_VARIABLES.get(name)));
         self.additions.prepend(&format!("{path}/env"), &container["env"], ours);
     }

@@ -19,6 +19,12 @@ impl Rendered {
     pub fn of(value: &impl Serialize) -> Self {
         Self(serde_json::to_vec(value).unwrap_or_default())
     }
+
+    /// One object with the fields of several. None may be empty, or repeat another's field.
+    pub fn merged(objects: &[&Self]) -> Self {
+        let fields = objects.iter().filter_map(|object| object.0.strip_prefix(b"{")?.strip_suffix(b"}"));
+        Self([b"{", fields.collect::<Vec<_>>().join(&b',').as_slice(), b"}"].concat())
+    }
 }
 
 impl Patch {

@@ -1,8 +1,8 @@
 //! AdmissionReview v1 over HTTP.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use base64::Engine;
+use base64::engine::{self, Engine, general_purpose};
 use hyper::{Method, StatusCode};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -71,7 +71,7 @@ impl Verdict {
             Ok(patch) if patch.is_empty() => {}
             // Base64 needs no escaping, and this is most of the answer.
             Ok(patch) => {
-                let patch = base64::engine::general_purpose::STANDARD.encode(patch.to_json());
+                let patch = to_base64(&patch.to_json());
                 return [&review, r#","patchType":"JSONPatch","patch":""#, &patch, r#""}}"#].concat();
             }
             Err(denial) => {
@@ -81,6 +81,14 @@ impl Verdict {
         }
         review + "}}"
     }
+}
+
+fn to_base64(bytes: &[u8]) -> String {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    static ENGINE: LazyLock<engine::Simd> = LazyLock::new(|| engine::Simd::standard(general_purpose::PAD));
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    static ENGINE: LazyLock<engine::GeneralPurpose> = LazyLock::new(|| general_purpose::STANDARD);
+    ENGINE.encode(bytes)
 }
 
 struct Admission {

@@ -5,6 +5,7 @@ pub mod health;
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -12,7 +13,7 @@ use bytes::Bytes;
 pub use health::Readiness;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{StatusCode, server::conn::http1};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -47,6 +48,7 @@ pub trait Handler: Send + Sync + 'static {
 #[derive(Clone)]
 pub struct Server {
     listener: Arc<TcpListener>,
+    retiring: Arc<AtomicBool>,
     /// Each connection holds a receiver.
     closing: watch::Sender<bool>,
 }
@@ -61,7 +63,7 @@ impl Server {
             }
         };
         let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
-        Ok(Self { listener: Arc::new(listener), closing: watch::Sender::new(false) })
+        Ok(Self { listener: Arc::new(listener), retiring: Arc::default(), closing: watch::Sender::new(false) })
     }
 
     /// Never returns.
@@ -77,19 +79,26 @@ impl Server {
                 continue;
             };
             let (handler, tls, closing) = (handler.clone(), tls.clone(), self.closing.subscribe());
+            let retiring = self.retiring.clone();
             tokio::spawn(async move {
                 stream.set_nodelay(true).ok();
                 match tls {
-                    None => converse(stream, &*handler, closing).await,
+                    None => converse(stream, &*handler, &retiring, closing).await,
                     Some(tls) => {
                         if let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(stream)).await {
-                            converse(stream, &*handler, closing).await;
+                            converse(stream, &*handler, &retiring, closing).await;
                         }
                     }
                 }
                 drop(seat);
             });
         }
+    }
+
+    /// Has each answer end its connection from now on. The API server goes on using a connection to a terminating pod,
+    /// and if we closed that unannounced, a review that was just being sent would fail.
+    pub fn retire(&self) {
+        self.retiring.store(true, Ordering::Relaxed);
     }
 
     /// Lets the requests in flight finish.
@@ -102,9 +111,16 @@ impl Server {
 async fn converse<H: Handler>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     handler: &H,
+    retiring: &AtomicBool,
     mut closing: watch::Receiver<bool>,
 ) {
-    let service = service_fn(|request| async { Ok::<_, Infallible>(handler.handle(request).await) });
+    let service = service_fn(|request| async {
+        let mut response = handler.handle(request).await;
+        if retiring.load(Ordering::Relaxed) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok::<_, Infallible>(response)
+    });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).keep_alive(H::KEEP_ALIVE).max_buf_size(64 << 10);
     http.header_read_timeout(if H::KEEP_ALIVE { IDLE } else { PATIENCE });
@@ -156,5 +172,39 @@ pub async fn read_body(request: Request, limit: usize) -> Result<Bytes, Rejectio
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(error)) => Err(Rejection(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}"))),
         Err(_) => Err(Rejection(StatusCode::REQUEST_TIMEOUT, format!("no whole body in {} s", PATIENCE.as_secs()))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+    use tokio::net::TcpStream;
+
+    use super::*;
+
+    struct Empty;
+
+    impl Handler for Empty {
+        async fn handle(&self, _: Request) -> Response {
+            respond(StatusCode::OK, "text/plain", "")
+        }
+    }
+
+    async fn is_last_answer(connection: &mut BufReader<TcpStream>) -> bool {
+        connection.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+        let mut head = String::new();
+        while connection.read_line(&mut head).await.unwrap() > 2 {}
+        assert!(head.starts_with("HTTP/1.1 200"), "{head}");
+        head.contains("connection: close")
+    }
+
+    #[tokio::test]
+    async fn a_retiring_server_answers_on_an_old_connection_and_announces_its_end() {
+        let server = Server::bind(&Listen { host: Some("127.0.0.1".into()), port: 0 }).await.unwrap();
+        tokio::spawn(server.clone().serve(None, Empty));
+        let mut connection = BufReader::new(TcpStream::connect(server.listener.local_addr().unwrap()).await.unwrap());
+        assert!(!is_last_answer(&mut connection).await);
+        server.retire();
+        assert!(is_last_answer(&mut connection).await);
     }
 }
