@@ -87,12 +87,17 @@ fn another_gate_and_a_volume_come_before_the_queue() {
     let size = json!({ "storage": "1Mi" });
     lab.apply(&json!({ "apiVersion": "v1", "kind": "List", "items": [
         { "apiVersion": "v1", "kind": "PersistentVolume", "metadata": { "name": name }, "spec": {
-            "capacity": size, "accessModes": ["ReadWriteOnce"], "local": { "path": "/tmp" },
+            "capacity": size, "accessModes": ["ReadOnlyMany"], "local": { "path": "/tmp" },
             "nodeAffinity": { "required": { "nodeSelectorTerms": on_node2 } } } },
         { "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": { "name": "data" }, "spec": {
             "volumeName": name, "accessModes": ["ReadWriteOnce"], "resources": { "requests": size } } },
     ] }));
+    let volume = format!("/api/v1/persistentvolumes/{name}");
     lab.afterwards(move || drop(request("DELETE", &format!("/api/v1/persistentvolumes/{name}"), &Value::Null)));
+    // The claim names its volume, which does not suit it yet.
+    pod.await_mark("reason", "not bound yet");
+    assert!(lab.jobs().is_empty());
+    assert!(request("PATCH", &volume, &json!({ "spec": { "accessModes": ["ReadWriteOnce"] } })).is_ok());
     pod.await_start();
     assert_eq!([pod.node(), lab.job_field(pod.job(), "ExcNodeList")], ["node2", "node1"]);
 }

@@ -1,14 +1,17 @@
 //! Where a pod's volumes can be mounted.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::core::v1::{
     NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume, PersistentVolumeClaim, TopologySelectorTerm,
 };
 use k8s_openapi::api::storage::v1::StorageClass;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 
 use super::fit::Terms;
 use crate::cluster::Pod;
+
+/// What kube-scheduler goes by. A claim can name its volume long before it has this.
+const BOUND: &str = "pv.kubernetes.io/bind-completed";
 
 /// One entry for each claim that limits the nodes. An error says what the pods must wait for.
 pub async fn topology(client: &Client, members: &[&Pod]) -> anyhow::Result<Vec<Terms>> {
@@ -25,8 +28,10 @@ pub async fn topology(client: &Client, members: &[&Pod]) -> anyhow::Result<Vec<T
 
 async fn of_claim(client: &Client, namespace: &str, name: &str) -> anyhow::Result<Terms> {
     let claim = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace).get_opt(name).await?;
-    let spec = claim.and_then(|claim| claim.spec).context("it does not exist")?;
+    let claim = claim.context("it does not exist")?;
+    let (is_bound, spec) = (claim.annotations().contains_key(BOUND), claim.spec.unwrap_or_default());
     if let Some(volume) = spec.volume_name.filter(|name| !name.is_empty()) {
+        ensure!(is_bound, "it is not bound yet");
         let volume = Api::<PersistentVolume>::all(client.clone()).get(&volume).await?;
         let required = volume.spec.and_then(|spec| spec.node_affinity?.required);
         return Ok(required.map(|selector| selector.node_selector_terms).unwrap_or_default());
