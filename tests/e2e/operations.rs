@@ -57,7 +57,7 @@ fn no_admission_is_refused_while_manifests_are_reapplied_certificates_rotate_and
             let after = until("the certificate is renewed", state, |now| now["tls.crt"] != before["tls.crt"]);
             run(&format!("kubectl -n {NAME} delete secret {NAME}-state"));
             until("the authority is stored again", state, |now| now["ca.crt"] == after["ca.crt"]);
-            webhook::change(&format!("rollout restart deployment {NAME}"));
+            webhook::replace();
         });
         done.store(true, Ordering::Relaxed);
         assert!(changes.is_ok() && reviews.join().unwrap().unwrap().len() > 10);

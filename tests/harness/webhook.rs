@@ -18,8 +18,8 @@ pub fn scale(replicas: u32) {
     change(&format!("scale deployment/{NAME} --replicas {replicas}"));
 }
 
-/// For after an outage in Kubernetes, whose parts catch up one by one and can take a healthy replica out of the Service
-/// meanwhile. New replicas admit pods only once all of them have.
+/// Rolls the replicas. After an outage in Kubernetes, its parts catch up one by one and can take a healthy replica out
+/// of the Service meanwhile; new replicas admit pods only once all of them have.
 pub fn replace() {
     change(&format!("rollout restart deployment/{NAME}"));
 }
