@@ -1,10 +1,14 @@
 //! Node affinity: a pod requires a node that could ever serve it, and prefers one that is free now.
 
+use std::borrow::Cow;
+
 use common::keys::node as label;
 use common::request::{Mode, Request};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::json::{self, list, object};
+use super::json::{self, list};
+use super::patch::Patch;
 use crate::node_labels::{gres_label, partition_label};
 
 const NODE_AFFINITY: [&str; 3] = ["spec", "affinity", "nodeAffinity"];
@@ -13,12 +17,61 @@ const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 const TERMS: [&str; 2] = [REQUIRED, "nodeSelectorTerms"];
 const PARTS: [&str; 2] = ["matchExpressions", "matchFields"];
 
-pub fn add(pod: &mut Value, request: &Request) {
-    let ours = required(request);
-    if ours.is_empty() {
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Affinity {
+    #[serde(rename_all = "camelCase")]
+    NodeAffinity {
+        required_during_scheduling_ignored_during_execution: Selector,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        preferred_during_scheduling_ignored_during_execution: Option<[Preference; 1]>,
+    },
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Selector {
+    node_selector_terms: Vec<Term>,
+}
+
+#[derive(Serialize)]
+struct Preference {
+    weight: u8,
+    preference: Term,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Term {
+    MatchExpressions(Vec<Requirement>),
+    MatchFields([Requirement; 1]),
+}
+
+#[derive(Clone, Serialize)]
+struct Requirement {
+    key: Cow<'static, str>,
+    operator: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    values: Option<[String; 1]>,
+}
+
+pub fn add(pod: &mut Value, request: &Request, additions: &mut Patch) {
+    let (required, preferred) = (required(request), preferred(request));
+    if required.is_empty() {
         return;
     }
-    let affinity = json::make(pod, &NODE_AFFINITY);
+    if !pod["spec"]["affinity"].is_null() {
+        return merge(json::make(pod, &NODE_AFFINITY), &required, preferred);
+    }
+    let whole = Affinity::NodeAffinity {
+        required_during_scheduling_ignored_during_execution: Selector { node_selector_terms: required },
+        preferred_during_scheduling_ignored_during_execution: preferred.map(|preferred| [preferred]),
+    };
+    additions.add("/spec/affinity", &whole);
+}
+
+fn merge(affinity: &mut Value, required: &[Term], preferred: Option<Preference>) {
+    let ours: Vec<_> = required.iter().map(|term| json!(term)).collect();
     let terms = json::make_list(affinity, &TERMS);
     // Terms are alternatives, so each of the user's is combined with each of ours.
     let combine = |theirs: Value| match is_empty(&theirs) {
@@ -27,15 +80,15 @@ pub fn add(pod: &mut Value, request: &Request) {
         false => ours.iter().map(|our| both(theirs.clone(), our)).collect(),
     };
     *terms = if terms.is_empty() { ours } else { terms.drain(..).flat_map(combine).collect() };
-    if let Some(preferred) = preferred(request) {
-        json::make_list(affinity, &[PREFERRED]).push(preferred);
+    if let Some(preferred) = preferred {
+        json::make_list(affinity, &[PREFERRED]).push(json!(preferred));
     }
 }
 
 /// Takes out what `add` and a pin to `pinned` put in.
 pub fn remove(pod: &mut Value, request: &Request, pinned: Option<&str>) {
     let Some(affinity) = json::find(pod, &NODE_AFFINITY) else { return };
-    let ours: Vec<_> = required(request).into_iter().chain(pinned.map(on_node)).collect();
+    let ours: Vec<_> = required(request).into_iter().chain(pinned.map(on_node)).map(|term| json!(term)).collect();
     json::retain_items(affinity, &TERMS, |term| {
         let was_empty = is_empty(term);
         for part in PARTS {
@@ -53,7 +106,7 @@ pub fn remove(pod: &mut Value, request: &Request, pinned: Option<&str>) {
     if list(json::at(affinity, &TERMS)).is_empty() {
         json::retain_names(affinity, &[], |name| name != REQUIRED);
     }
-    let preferred = preferred(request);
+    let preferred = preferred(request).map(|preferred| json!(preferred));
     json::retain_items(affinity, &[PREFERRED], |entry| Some(&*entry) != preferred.as_ref());
 }
 
@@ -68,20 +121,20 @@ fn both(mut term: Value, ours: &Value) -> Value {
     term
 }
 
-fn on_node(name: &str) -> Value {
-    json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [name] }] })
+fn on_node(name: &str) -> Term {
+    Term::MatchFields([Requirement { key: "metadata.name".into(), operator: "In", values: Some([name.to_owned()]) }])
 }
 
-fn all_of(requirements: impl IntoIterator<Item = Value>) -> Value {
-    object([("matchExpressions", requirements.into_iter().collect())])
+fn all_of(requirements: impl IntoIterator<Item = Requirement>) -> Term {
+    Term::MatchExpressions(requirements.into_iter().collect())
 }
 
-fn at_least(label: &str, amount: u64) -> Option<Value> {
+fn at_least(label: impl Into<Cow<'static, str>>, amount: u64) -> Option<Requirement> {
     let below = amount.min(i64::MAX as u64).checked_sub(1)?;
-    Some(object([("key", label.into()), ("operator", "Gt".into()), ("values", vec![below.to_string()].into())]))
+    Some(Requirement { key: label.into(), operator: "Gt", values: Some([below.to_string()]) })
 }
 
-fn required(request: &Request) -> Vec<Value> {
+fn required(request: &Request) -> Vec<Term> {
     match request.mode {
         Mode::Slurm => Vec::new(),
         Mode::Manual => request.node.iter().map(|node| on_node(node)).collect(),
@@ -89,15 +142,17 @@ fn required(request: &Request) -> Vec<Value> {
             let sizes =
                 [at_least(label::CPUS, request.cpus()), at_least(label::MEMORY, request.memory_mib.unwrap_or(0))];
             let gres =
-                request.all_gres().map(|gres| at_least(&gres_label(&gres.name, gres.kind.as_deref())?, gres.count));
+                request.all_gres().map(|gres| at_least(gres_label(&gres.name, gres.kind.as_deref())?, gres.count));
             let able: Vec<_> = sizes.into_iter().chain(gres).flatten().collect();
-            let in_partition = |name| partition_label(name).map(|key| json!({ "key": key, "operator": "Exists" }));
+            let in_partition =
+                |name| Some(Requirement { key: partition_label(name)?.into(), operator: "Exists", values: None });
             match &request.partition {
                 Some(names) => {
                     names.split(',').map(|name| all_of(able.iter().cloned().chain(in_partition(name)))).collect()
                 }
                 None if request.can_do_without_slurm() => {
-                    vec![all_of(able), all_of([json!({ "key": label::CPUS, "operator": "DoesNotExist" })])]
+                    let outside = Requirement { key: label::CPUS.into(), operator: "DoesNotExist", values: None };
+                    vec![all_of(able), all_of([outside])]
                 }
                 None => vec![all_of(able)],
             }
@@ -105,12 +160,11 @@ fn required(request: &Request) -> Vec<Value> {
     }
 }
 
-fn preferred(request: &Request) -> Option<Value> {
+fn preferred(request: &Request) -> Option<Preference> {
     let free = [
         at_least(label::FREE_CPUS, request.cpus()),
         at_least(label::FREE_MEMORY, request.memory_mib.unwrap_or(0)),
         at_least(label::FREE_GPUS, request.gpu_count()),
     ];
-    let preference = all_of(free.into_iter().flatten());
-    (request.mode == Mode::Auto).then(|| object([("weight", 100.into()), ("preference", preference)]))
+    (request.mode == Mode::Auto).then(|| Preference { weight: 100, preference: all_of(free.into_iter().flatten()) })
 }

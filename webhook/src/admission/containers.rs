@@ -1,6 +1,5 @@
 //! The two containers and the two volumes that we add.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
@@ -17,17 +16,22 @@ use super::{Surroundings, resources};
 pub const POD_VOLUME: &str = "slurm-shim-pod";
 pub const STATE_VOLUME: &str = "slurm-shim-state";
 
-pub fn annotation_path(name: &str) -> String {
-    format!("metadata.annotations['{name}']")
+/// Where a variable or a file gets its value from.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FieldRef {
+    field_path: String,
+}
+
+impl FieldRef {
+    pub fn to_annotation(name: &str) -> Self {
+        Self { field_path: ["metadata.annotations['", name, "']"].concat() }
+    }
 }
 
 pub static VOLUMES: LazyLock<[Rendered; 2]> = LazyLock::new(|| {
-    let file = |mark: &&str| {
-        json!({
-            "path": mark.trim_start_matches(PREFIX),
-            "fieldRef": { "apiVersion": "v1", "fieldPath": annotation_path(mark) },
-        })
-    };
+    let file =
+        |mark: &&str| json!({ "path": mark.trim_start_matches(PREFIX), "fieldRef": FieldRef::to_annotation(mark) });
     let sources = json!([
         { "serviceAccountToken": { "audience": protocol::AUDIENCE, "expirationSeconds": 3600, "path": "token" } },
         { "downwardAPI": { "items": MARKS_FOR_THE_SHIM.iter().map(file).collect::<Vec<_>>() } },
@@ -40,45 +44,45 @@ pub static VOLUMES: LazyLock<[Rendered; 2]> = LazyLock::new(|| {
 });
 
 #[derive(Serialize)]
-struct Variable<'a> {
-    name: &'a str,
-    value: String,
+pub struct Variable<'a> {
+    pub name: &'a str,
+    pub value: &'a str,
 }
 
 pub fn shim_and_wait(pod: &Value, request: &Request, around: &Surroundings<'_>) -> [Rendered; 2] {
-    static FIXED: LazyLock<[Rendered; 3]> = LazyLock::new(|| {
+    type Fields = Vec<(&'static str, Rendered)>;
+    static FIXED: LazyLock<[Fields; 3]> = LazyLock::new(|| {
         let mounts = json!([
             { "name": POD_VOLUME, "mountPath": POD_DIR, "readOnly": true },
             { "name": STATE_VOLUME, "mountPath": STATE_DIR },
         ]);
         [
-            json!({ "name": SHIM_CONTAINER, "restartPolicy": "Always" }),
-            json!({ "name": WAIT_CONTAINER, "args": ["wait"] }),
-            json!({ "terminationMessagePolicy": "FallbackToLogsOnError", "volumeMounts": mounts }),
+            [("name", json!(SHIM_CONTAINER)), ("restartPolicy", json!("Always"))],
+            [("name", json!(WAIT_CONTAINER)), ("args", json!(["wait"]))],
+            [("terminationMessagePolicy", json!("FallbackToLogsOnError")), ("volumeMounts", mounts)],
         ]
-        .map(|fields| Rendered::of(&fields))
+        .map(|fields| fields.map(|(name, value)| (name, Rendered::of(&value))).into())
     });
-    let [shim, wait, both] = &*FIXED;
-    let (image, env) = (field("image", &around.settings.shim_image), field("env", &environment(request, around)));
-    let both = Rendered::merged(&[&image, own_resources(pod), security_context(pod), both]);
-    [Rendered::merged(&[shim, &env, &both]), Rendered::merged(&[wait, &both])]
+    let [shim, wait, both] = FIXED.each_ref().map(|fields| fields.iter().map(|(name, value)| (*name, value)));
+    let (image, env) = (Rendered::of(&around.settings.shim_image), environment(request, around));
+    let both =
+        both.chain([("image", &image), ("resources", own_resources(pod)), ("securityContext", security_context(pod))]);
+    [Rendered::object(shim.chain(both.clone()).chain([("env", &env)])), Rendered::object(wait.chain(both))]
 }
 
-/// An object of one field.
-fn field(name: &str, value: &impl Serialize) -> Rendered {
-    Rendered::of(&BTreeMap::from([(name, value)]))
-}
-
-fn environment(request: &Request, around: &Surroundings<'_>) -> Vec<Variable<'static>> {
+fn environment(request: &Request, around: &Surroundings<'_>) -> Rendered {
     // The kubelet would expand `$(NAME)` in a name that the user chose.
     let request = serde_json::to_string(request).unwrap_or_default().replace('$', "\\u0024");
+    let webhook = format!("{}.{}.svc:{}", crate::NAME, around.own_namespace, protocol::PORT);
+    let webhook_ip = around.settings.service_ip.map(|ip| SocketAddr::new(ip, protocol::PORT).to_string());
     let variables = [
-        (env::REQUEST, Some(request)),
-        (env::WEBHOOK, Some(format!("{}.{}.svc:{}", crate::NAME, around.own_namespace, protocol::PORT))),
-        (env::WEBHOOK_IP, around.settings.service_ip.map(|ip| SocketAddr::new(ip, protocol::PORT).to_string())),
-        (env::AUTHORITY, Some(around.authority.to_owned())),
+        (env::REQUEST, Some(request.as_str())),
+        (env::WEBHOOK, Some(&webhook)),
+        (env::WEBHOOK_IP, webhook_ip.as_deref()),
+        (env::AUTHORITY, Some(around.authority)),
     ];
-    variables.into_iter().filter_map(|(name, value)| Some(Variable { name, value: value? })).collect()
+    let variables = variables.into_iter().filter_map(|(name, value)| Some(Variable { name, value: value? }));
+    Rendered::of(&variables.collect::<Vec<_>>())
 }
 
 /// A quota wants requests and limits on every container, and a Guaranteed pod wants them equal.
@@ -89,7 +93,7 @@ fn own_resources(pod: &Value) -> &'static Rendered {
             json!({ "requests": { "cpu": "100m", "memory": "32Mi" }, "limits": { "cpu": "100m", "memory": "32Mi" } }),
             json!({ "requests": { "cpu": "10m", "memory": "16Mi" }, "limits": { "cpu": "200m", "memory": "64Mi" } }),
         ]
-        .map(|resources| field("resources", &resources))
+        .map(|resources| Rendered::of(&resources))
     });
     let [none, equal, small] = &*CHOICES;
     if entries(&pod["spec"]["resources"]).next().is_some() {
@@ -114,7 +118,7 @@ fn security_context(pod: &Value) -> &'static Rendered {
         });
         let mut own_user = any_user.clone();
         own_user["runAsUser"] = 65532.into();
-        [any_user, own_user].map(|context| field("securityContext", &context))
+        [any_user, own_user].map(|context| Rendered::of(&context))
     });
     let [any_user, own_user] = &*CHOICES;
     if pod["spec"]["securityContext"]["runAsUser"] == 0 { own_user } else { any_user }

@@ -5,21 +5,34 @@ use std::sync::LazyLock;
 
 use common::keys::mark;
 use common::request::Request;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
-use super::containers::annotation_path;
+use super::containers::{FieldRef, Variable};
 use super::json::{self, list, text};
 use super::patch::{Patch, Rendered};
 use crate::jobs::variables;
 use crate::settings::Settings;
 
-static JOB_VARIABLES: LazyLock<BTreeMap<&str, Rendered>> = LazyLock::new(|| {
+static JOB_VARIABLES: LazyLock<Vec<(&str, Rendered)>> = LazyLock::new(|| {
     variables::all_names().map(|name| (name, from_annotation(name, &format!("{}{name}", mark::ENV)))).collect()
 });
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Reference<'a> {
+    name: &'a str,
+    value_from: Source,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Source {
+    field_ref: FieldRef,
+}
+
 fn from_annotation(name: &str, annotation: &str) -> Rendered {
-    let field = json!({ "apiVersion": "v1", "fieldPath": annotation_path(annotation) });
-    Rendered::of(&json!({ "name": name, "valueFrom": { "fieldRef": field } }))
+    Rendered::of(&Reference { name, value_from: Source { field_ref: FieldRef::to_annotation(annotation) } })
 }
 
 pub struct Environment<'a> {
@@ -30,19 +43,21 @@ pub struct Environment<'a> {
     pub warnings: &'a mut Vec<String>,
 }
 
-impl Environment<'_> {
+impl<'a> Environment<'a> {
     /// Ours come first, so that the user's can refer to them. A job variable that the user sets is left to the user.
     pub fn give_to(&mut self, container: &mut Value, path: &str) {
         let gpus = self.gpu_variables(container);
         let theirs: Vec<_> = list(&container["env"]).iter().map(|variable| text(&variable["name"])).collect();
-        let names = self.request.into_iter().flat_map(variables::names);
-        let missing = names.filter(|name| !theirs.contains(name));
-        let ours = gpus.values().chain(missing.filter_map(|name| JOB_VARIABLES.get(name)));
+        let mut wanted = self.request.into_iter().flat_map(variables::names).peekable();
+        // Both lists are in one order.
+        let of_the_job = JOB_VARIABLES.iter().filter(|(name, _)| wanted.next_if_eq(name).is_some());
+        let missing = of_the_job.filter(|(name, _)| !theirs.contains(name));
+        let ours = gpus.values().chain(missing.map(|(_, entry)| entry));
         self.additions.prepend(&format!("{path}/env"), &container["env"], ours);
     }
 
     /// The container's share of the GPUs, or none: a CUDA image left to itself sees them all.
-    fn gpu_variables(&mut self, container: &mut Value) -> BTreeMap<String, Rendered> {
+    fn gpu_variables(&mut self, container: &mut Value) -> BTreeMap<&'a str, Rendered> {
         let name = text(&container["name"]).to_owned();
         let gpus = self.request.and_then(|request| request.gpus.as_ref());
         let mut ours = BTreeMap::new();
@@ -57,9 +72,9 @@ impl Environment<'_> {
             });
             let entry = match gpus.filter(|gpus| gpus.variable == variable).and_then(|gpus| gpus.shares.get(&name)) {
                 Some(share) => from_annotation(variable, &share.annotation()),
-                None => Rendered::of(&json!({ "name": variable, "value": resource.hidden() })),
+                None => Rendered::of(&Variable { name: variable, value: resource.hidden() }),
             };
-            ours.insert(variable.to_owned(), entry);
+            ours.insert(variable, entry);
         }
         ours
     }

@@ -36,12 +36,12 @@ pub fn inject(pod: &mut Value, request: &Request, around: &Surroundings<'_>, war
         *json::make(pod, &["metadata", kind, mark::STATUS]) = mark::INJECTED.into();
     }
     if request.mode == Mode::Slurm {
-        json::make_list(pod, &["spec", "schedulingGates"]).push(serde_json::json!({ "name": GATE }));
+        json::make_list(pod, &["spec", "schedulingGates"]).push(json::object([("name", GATE.into())]));
     }
     if let Some(class) = around.settings.runtime_class.as_deref().filter(|_| request.gpus.is_some()) {
         json::make_object(pod, &["spec"]).entry("runtimeClassName").or_insert(class.into());
     }
-    affinity::add(pod, request);
+    affinity::add(pod, request, &mut additions);
     mesh::exclude_our_ports(pod, around.settings);
     if around.settings.cap_grace_period {
         cap_grace_period(pod, around.kill_wait_seconds.unwrap_or(DEFAULT_KILL_WAIT_SECONDS), warnings);

@@ -20,10 +20,18 @@ impl Rendered {
         Self(serde_json::to_vec(value).unwrap_or_default())
     }
 
-    /// One object with the fields of several. None may be empty, or repeat another's field.
-    pub fn merged(objects: &[&Self]) -> Self {
-        let fields = objects.iter().filter_map(|object| object.0.strip_prefix(b"{")?.strip_suffix(b"}"));
-        Self([b"{", fields.collect::<Vec<_>>().join(&b',').as_slice(), b"}"].concat())
+    /// The names must need no escaping.
+    pub fn object<'a>(fields: impl IntoIterator<Item = (&'static str, &'a Self)>) -> Self {
+        let mut text = Vec::with_capacity(2 << 10);
+        text.push(b'{');
+        for (index, (name, value)) in fields.into_iter().enumerate() {
+            for part in [if index > 0 { ",\"" } else { "\"" }, name, "\":"] {
+                text.extend_from_slice(part.as_bytes());
+            }
+            text.extend_from_slice(&value.0);
+        }
+        text.push(b'}');
+        Self(text)
     }
 }
 
@@ -53,6 +61,10 @@ impl Patch {
 
     pub fn set(&mut self, operation: &str, path: &str, value: &Value) {
         self.with_value(operation, path, |text| drop(serde_json::to_writer(text, value)));
+    }
+
+    pub fn add(&mut self, path: &str, value: &impl Serialize) {
+        self.with_value("add", path, |text| drop(serde_json::to_writer(text, value)));
     }
 
     /// Puts items at the start of the list at `path`, which is `present` so far.

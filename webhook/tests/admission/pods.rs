@@ -116,3 +116,13 @@ fn the_grace_period_is_capped_quietly_unless_the_user_asked_for_more() {
     assert_eq!([capped("--debug", 5), capped("--debug", 30), capped("--debug", 31)], [(5, 0), (20, 0), (20, 1)]);
     assert_eq!(capped("--cap-grace-period=false", 300), (300, 0));
 }
+
+#[test]
+fn a_pod_with_no_affinity_gets_the_same_as_one_whose_affinity_is_empty() {
+    for keys in [&[("ngpus", "1"), ("mem", "1G")][..], &[], &[("node-specification-mode", "manual"), ("node", "node1")]]
+    {
+        let mut empty = pod(keys);
+        empty["spec"]["affinity"] = json!({});
+        assert_eq!(create(&pod(keys)).unwrap().object, create(&empty).unwrap().object, "{keys:?}");
+    }
+}
