@@ -75,6 +75,26 @@ fn pods_outlive_slurmctld() {
 }
 
 #[test]
+fn a_gang_outlives_slurmctld_even_if_it_loses_its_relay_meanwhile() {
+    let lab = Lab::alone();
+    let members = ["a", "b"].map(|name| lab.create(&pod(name).key("gang", "g").key("gang-size", "2")));
+    members.iter().for_each(|pod| drop(pod.await_start()));
+    let job = members[0].job();
+    lab.stop("slurmctld");
+    let relay = "--full '^srun --job-name=[s]lurm-relay'";
+    for _ in 0..6 {
+        eventually("the relay is started again", || try_on("node1", &format!("pkill -KILL {relay}")));
+        let gone = || try_on("node1", &format!("pgrep {relay}")).is_err();
+        until("the relay is gone", gone, |gone| *gone);
+    }
+    lab.start("slurmctld");
+    throughout(PAST_THE_LEASE, "the apps run", || members.iter().all(Pod::app_runs));
+    assert_eq!(lab.job_field(job, "JobState"), "RUNNING");
+    members.iter().for_each(Pod::delete);
+    lab.await_job(job, "COMPLETED");
+}
+
+#[test]
 fn pods_outlive_a_black_hole_and_the_time_limit_holds_inside_it() {
     let scene = Scene::new(Lab::alone());
     let limited = scene.lab.create(&pod("limited"));

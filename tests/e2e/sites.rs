@@ -76,7 +76,7 @@ fn fifty_pods_get_through_an_sshd_that_takes_two_at_a_time() {
 
 /// One restart of the webhook and of Slurm serves all that needs a setting.
 #[test]
-fn a_site_with_tcsh_banners_its_own_defaults_and_slurm_off_the_path_works_with_settings() {
+fn a_site_with_tcsh_banners_warnings_its_own_defaults_and_slurm_off_the_path_works_with_settings() {
     let lab = Lab::alone();
     let daemons = ["slurmctld", "node1-slurmd", "node2-slurmd"];
     restore_afterwards(&lab, "/etc/slurm/slurm.conf", move || restart(&daemons));
@@ -87,7 +87,11 @@ fn a_site_with_tcsh_banners_its_own_defaults_and_slurm_off_the_path_works_with_s
         restart(&["sshd"]);
     });
     let site = r#"set -e; mkdir -p /opt/site/{base,slurm}; cp -s /usr/bin/* /opt/site/base
-        mv /opt/site/base/s{batch,queue,run,cancel,control,acctmgr} /opt/site/slurm
+        for command in s{batch,queue,run,cancel,control,acctmgr}; do
+            rm /opt/site/base/$command
+            printf '#!/bin/sh\necho "%s: warning: ignoring an obsolete option" >&2\nexec /usr/bin/%s "$@"\n' \
+                $command $command | install /dev/stdin /opt/site/slurm/$command
+        done
         cat >/opt/site/slurm/nvidia-smi <<'END'
 #!/bin/sh
 for index in $(echo "$SLURM_STEP_GPUS" | tr , ' '); do echo "GPU 0: A100 (UUID: GPU-a$index)"; done

@@ -1,18 +1,35 @@
 # shellcheck shell=sh
 # All that a pod's certificate can run. It obeys five words on stdin, each for this pod's job alone.
-# shellcheck disable=SC2154 # $me and $answer come from the files before it.
+# shellcheck disable=SC2154 # $answer and $line come from the files before it.
 
 # A release that is already in the pipe must run even if the shim is gone.
 trap '' PIPE
 
-# Sets $job to the lowest id of that name, and cancels any higher one.
+me=$(id -un)
+
 query() {
-  ask jobs list_jobs "$me" --name="$NAME" || return
-  ids=$(printf '%s\n' "$answer" | sed -nE 's/^([0-9]+)x[0-9a-f]+\|.*/\1/p' | sort -n)
-  job=
-  for id in $ids; do
-    if [ -z "$job" ]; then job=$id; elif [ -n "$MAY_CANCEL" ]; then scancel --state=PENDING "$id" >/dev/null 2>&1; fi
+  ask jobs list_jobs "$me" --name="$NAME" && each_line keep_lowest "$answer"
+}
+
+# keep_lowest NONCE ROW...: sets $job to the lowest id, and cancels any higher one.
+keep_lowest() {
+  nonce=$1 job=
+  for row; do
+    id=${row%%"$nonce|"*}
+    case $id in "$row" | '' | *[!0-9]*) continue ;; esac
+    if [ -z "$job" ]; then
+      job=$id
+    elif [ "$id" -lt "$job" ]; then
+      cancel_twin "$job"
+      job=$id
+    else
+      cancel_twin "$id"
+    fi
   done
+}
+
+cancel_twin() {
+  [ -z "$MAY_CANCEL" ] || scancel --state=PENDING "$1" >/dev/null 2>&1
 }
 
 submit_once() {

@@ -1,13 +1,9 @@
 # shellcheck shell=sh
 # What `kubectl slurm` wants to know. Nothing here changes anything.
 
-# Everyone's jobs that hold nodes: a nonce, then rows that carry it.
+# Everyone's jobs that hold nodes.
 list_holders() {
-  nonce=x$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
-  rows=$(
-    SQUEUE_FORMAT2="JobID:$nonce|,UserName:|,EndTime:|,NodeList:|,Name:|" \
-      squeue --local --noheader --all --states=CONFIGURING,RUNNING,COMPLETING
-  ) && printf '%s\n%s\n' "$nonce" "$rows"
+  list_rows 'UserName:|,EndTime:|,NodeList:|,Name:|' --states=CONFIGURING,RUNNING,COMPLETING
 }
 
 # Only scontrol tells which devices a job has. Most of what it prints stays behind.

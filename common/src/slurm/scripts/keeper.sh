@@ -5,9 +5,9 @@
 
 # keep COMMAND: runs the command with "idle" or "busy" whenever that changes.
 keep() {
-  ending='' released='' silence=0 told=busy
-  trap 'ending=yes' TERM
-  trap 'released=yes' USR1
+  ending='' silence=0 told=busy released='' alarm='' sleeper=''
+  trap 'ending=yes; wake' TERM
+  trap 'released=yes; wake' USR1
   trap '' PIPE
   den=$(mktemp -d "/tmp/k8s-slurm-injector.$SLURM_JOB_ID.XXXXXXXX") || exit
   trap 'rm -rf "$den"' EXIT
@@ -16,22 +16,36 @@ keep() {
       rm -f "$den/beat"
       silence=0
     fi
-    now=busy
+    now=busy seconds=$NAP
     if [ -n "$released" ] || [ "$silence" -ge "$LEASE" ]; then
+      seconds=1
       surely_gone && now=idle
     fi
     [ "$now" = "$told" ] || "$1" "$now"
     told=$now
-    # The lease is counted in sleeps, not on the clock, so it stands still while the job is suspended.
-    sleep 1 &
-    # A process that is left behind makes slurmstepd hold the job a second longer.
-    wait $! || { kill $! 2>/dev/null && wait $!; }
-    silence=$((silence + 1))
+    # The lease is counted in naps, not on the clock, so it stands still while the job is suspended.
+    nap "$seconds"
+    silence=$((silence + seconds))
   done
   while [ -n "$LINGER" ] && ! surely_gone; do
     sleep 0.1 2>/dev/null || sleep 1
   done
   exit 0
+}
+
+# A signal cuts it short, even one that came just before.
+nap() {
+  sleep "$1" &
+  sleeper=$!
+  [ -z "$alarm" ] || wake
+  # A process that is left behind makes slurmstepd hold the job a second longer.
+  until wait; do :; done 2>/dev/null
+  sleeper='' alarm=''
+}
+
+wake() {
+  alarm=yes
+  [ -z "$sleeper" ] || kill -KILL "$sleeper" 2>/dev/null
 }
 
 # A signal to the whole job also kills a grep in mid-search, so one "no" is not enough.
@@ -80,12 +94,24 @@ start_keepers() {
     srun --job-name=slurm-keeper "$@" slurm-keeper step)" ]
 }
 
+# Gives up after five failures in a row. One that ends a long run, or comes while slurmctld is down, does not count.
 retry() {
-  for _ in 1 2 3 4 5; do
+  failures=0
+  while [ "$failures" -lt 5 ]; do
+    began=$(date +%s)
     "$@" && return
+    if [ $(($(date +%s) - began)) -gt 120 ]; then
+      failures=0
+    elif slurmctld_answers; then
+      failures=$((failures + 1))
+    fi
     sleep 2
   done
   return 1
+}
+
+slurmctld_answers() {
+  case $(scontrol ping) in *' UP'*) ;; *' DOWN'*) return 1 ;; esac
 }
 
 end_when_all_are_idle() {

@@ -1,24 +1,38 @@
 # shellcheck shell=sh
 # Listing and submitting jobs, and running steps in them.
 
-me=$(id -un)
+me=
 seconds=
 
-# list_jobs USER [OPTION...]: a nonce, then rows that carry it. In the environment, other users cannot read it.
+# list_rows FIELDS OPTION...: a nonce, then rows that carry it. In the environment, other users cannot read it.
 # Without --local, squeue costs slurmctld one more call, to ask for a federation.
+list_rows() {
+  read -r nonce 2>/dev/null </proc/sys/kernel/random/uuid || nonce=$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
+  nonce=x${nonce%%-*}${nonce##*-} fields=$1
+  shift
+  # A warning that took the nonce's place, or landed inside a row, would make jobs look gone.
+  { complaints=$(print_rows "$@" 2>&1 >&4); } 4>&1 && return
+  code=$?
+  printf '%s\n' "$complaints"
+  return "$code"
+}
+
+print_rows() {
+  rows=$(SQUEUE_FORMAT2="JobID:$nonce|,$fields" squeue --local --noheader --all "$@") &&
+    printf '%s\n%s\n' "$nonce" "$rows"
+}
+
+# list_jobs USER [OPTION...]
 list_jobs() {
-  nonce=x$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
   user=$1
   shift
-  rows=$(
-    SQUEUE_FORMAT2="JobID:$nonce|,State:|,UserName:|,StartTime:|,EndTime:|,PreemptTime:|,NodeList:|,Name:|,Reason:|" \
-      squeue --local --noheader --all --states=all --user="$user" "$@"
-  ) && printf '%s\n%s\n' "$nonce" "$rows"
+  list_rows 'State:|,UserName:|,StartTime:|,EndTime:|,PreemptTime:|,NodeList:|,Name:|,Reason:|' \
+    --states=all --user="$user" "$@"
 }
 
 # Nothing is submitted unless the queue could be read first.
 read_queue() {
-  queue=$(list_jobs "$me" "$@" 2>/dev/null) || queue=
+  queue=$(list_jobs "${me:-$(id -un)}" "$@" 2>/dev/null) || queue=
 }
 
 # submit NAME PODS OPTION...: what sbatch prints is never trusted for the id. The caller lists the jobs afterwards.

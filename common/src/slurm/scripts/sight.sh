@@ -8,14 +8,30 @@ pods_are_here() {
   witness_is_here && return
   for pod in $PODS "${den:-}"/pod.*; do
     case $pod in *'*') continue ;; esac
-    # The systemd cgroup driver writes "_" for "-".
-    pattern=pod$(echo "${pod##*/pod.}" | sed 's/-/[-_]/g')
+    make_pattern "${pod##*/pod.}"
+    is_in_cgroup_tree /sys/fs/cgroup /sys/fs/cgroup/pids && return
     witness=$(grep -ls "kubepods.*$pattern" /proc/[0-9]*/cgroup | head -n 1)
     [ -z "$witness" ] || return 0
-    # Under hidepid or in a PID namespace, the cgroup tree may still tell.
-    for root in /sys/fs/cgroup "/sys/fs/cgroup/*" "/sys/fs/cgroup/pids/*"; do
-      # shellcheck disable=SC2086
-      grep -qsvx 0 $root/kubepods*/*$pattern*/pids.current $root/kubepods*/*/*$pattern*/pids.current && return
+    # Under hidepid or in a PID namespace, only the tree can tell, and the kubelet may have a root of its own there.
+    is_in_cgroup_tree /sys/fs/cgroup/* /sys/fs/cgroup/pids/* && return
+  done
+  return 1
+}
+
+# Sets $pattern to the name of a pod's cgroup. The systemd cgroup driver writes "_" for "-".
+make_pattern() {
+  pattern=pod rest=$1
+  until [ "$rest" = "${rest#*-}" ]; do
+    pattern="$pattern${rest%%-*}[-_]" rest=${rest#*-}
+  done
+  pattern=$pattern$rest
+}
+
+is_in_cgroup_tree() {
+  for root; do
+    # shellcheck disable=SC2231 # The pattern is a glob.
+    for count in "$root"/kubepods*/*$pattern*/pids.current "$root"/kubepods*/*/*$pattern*/pids.current; do
+      read -r processes 2>/dev/null <"$count" && [ "$processes" != 0 ] && return
     done
   done
   return 1
@@ -34,7 +50,8 @@ witness_is_here() {
 
 # Sets $found to the keeper's directory. Anyone can make one of that name in /tmp, so only our own counts.
 find_keeper() {
-  for _ in $(seq 100); do
+  tries=0
+  while [ $((tries += 1)) -le 100 ]; do
     for found in "/tmp/k8s-slurm-injector.$SLURM_JOB_ID."*; do
       # shellcheck disable=SC3067
       [ -O "$found" ] && [ ! -L "$found" ] && return

@@ -7,7 +7,7 @@ trap 'say signalled' TSTP CONT
 trap '' USR1
 
 # shellcheck disable=SC2154 # $found comes from sight.sh.
-find_keeper && touch "$found/pod.$PODS" "$found/beat" || exit
+find_keeper && true >"$found/pod.$PODS" && true >"$found/beat" || exit
 
 # The shim is itself a process of the pod, so a keeper that finds none is blind.
 if pods_are_here; then say attached; else say 'attached blind'; fi

@@ -1,4 +1,4 @@
-//! Builds the shell that runs on the Slurm side from the files in `scripts/`. Values enter only through `quote`.
+//! Builds the shell that runs on the Slurm side from the files in `../scripts/`. Values enter only through `quote`.
 
 use std::borrow::Cow;
 
@@ -8,16 +8,16 @@ use super::JobName;
 use super::sbatch::Submission;
 use crate::Epoch;
 
-const PRELUDE: &str = include_str!("scripts/prelude.sh");
-const LINES: &str = include_str!("scripts/lines.sh");
-const QUEUE: &str = include_str!("scripts/queue.sh");
-const SIGHT: &str = include_str!("scripts/sight.sh");
-const KEEPER: &str = include_str!("scripts/keeper.sh");
-const TETHER: &str = include_str!("scripts/tether.sh");
-const HOLD: &str = include_str!("scripts/hold.sh");
-const INSPECT: &str = include_str!("scripts/inspect.sh");
-const PROBE: &str = include_str!("scripts/probe.sh");
-const ENROLL: &str = include_str!("scripts/enroll.sh");
+const PRELUDE: &str = include_str!("../scripts/prelude.sh");
+const LINES: &str = include_str!("../scripts/lines.sh");
+const QUEUE: &str = include_str!("../scripts/queue.sh");
+const SIGHT: &str = include_str!("../scripts/sight.sh");
+const KEEPER: &str = include_str!("../scripts/keeper.sh");
+const TETHER: &str = include_str!("../scripts/tether.sh");
+const HOLD: &str = include_str!("../scripts/hold.sh");
+const INSPECT: &str = include_str!("../scripts/inspect.sh");
+const PROBE: &str = include_str!("../scripts/probe.sh");
+const ENROLL: &str = include_str!("../scripts/enroll.sh");
 
 /// The command that reads a [`Script::for_stdin`]. It means the same to every login shell.
 pub const READ_FROM_STDIN: &str = "/bin/sh -s";
@@ -35,6 +35,11 @@ pub struct Site {
 impl Site {
     pub fn heartbeat_seconds(&self) -> u64 {
         (self.lease_seconds / 10).clamp(1, 10)
+    }
+
+    /// How long the keeper sleeps while heartbeats come. A lease can last up to two of these longer.
+    fn nap_seconds(&self) -> u64 {
+        (self.lease_seconds / 30).clamp(1, 10)
     }
 }
 
@@ -163,6 +168,7 @@ impl Script {
 
 fn keeper(site: &Site) -> String {
     let script = Script::default().set("LEASE", &site.lease_seconds.to_string());
+    let script = script.set("NAP", &site.nap_seconds().to_string());
     script.set("LINGER", if site.linger { "yes" } else { "" }).include(SIGHT).include(KEEPER).0
 }
 
@@ -182,52 +188,4 @@ fn quote(text: &str) -> Cow<'_, str> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::os::unix::process::CommandExt;
-    use std::process::{Child, Command, Stdio};
-    use std::time::{Duration, Instant};
-
-    use super::*;
-
-    /// Whether a live process of that name is in the script's process group.
-    fn has(script: &Child, name: &str) -> bool {
-        let search = ["--pgroup", &script.id().to_string(), "--runstates", "R,S,D", name];
-        Command::new("pgrep").args(search).output().unwrap().status.success()
-    }
-
-    fn wait_until(what: &str, holds: impl Fn() -> bool) {
-        let start = Instant::now();
-        while !holds() {
-            assert!(start.elapsed() < Duration::from_secs(30), "timed out until {what}");
-        }
-    }
-
-    /// Starts a script as Slurm does, and returns when it waits for this command.
-    fn start(script: &str, waits_for: &str) -> Child {
-        let job = [("SLURM_JOB_ID", format!("test{}", std::process::id())), ("SLURM_JOB_NUM_NODES", "1".into())];
-        let mut shell = Command::new("sh");
-        shell
-            .args(["-c", script])
-            .envs(job)
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        let script = shell.spawn().unwrap();
-        wait_until("the script waits", || has(&script, waits_for));
-        script
-    }
-
-    #[test]
-    fn on_sigterm_the_keeper_and_the_tether_leave_no_process_behind() {
-        let site = Site { bin_dir: None, lease_seconds: 300, linger: true };
-        // Longer than the test, so that nothing ends by itself.
-        let keeper = start(&keeper(&site).replace("sleep 1 &", "sleep 90 &"), "sleep");
-        for mut script in [start(&tether("90", "uid"), "timeout"), keeper] {
-            let _heartbeats = script.stdin.take();
-            Command::new("kill").arg(script.id().to_string()).status().unwrap();
-            assert!(script.wait().unwrap().success());
-            wait_until("its processes are gone", || !has(&script, "."));
-        }
-    }
-}
+mod tests;

@@ -1,0 +1,129 @@
+//! The scripts under `sh`, with stand-ins for Slurm's commands.
+
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use super::*;
+use crate::slurm::Job;
+use crate::slurm::reply::Answers;
+
+/// Whether a live process of that name is in the script's process group.
+fn has(script: &Child, name: &str) -> bool {
+    let search = ["--pgroup", &script.id().to_string(), "--runstates", "R,S,D", name];
+    Command::new("pgrep").args(search).output().unwrap().status.success()
+}
+
+fn wait_until(what: &str, holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "timed out until {what}");
+    }
+}
+
+/// Starts a script as Slurm does, and returns when it waits for this command.
+fn start(script: &str, waits_for: &str) -> Child {
+    let job = [("SLURM_JOB_ID", format!("test{}", std::process::id())), ("SLURM_JOB_NUM_NODES", "1".into())];
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", script])
+        .envs(job)
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let script = shell.spawn().unwrap();
+    wait_until("the script waits", || has(&script, waits_for));
+    script
+}
+
+#[test]
+fn on_sigterm_the_keeper_and_the_tether_leave_no_process_behind() {
+    // Longer than the test, so that nothing ends by itself.
+    let keeper = start(&keeper(&site(300)).replace("NAP=10", "NAP=90"), "sleep");
+    for mut script in [start(&tether("90", "uid"), "timeout"), keeper] {
+        let _heartbeats = script.stdin.take();
+        Command::new("kill").arg(script.id().to_string()).status().unwrap();
+        assert!(script.wait().unwrap().success());
+        wait_until("its processes are gone", || !has(&script, "."));
+    }
+}
+
+fn site(lease_seconds: u64) -> Site {
+    Site { bin_dir: None, lease_seconds, linger: true }
+}
+
+#[test]
+fn the_reapers_signal_ends_a_nap() {
+    let mut keeper = start(&keeper(&site(300)).replace("NAP=10", "NAP=900"), "sleep");
+    Command::new("kill").args(["-USR1", &keeper.id().to_string()]).status().unwrap();
+    wait_until("the keeper has left", || !has(&keeper, "."));
+    assert!(keeper.wait().unwrap().success());
+}
+
+#[test]
+fn naps_add_up_to_the_lease() {
+    let script = format!("sleep() {{ echo \"$1\"; }}\n{}", keeper(&site(300)));
+    let job = [("SLURM_JOB_ID", "naps"), ("SLURM_JOB_NUM_NODES", "1")];
+    let output = Command::new("sh").args(["-c", &script]).envs(job).output().unwrap();
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), "10\n".repeat(30));
+}
+
+/// Runs a script after the shell functions that stand in for Slurm.
+fn run(slurm: &str, script: &Script, input: &str) -> std::process::Output {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("{slurm}\n{}", script.0)]).process_group(0);
+    let mut shell = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    shell.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    shell.wait_with_output().unwrap()
+}
+
+fn list(squeue: &str) -> Result<Vec<u32>, String> {
+    let output = run(&format!("squeue() {{ {squeue}; }}"), &Script::new(&site(300)).list_jobs("k8s"), "");
+    let answers = Answers::parse(&String::from_utf8(output.stdout).unwrap());
+    Ok(Job::parse_list(answers.get("jobs k8s")?).iter().map(|job| job.id).collect())
+}
+
+/// Sets `$end` to what follows the id in a row.
+const ROW: &str = r#"end=${SQUEUE_FORMAT2#JobID:}; end="${end%%,*}RUNNING|k8s|1|2|N/A|node1|*.k8s-i.uid|None|""#;
+
+#[test]
+fn a_warning_of_squeues_hides_no_job() {
+    let chatter = r#"echo "squeue: warning" >&2; printf 7; echo "squeue: error" >&2; echo "$end""#;
+    assert_eq!(list(&format!("{ROW}; {chatter}")), Ok(vec![7]));
+}
+
+#[test]
+fn a_failed_squeue_gives_its_own_words_and_no_list() {
+    let fails = r#"echo "7$end"; echo "Unable to contact slurm controller" >&2; return 1"#;
+    assert_eq!(list(&format!("{ROW}; {fails}")), Err("Unable to contact slurm controller".into()));
+}
+
+#[test]
+fn the_hold_script_cancels_every_job_of_its_name_but_the_lowest() {
+    let slurm = format!(
+        r#"squeue() {{ {ROW}; printf '%s\n' "12$end" "9$end" 3 "4x0|RUNNING" "100$end"; }}
+        exec 5>&1; scancel() {{ echo "cancel $2" >&5; }}"#
+    );
+    let name = JobName::new("a", "i", "uid");
+    let hold = Hold { name: &name, pod_uid: "uid", node: "node1", submission: None, may_cancel: true };
+    let output = String::from_utf8(run(&slurm, &Script::hold(&site(300), &hold), "query\n").stdout).unwrap();
+    assert_eq!(output.lines().filter_map(|line| line.strip_prefix("cancel ")).collect::<Vec<_>>(), ["12", "100"]);
+}
+
+#[test]
+fn a_gangs_relay_is_given_up_only_after_five_quick_failures_while_slurmctld_answers() {
+    let attempts = |down: u32, long_runs: u32| {
+        let script = format!(
+            r#"set -- none; {}
+            sleep() {{ :; }}; date() {{ echo "$clock"; }}; calls=0 clock=0
+            scontrol() {{ [ $calls -le {down} ] && echo "primary is DOWN" || echo "primary is DOWN, backup is UP"; }}
+            srun() {{ calls=$((calls + 1)); [ $calls -gt {long_runs} ] || clock=$((clock + 3600)); false; }}
+            retry srun || echo $calls"#,
+            keeper(&site(300))
+        );
+        String::from_utf8(Command::new("sh").args(["-c", &script]).output().unwrap().stdout).unwrap()
+    };
+    assert_eq!([attempts(0, 0), attempts(20, 0), attempts(0, 20)], ["5\n", "25\n", "25\n"]);
+}
