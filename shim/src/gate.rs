@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, bail};
 use common::protocol::{SHIM_CONTAINER, STATE_DIR};
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
+use crate::patience::Patience;
 use crate::pod::Marks;
 
 /// Open for as long as this lives.
@@ -38,8 +38,9 @@ fn is_open(dir: &Path) -> anyhow::Result<bool> {
 pub async fn wait(termination: impl Future<Output = ()>) -> anyhow::Result<()> {
     tracing::info!("Waiting for Slurm. `kubectl logs POD -c {SHIM_CONTAINER}` tells why.");
     let opened = async {
+        let patience = Patience::from_now();
         while !is_open(Path::new(STATE_DIR))? {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            tokio::time::sleep(patience.pause()).await;
         }
         Ok(())
     };

@@ -22,7 +22,7 @@ pub enum Input {
     },
     Closed,
     Heard(Message),
-    /// Comes several times a second, connected or not.
+    /// Comes at least once a second, connected or not.
     Tick(Marks),
 }
 

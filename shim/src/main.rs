@@ -4,6 +4,7 @@ mod gate;
 mod hold;
 mod link;
 mod minicluster;
+mod patience;
 mod pod;
 mod sidecar;
 mod story;

@@ -1,7 +1,7 @@
 //! The shim's two volumes: what the kubelet shows it of the pod, and what it keeps across its own restarts.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use common::Epoch;
@@ -21,10 +21,35 @@ pub struct Marks {
     pub stopped: bool,
 }
 
+/// Reads the marks again only when they have changed.
+#[derive(Debug, Default)]
+pub struct MarksWatch {
+    last: Option<(PathBuf, Marks)>,
+}
+
+impl MarksWatch {
+    pub fn look(&mut self) -> Marks {
+        let Some(dir) = current_dir() else { return Marks::read() };
+        if let Some((_, marks)) = self.last.as_ref().filter(|(known, _)| *known == dir) {
+            return marks.clone();
+        }
+        let marks = Marks::read_in(&dir);
+        self.last = Some((dir, marks.clone()));
+        marks
+    }
+}
+
+/// The kubelet swaps this link for each change, so the files behind it belong together.
+fn current_dir() -> Option<PathBuf> {
+    Some(Path::new(POD_DIR).join(fs::read_link(Path::new(POD_DIR).join("..data")).ok()?))
+}
+
 impl Marks {
     pub fn read() -> Self {
-        // The kubelet swaps this link for each change, so the files behind it belong together.
-        let dir = fs::canonicalize(Path::new(POD_DIR).join("..data")).unwrap_or_else(|_| POD_DIR.into());
+        Self::read_in(&current_dir().unwrap_or_else(|| POD_DIR.into()))
+    }
+
+    fn read_in(dir: &Path) -> Self {
         let read = |mark: &str| {
             let name = mark.trim_start_matches(PREFIX);
             let text = fs::read_to_string(dir.join(name));

@@ -17,7 +17,8 @@ use tracing::{info, warn};
 use crate::gate::{self, OpenGate};
 use crate::hold::{Action, End, Hold, Input};
 use crate::link::{Admission, Link, Ticket};
-use crate::pod::{self, Marks, Record};
+use crate::patience::Patience;
+use crate::pod::{self, MarksWatch, Record};
 use crate::story::Story;
 use crate::webhook::Webhook;
 
@@ -92,7 +93,8 @@ impl Sidecar {
 
     async fn hold_the_job(&mut self) -> anyhow::Result<Option<End>> {
         self.dial(Duration::ZERO);
-        let mut inputs = VecDeque::from([Input::Tick(Marks::read())]);
+        let (mut marks, patience) = (MarksWatch::default(), Patience::from_now());
+        let mut inputs = VecDeque::from([Input::Tick(marks.look())]);
         let mut tick = Box::pin(sleep(Duration::ZERO));
         while self.has_job {
             while let Some(input) = inputs.pop_front() {
@@ -110,9 +112,9 @@ impl Sidecar {
                 },
                 Some(errand) = self.errands.join_next() => self.finish(errand?)?,
                 () = &mut tick => {
-                    tick = Box::pin(sleep(Duration::from_millis(if self.gate.is_some() { 1000 } else { 100 })));
+                    tick = Box::pin(sleep(if self.gate.is_some() { Duration::from_secs(1) } else { patience.pause() }));
                     self.renew_if_due();
-                    Some(Input::Tick(Marks::read()))
+                    Some(Input::Tick(marks.look()))
                 }
             };
             inputs.extend(input);

@@ -39,7 +39,7 @@ pub fn renew(entries: &mut Entries, namespace: &str, now: Epoch) -> anyhow::Resu
     let authority_key = match entries.get(AUTHORITY_KEY).filter(|_| entries.contains_key(AUTHORITY)) {
         Some(pem) => KeyPair::from_pem(pem).context("cannot read ca.key: remove it to have a new authority made")?,
         None => {
-            let key = KeyPair::generate()?;
+            let key = new_key()?;
             entries.insert(AUTHORITY.into(), authority.self_signed(&key)?.pem());
             entries.insert(AUTHORITY_KEY.into(), key.serialize_pem());
             key
@@ -47,7 +47,7 @@ pub fn renew(entries: &mut Entries, namespace: &str, now: Epoch) -> anyhow::Resu
     };
     let mut serving = parameters(NAME, vec![format!("{NAME}.{namespace}.svc")], now, CERTIFICATE_LIFE)?;
     serving.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     entries.insert(CERTIFICATE.into(), serving.signed_by(&key, &Issuer::new(authority, authority_key))?.pem());
     entries.insert(KEY.into(), key.serialize_pem());
     entries.insert(RENEW_AT.into(), (now + CERTIFICATE_LIFE * 2 / 3).to_string());
@@ -60,6 +60,11 @@ fn parameters(subject: &str, hosts: Vec<String>, now: Epoch, life: Epoch) -> any
     parameters.distinguished_name.push(DnType::CommonName, subject);
     (parameters.not_before, parameters.not_after) = (date(now - DAY), date(now + life));
     Ok(parameters)
+}
+
+/// Not rcgen's default, P-384, which makes each shim's handshake several times as costly.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 #[cfg(test)]
