@@ -70,6 +70,16 @@ fn the_default_grace_period_fits_within_kill_wait_and_so_does_a_shim_that_stays_
 }
 
 #[test]
+fn preemption_overlaps_no_stubborn_pod_whose_shim_stays_silent() {
+    let lab = Lab::alone();
+    let silent = lab.create(&pod("silent").app(App::Stubborn).gpus(4).on("node1"));
+    silent.await_start();
+    assert!(silent.signal("node1", "/slurm-shim", "STOP"));
+    assert_no_overlap(&lab, successor(&lab, &silent, "--partition urgent"));
+    assert_eq!(silent.mark("stopped"), "Preempted");
+}
+
+#[test]
 fn a_deleted_pod_holds_its_job_until_its_app_has_exited() {
     let lab = Lab::one_node();
     let pod = lab.create(&stubborn("slow").gpus(4).on(lab.node));

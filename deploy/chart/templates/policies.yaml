@@ -8,9 +8,15 @@ spec:
   matchConstraints:
     resourceRules:
       - { apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status, pods/resize], operations: [UPDATE] }
+    # It takes the pod before the change or after. Unlike an expression, it costs other pods nothing.
+    objectSelector:
+      matchExpressions: [{ key: k8s-slurm-injector/status, operator: Exists }]
   matchConditions:
-    - name: marked
-      expression: "[object, oldObject].exists(pod, 'k8s-slurm-injector/status' in pod.metadata.?labels.orValue({}))"
+    # Most updates are the kubelet's, and one of the status cannot change the spec.
+    - name: more-than-status
+      expression: >-
+        request.?subResource.orValue('') != 'status' || object.metadata.?labels != oldObject.metadata.?labels ||
+        object.metadata.?annotations != oldObject.metadata.?annotations
     - name: not-the-webhook
       expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:k8s-slurm-injector'
   variables:

@@ -61,16 +61,21 @@ pub fn idle(_: &Lab) {
 }
 
 pub fn crowd(lab: &Lab) {
-    let time = |kind: &str, shape: fn(PodSpec) -> PodSpec| {
+    let time = |kind: String, shape: fn(PodSpec) -> PodSpec| {
+        delete_all(lab);
+        lab.await_no_jobs();
         let names: Vec<_> = (0..100).map(|n| format!("{kind}-{n}")).collect();
         let created = uptime();
         create_all(lab, &names.iter().map(|name| shape(stamping(lab, name, 3600))).collect::<Vec<_>>());
         names.iter().map(|name| stamp(lab, name, "start") - created).fold(0.0, f64::max)
     };
-    let floor = time("floor", floor);
-    delete_all(lab);
-    let ours = time("ours", |app| app);
-    report("100 pods at once, none failed", format!("{ours:.1} s, floor {floor:.1} s: {:.2}x", ours / floor), "1.5x");
+    // In turns, since a machine's speed can drift by more than the difference.
+    let round = |n| (time(format!("floor{n}"), floor), time(format!("ours{n}"), |app| app));
+    let mut rounds: Vec<_> = (0..3).map(round).map(|(floor, ours)| (ours / floor, ours, floor)).collect();
+    rounds.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let [(least, ..), (ratio, ours, floor), (most, ..)] = rounds[..] else { unreachable!() };
+    let measured = format!("{ours:.1} s, floor {floor:.1} s: {ratio:.2}x, from {least:.2}x to {most:.2}x");
+    report("100 pods at once, none failed", measured, "1.5x");
     report("slurmctld RPCs a minute, 100 pods held", rpcs_a_minute().to_string(), "30");
     let of_shims = |field| median(memory_kib("^/slurm-shim$", field).into_iter().map(megabytes).collect());
     report("Shim RSS", format!("{:.1} MB, of which its own {:.1} MB", of_shims("VmRSS"), of_shims("RssAnon")), "5 MB");

@@ -36,7 +36,8 @@ pub async fn publish(warden: &Warden, grants: Vec<Grant>) -> anyhow::Result<()> 
     let is_probed = |grant: &Grant| grant.pod.request.gpus.is_some() && grant.job.user == slurm.accounts.site_user();
     let script = grants.iter().fold(slurm.script(), |script, grant| {
         let id = grant.job.id.to_string();
-        let script = script.ask(&format!("job {id}"), ["scontrol", "--all", "--details", "show", "job", &id]);
+        let script =
+            script.ask(&format!("job {id}"), ["scontrol", "--local", "--all", "--details", "show", "job", &id]);
         if is_probed(grant) { script.probe(grant.job.id, &grant.node) } else { script }
     });
     let answers = slurm.site_shell()?.run(script).await?;

@@ -33,6 +33,7 @@ use crate::metrics::METRICS;
 use crate::settings::OnSuspend;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const PAUSE_FOR_EACH_START: Duration = Duration::from_millis(50);
 const WAITING_PERIOD: Duration = Duration::from_secs(1);
 /// Shims report their jobs' ends. For one that cannot, this must fit in [`crate::admission::REACTION_SECONDS`].
 const HOLDING_PERIOD: Duration = Duration::from_secs(7);
@@ -65,19 +66,28 @@ async fn rounds(warden: &Arc<Warden>) {
         queue = read_queue(context, queue, &listed).await;
         let pace = act(context, &mut errands, &pods, &users, &queue);
         publish_metrics(&pods, &queue);
+        let rest = shortest_pause(&pods);
         drop(pods);
 
         // A controller that is slow to answer is asked less often.
-        sleep(began.elapsed().clamp(SHORTEST_PAUSE, Duration::from_secs(2))).await;
+        sleep(began.elapsed().clamp(rest, Duration::from_secs(2))).await;
         let pause = match pace {
             Pace::Imminent if changed_at.elapsed() < EAGERNESS => Duration::ZERO,
-            Pace::Imminent | Pace::Waiting => WAITING_PERIOD - SHORTEST_PAUSE,
-            Pace::Holding => HOLDING_PERIOD - SHORTEST_PAUSE,
+            Pace::Imminent | Pace::Waiting => WAITING_PERIOD.saturating_sub(rest),
+            Pace::Holding => HOLDING_PERIOD.saturating_sub(rest),
         };
         if timeout(pause, changes.changed()).await.is_ok() {
             changed_at = Instant::now();
         }
     }
+}
+
+/// One pod gains by each look. A crowd gains by having its grants read in batches.
+fn shortest_pause(pods: &[Arc<Pod>]) -> Duration {
+    let is_starting =
+        |pod: &&Arc<Pod>| pod.is_active() && pod.node.is_some() && !pod.marks.granted && pod.marks.reason.is_none();
+    let starting = u32::try_from(pods.iter().filter(is_starting).count()).unwrap_or(u32::MAX);
+    PAUSE_FOR_EACH_START.saturating_mul(starting).clamp(SHORTEST_PAUSE, WAITING_PERIOD)
 }
 
 type Submitters = HashMap<String, Result<String, String>>;

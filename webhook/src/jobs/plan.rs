@@ -20,6 +20,8 @@ const HASTY_STOP: Epoch = 16;
 const LATE_STATUS: Epoch = 120;
 /// Without word from Slurm, a pod is stopped this long after its time limit.
 const OVERTIME: Epoch = 6;
+/// For how long a new job may wait for Slurm's first look, 3 s by default, before its pod is told that it waits.
+const FIRST_LOOK: Epoch = 5;
 
 pub struct World<'a> {
     pub now: Epoch,
@@ -227,7 +229,14 @@ impl<'a> Crew<'a> {
         } else if first.gated.is_some() {
             self.plan.steps.push(Step::Queue(self.active().cloned().collect(), Some(job.clone())));
         }
-        self.active().for_each(|pod| self.note(pod, note.clone()));
+        // Each write to a pod is work for the API server and the kubelet, and this one the grant would soon replace.
+        let is_passing = first.gated.is_none()
+            && first.marks.job.is_none()
+            && matches!(note.reason.as_deref(), None | Some("Priority"))
+            && self.world.now < self.world.queue.seen_in_this_phase(job) + FIRST_LOOK;
+        if !is_passing {
+            self.active().for_each(|pod| self.note(pod, note.clone()));
+        }
         self.hurry(if job.reason.is_none() { Pace::Imminent } else { Pace::Waiting });
     }
 

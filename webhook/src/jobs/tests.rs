@@ -9,6 +9,7 @@ use common::slurm::{Job, JobName, Picture};
 use super::plan::{Step, World, plan};
 use super::queue::Queue;
 use super::reaper::strays;
+use super::shortest_pause;
 use crate::cluster::{Items, Life, Marks, Node, NodeMap, Pod};
 
 fn job(id: u32, state: &str) -> Job {
@@ -46,8 +47,7 @@ fn queue(jobs: Result<&[Job], &str>) -> Queue {
     Queue::default().next([("k8s".into(), jobs.map(<[Job]>::to_vec).map_err(Into::into))], 0)
 }
 
-/// The steps that change a pod's fate, in words.
-fn steps(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<String> {
+fn planned(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
     let picture = Picture::parse(
         &["node1", "node2"].map(|n| format!("NodeName={n} CPUTot=1 RealMemory=1 State=IDLE\n")).concat(),
         "",
@@ -64,12 +64,17 @@ fn steps(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<String> {
         placement_seconds: 60,
         kill_wait_seconds: 30,
     };
+    plan(&world).steps
+}
+
+/// The steps that change a pod's fate, in words.
+fn steps(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<String> {
     let words = |step| match step {
         Step::Grant(grant) => Some(format!("grant {} job {} {}", grant.pod.name, grant.job.id, grant.master)),
         Step::Stop(pod, stop) => Some(format!("stop {} {}", pod.name, stop.word)),
         _ => None,
     };
-    plan(&world).steps.into_iter().filter_map(words).map(|words| words.trim().to_owned()).collect()
+    planned(pods, jobs, now).into_iter().filter_map(words).map(|words| words.trim().to_owned()).collect()
 }
 
 #[test]
@@ -136,4 +141,22 @@ fn a_pod_that_was_bound_while_it_was_being_failed_is_stopped_again() {
     let stopped = || Pod { marks: Marks { stopped: Some("Ended".into()), ..Marks::default() }, ..bound() };
     assert_eq!(steps(&[stopped()], Ok(&[]), 0), ["stop a Ended"]);
     assert!(steps(&[Pod { out_of_time: true, ..stopped() }], Ok(&[]), 0).is_empty());
+}
+
+#[test]
+fn a_wait_for_slurms_first_look_is_not_written_to_the_pod() {
+    let is_noted = |reason: Option<&str>, now| {
+        let waiting = [Job { reason: reason.map(Into::into), ..job(7, "PENDING") }];
+        planned(&[bound()], Ok(&waiting), now).iter().any(|step| matches!(step, Step::Note(..)))
+    };
+    assert!(!is_noted(None, 4) && !is_noted(Some("Priority"), 4));
+    assert!(is_noted(None, 5) && is_noted(Some("Priority"), 5) && is_noted(Some("Resources"), 0));
+}
+
+#[test]
+fn a_crowd_of_starting_pods_is_looked_after_in_batches_and_a_long_queue_slows_no_start() {
+    let millis = |pod: Pod, count| shortest_pause(&vec![Arc::new(pod); count]).as_millis();
+    assert_eq!([1, 10, 100].map(|count| millis(bound(), count)), [200, 500, 1000]);
+    let queued = Pod { marks: Marks { reason: Some("Resources".into()), ..Marks::default() }, ..bound() };
+    assert_eq!([millis(queued, 100), millis(granted(), 100)], [200, 200]);
 }
