@@ -29,33 +29,40 @@ pub struct MarksWatch {
 
 impl MarksWatch {
     pub fn look(&mut self) -> Marks {
-        let Some(dir) = current_dir() else { return Marks::read() };
+        self.look_in(current_dir())
+    }
+
+    fn look_in(&mut self, dir: PathBuf) -> Marks {
         if let Some((_, marks)) = self.last.as_ref().filter(|(known, _)| *known == dir) {
             return marks.clone();
         }
-        let marks = Marks::read_in(&dir);
-        self.last = Some((dir, marks.clone()));
+        let (marks, is_whole) = Marks::read_in(&dir);
+        // Without the link, nothing tells of a change.
+        self.last = (is_whole && dir != Path::new(POD_DIR)).then(|| (dir, marks.clone()));
         marks
     }
 }
 
 /// The kubelet swaps this link for each change, so the files behind it belong together.
-fn current_dir() -> Option<PathBuf> {
-    Some(Path::new(POD_DIR).join(fs::read_link(Path::new(POD_DIR).join("..data")).ok()?))
+fn current_dir() -> PathBuf {
+    let dir = Path::new(POD_DIR);
+    fs::read_link(dir.join("..data")).map_or_else(|_| dir.into(), |link| dir.join(link))
 }
 
 impl Marks {
     pub fn read() -> Self {
-        Self::read_in(&current_dir().unwrap_or_else(|| POD_DIR.into()))
+        Self::read_in(&current_dir()).0
     }
 
-    fn read_in(dir: &Path) -> Self {
-        let read = |mark: &str| {
+    /// Also tells whether every file could be read.
+    fn read_in(dir: &Path) -> (Self, bool) {
+        let mut is_whole = true;
+        let mut read = |mark: &str| {
             let name = mark.trim_start_matches(PREFIX);
-            let text = fs::read_to_string(dir.join(name));
+            let text = fs::read_to_string(dir.join(name)).inspect_err(|_| is_whole = false);
             text.or_else(|_| fs::read_to_string(Path::new(POD_DIR).join(name))).unwrap_or_default()
         };
-        Self {
+        let marks = Self {
             job: read(mark::JOB_ID).parse().ok(),
             state: read(mark::STATE),
             reason: read(mark::REASON),
@@ -63,7 +70,8 @@ impl Marks {
             end: read(mark::END).parse().ok().map(jiff::Timestamp::as_second),
             granted: Some(read(mark::GRANTED)).filter(|granted| !granted.is_empty()),
             stopped: !read(mark::STOPPED).is_empty(),
-        }
+        };
+        (marks, is_whole)
     }
 }
 
@@ -101,4 +109,25 @@ pub fn evict() -> anyhow::Result<()> {
     // Noise, since a file system may compress.
     let ballast: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(STATE_LIMIT_BYTES * 5 / 4).collect();
     fs::write(Path::new(STATE_DIR).join("ballast"), ballast).context("cannot fill the shim's emptyDir")
+}
+
+#[cfg(test)]
+mod tests {
+    use common::protocol::MARKS_FOR_THE_SHIM;
+
+    use super::*;
+
+    #[test]
+    fn marks_are_kept_only_once_they_have_been_read_whole() {
+        let (dir, mut watch) = (tempfile::tempdir().unwrap(), MarksWatch::default());
+        let write = |text: &str| {
+            let files = MARKS_FOR_THE_SHIM.iter().map(|mark| dir.path().join(mark.trim_start_matches(PREFIX)));
+            files.for_each(|file| fs::write(file, text).unwrap());
+        };
+        assert_eq!(watch.look_in(dir.path().into()).job, None);
+        write("7");
+        assert_eq!(watch.look_in(dir.path().into()).job, Some(7));
+        write("8");
+        assert_eq!(watch.look_in(dir.path().into()).job, Some(7));
+    }
 }

@@ -45,6 +45,21 @@ fn a_home_directory_that_is_missing_does_not_matter() {
 }
 
 #[test]
+fn pods_run_on_while_the_login_host_cannot_look_their_user_up() {
+    let lab = Lab::alone();
+    let user = bring_own_user(&lab, REAL_SBATCH);
+    let pod = lab.create(&pod("nameless"));
+    pod.await_start();
+    let rename = |from: &str, to: &str| {
+        run(&format!(r#"users=$(sed 's/^{from}:/{to}:/' /etc/passwd); echo "$users" >/etc/passwd"#));
+    };
+    rename(&user, "unknown");
+    throughout(PAST_THE_LEASE, "the pod runs", || pod.app_runs() && pod.mark("stopped").is_empty());
+    rename("unknown", &user);
+    assert_eq!(lab.job_field(pod.job(), "JobState"), "RUNNING");
+}
+
+#[test]
 fn a_job_in_a_hidden_partition_is_tracked() {
     let lab = Lab::alone();
     run("scontrol create PartitionName=secret Nodes=ALL Hidden=YES");

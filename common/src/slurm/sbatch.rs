@@ -55,8 +55,10 @@ impl Submission {
 
 /// Slurm's words, if it will refuse this request however often we ask.
 pub fn refusal(answer: &Answer) -> Option<String> {
-    const PASSING: [&str; 14] = [
+    const PASSING: &[&str] = &[
         "unable to contact",
+        "unable to resolve",
+        "unable to establish",
         "timed out",
         "temporarily",
         "try again",
@@ -70,9 +72,18 @@ pub fn refusal(answer: &Answer) -> Option<String> {
         "submissions disabled",
         "i/o error",
         "unexpected message",
+        "message send failure",
+        "message receive failure",
+        "communication",
+        "message length",
+        "header lengths",
+        "invalid user id",
+        "failed: no error",
     ];
     let text = answer.text.to_ascii_lowercase();
-    let judged = ["submission failed", "allocation failure", "invalid"].iter().any(|words| text.contains(words));
+    // sbatch stops at an option that it cannot take, so an "invalid" on an earlier line is only a warning.
+    let judged = ["submission failed", "allocation failure"].iter().any(|words| text.contains(words))
+        || text.lines().last().is_some_and(|line| line.contains("invalid"));
     answer.result().err().filter(|_| judged && !PASSING.iter().any(|words| text.contains(words)))
 }
 
@@ -92,6 +103,9 @@ mod tests {
         assert!(!failed("Socket timed out on send/recv operation"));
         assert!(!failed("Unable to contact slurm controller (connect failure)"));
         assert!(!failed("Job violates accounting/QOS policy\nsbatch: error: QOSMaxSubmitJobPerUserLimit"));
+        assert!(["No error", "Message receive failure", "Invalid user id"].iter().all(|why| !failed(why)));
+        assert!(refused(1, "sbatch: warning: old option\nsbatch: error: Invalid --mem specification"));
+        assert!(!refused(1, "sbatch: warning: invalid hint ignored\nsbatch: fatal: cannot read slurm.conf"));
         assert!(!refused(127, "sh: sbatch: not found"));
         assert!(!refused(0, "sbatch: warning: invalid hint ignored\n42;alpha"));
     }

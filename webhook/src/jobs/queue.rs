@@ -23,11 +23,8 @@ impl Queue {
         let script = users.iter().fold(slurm.script(), |script, user| script.list_jobs(user));
         let answers = async { anyhow::Ok(slurm.site_shell()?.run(script).await?) }.await.map_err(|e| format!("{e:#}"));
         let list = |user: &String| {
-            let jobs = Job::parse_list(answers.as_ref().map_err(String::clone)?.get(&format!("jobs {user}"))?);
-            Ok(jobs
-                .into_iter()
-                .filter(|job| job.name.installation == context.installation && job.user == *user)
-                .collect())
+            let list = answers.as_ref().map_err(String::clone)?.get(&format!("jobs {user}"))?;
+            own_jobs(list, user, &context.installation)
         };
         self.next(users.iter().map(|user| (user.clone(), list(user))), common::now())
     }
@@ -70,5 +67,32 @@ impl Queue {
 
     pub fn seen_in_this_phase(&self, job: &Job) -> Epoch {
         self.seen.get(&job.id).map_or(0, |(_, since)| *since)
+    }
+}
+
+/// A job under another name for its user is neither gone nor safe to take as this user's.
+fn own_jobs(list: &str, user: &str, installation: &str) -> Result<Vec<Job>, String> {
+    let mut jobs = Job::parse_list(list);
+    jobs.retain(|job| job.name.installation == installation);
+    match jobs.iter().find(|job| job.user != user) {
+        Some(job) => Err(format!("squeue calls the user {user} {:?}: if it always does, use that name", job.user)),
+        None => Ok(jobs),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_whom_squeue_cannot_name_has_not_lost_its_jobs() {
+        let count = |shown: &str| {
+            let list = format!(
+                "x\n7x|RUNNING|{shown}|1|2|N/A|n|a.k8s-i.uid|None|\n8x|RUNNING|k8s|1|2|N/A|n|a.k8s-o.uid|None|"
+            );
+            own_jobs(&list, "k8s", "i").map(|jobs| jobs.len())
+        };
+        assert_eq!(count("k8s"), Ok(1));
+        assert!(count("nobody").unwrap_err().contains("nobody"));
     }
 }

@@ -101,6 +101,25 @@ fn a_failed_squeue_gives_its_own_words_and_no_list() {
 }
 
 #[test]
+fn a_user_who_cannot_be_looked_up_has_no_empty_list() {
+    assert_eq!(list("echo 'squeue: error: Invalid user: k8s' >&2"), Err("squeue: error: Invalid user: k8s".into()));
+    assert_eq!(list("true"), Ok(vec![]));
+}
+
+#[test]
+fn a_gangs_keepers_have_started_only_when_each_has_said_so() {
+    let started = |lines: &str| {
+        let srun = format!("srun=$(mktemp -d)/srun; printf '#!/bin/sh\\nprintf \"{lines}\"' >$srun; chmod +x $srun");
+        let script = format!(
+            "set -- none; {}\n{srun}; PATH=${{srun%/*}}:$PATH; start_keepers; code=$?; rm -r ${{srun%/*}}; exit $code",
+            keeper(&site(300))
+        );
+        Command::new("sh").args(["-c", &script]).env("SLURM_JOB_NUM_NODES", "2").output().unwrap().status.success()
+    };
+    assert_eq!([r"prolog\nup\nprolog\nup\n", r"prolog\nup\n", ""].map(started), [true, false, false]);
+}
+
+#[test]
 fn the_hold_script_cancels_every_job_of_its_name_but_the_lowest() {
     let slurm = format!(
         r#"squeue() {{ {ROW}; printf '%s\n' "12$end" "9$end" 3 "4x0|RUNNING" "100$end"; }}

@@ -5,7 +5,7 @@
 # A release that is already in the pipe must run even if the shim is gone.
 trap '' PIPE
 
-me=$(id -un)
+me=$(id -un) || exit
 
 query() {
   ask jobs list_jobs "$me" --name="$NAME" && each_line keep_lowest "$answer"

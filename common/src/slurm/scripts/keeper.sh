@@ -89,9 +89,9 @@ keep_every_node() {
 
 # The end of the job can send srun SIGTERM, on which it would kill the keepers. So it must be gone before that.
 start_keepers() {
-  # shellcheck disable=SC2016 # timeout gives them a process group of their own.
-  [ -n "$(timeout 60 sh -c '"$@" | { head -n "$SLURM_JOB_NUM_NODES"; kill -KILL 0; }' start \
-    srun --job-name=slurm-keeper "$@" slurm-keeper step)" ]
+  # shellcheck disable=SC2016 # timeout gives them a process group of their own. A TaskProlog can print lines too.
+  [ "$(timeout 60 sh -c '"$@" | { grep -cxm "$SLURM_JOB_NUM_NODES" up; kill -KILL 0; }' start \
+    srun --job-name=slurm-keeper "$@" slurm-keeper step)" = "$SLURM_JOB_NUM_NODES" ]
 }
 
 # Gives up after five failures in a row. One that ends a long run, or comes while slurmctld is down, does not count.

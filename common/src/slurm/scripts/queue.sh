@@ -10,13 +10,19 @@ list_rows() {
   read -r nonce 2>/dev/null </proc/sys/kernel/random/uuid || nonce=$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
   nonce=x${nonce%%-*}${nonce##*-} fields=$1
   shift
-  # A warning that took the nonce's place, or landed inside a row, would make jobs look gone.
-  { complaints=$(print_rows "$@" 2>&1 >&4); } 4>&1 && return
-  code=$?
-  printf '%s\n' "$complaints"
+  output=$(print_rows "$@" 2>&1)
+  code=$? complaints=${output%%"$nonce"*}
+  case $code:$complaints in
+  # While the directory service is down, squeue lists no job of the user's, and succeeds.
+  0:*'Invalid user'*) code=1 ;;
+  0:*) output=$nonce${output#*"$nonce"} ;;
+  esac
+  [ "$code" = 0 ] || output=$complaints
+  printf '%s\n' "$output"
   return "$code"
 }
 
+# The rows come after all warnings: one that landed inside a row would make its job look gone.
 print_rows() {
   rows=$(SQUEUE_FORMAT2="JobID:$nonce|,$fields" squeue --local --noheader --all "$@") &&
     printf '%s\n%s\n' "$nonce" "$rows"
