@@ -52,6 +52,12 @@ fn idle_a_while() {
     std::thread::sleep(Duration::from_millis(fastrand::u64(1000..4000)));
 }
 
+/// For 3 s after it has started a pod, the kubelet has syncs of its own queued ahead of any change.
+fn let_the_kubelet_settle() {
+    std::thread::sleep(Duration::from_secs(2));
+    idle_a_while();
+}
+
 pub fn start(lab: &Lab) {
     let time = |name: String, shape: &dyn Fn(PodSpec) -> PodSpec| {
         idle_a_while();
@@ -93,7 +99,7 @@ pub fn end(lab: &Lab) {
     };
     let cancelled = |n| {
         let (job, pod) = begin(&format!("cancelled-{n}"), 600);
-        idle_a_while();
+        let_the_kubelet_settle();
         let at = first_number(&run(&format!("cat /proc/uptime; scancel {job}")));
         let seconds = stamp(lab, &pod.name, "end") - at;
         lab.await_no_jobs();
@@ -109,7 +115,7 @@ pub fn end(lab: &Lab) {
     let plain_pod = |n| {
         let pod = lab.create(&floor(stamping(lab, &format!("plain-{n}"), 600)));
         stamp(lab, &pod.name, "start");
-        idle_a_while();
+        let_the_kubelet_settle();
         let at = uptime();
         request("PATCH", &pod.path, &json!({ "spec": { "activeDeadlineSeconds": 1 } }));
         stamp(lab, &pod.name, "end") - at
