@@ -155,7 +155,10 @@ fn a_wait_for_slurms_first_look_is_not_written_to_the_pod() {
 
 #[test]
 fn a_crowd_of_starting_pods_is_looked_after_in_batches_and_a_long_queue_slows_no_start() {
-    let millis = |pod: Pod, count| shortest_pause(&vec![Arc::new(pod); count]).as_millis();
+    let millis = |pod: Pod, count| {
+        let pod = Arc::new(pod);
+        shortest_pause(&vec![pod; count]).as_millis()
+    };
     assert_eq!([1, 10, 100].map(|count| millis(bound(), count)), [200, 500, 1000]);
     let queued = Pod { marks: Marks { reason: Some("Resources".into()), ..Marks::default() }, ..bound() };
     assert_eq!([millis(queued, 100), millis(granted(), 100)], [200, 200]);
