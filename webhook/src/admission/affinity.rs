@@ -67,7 +67,7 @@ pub fn add(pod: &mut Value, request: &Request, additions: &mut Patch) {
         required_during_scheduling_ignored_during_execution: Selector { node_selector_terms: required },
         preferred_during_scheduling_ignored_during_execution: preferred.map(|preferred| [preferred]),
     };
-    additions.add("/spec/affinity", &whole);
+    additions.set("add", "/spec/affinity", &whole);
 }
 
 fn merge(affinity: &mut Value, required: &[Term], preferred: Option<Preference>) {

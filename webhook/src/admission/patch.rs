@@ -59,12 +59,8 @@ impl Patch {
         self.operations.push(b'}');
     }
 
-    pub fn set(&mut self, operation: &str, path: &str, value: &Value) {
+    pub fn set(&mut self, operation: &str, path: &str, value: &impl Serialize) {
         self.with_value(operation, path, |text| drop(serde_json::to_writer(text, value)));
-    }
-
-    pub fn add(&mut self, path: &str, value: &impl Serialize) {
-        self.with_value("add", path, |text| drop(serde_json::to_writer(text, value)));
     }
 
     /// Puts items at the start of the list at `path`, which is `present` so far.
