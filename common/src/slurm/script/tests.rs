@@ -22,9 +22,9 @@ fn wait_until(what: &str, holds: impl Fn() -> bool) {
     }
 }
 
-/// Starts a script as Slurm does, and returns when it waits for this command.
-fn start(script: &str, waits_for: &str) -> Child {
-    let job = [("SLURM_JOB_ID", format!("test{}", std::process::id())), ("SLURM_JOB_NUM_NODES", "1".into())];
+/// Starts a script as Slurm does, and returns when it waits for this command. A tether finds its keeper by the job.
+fn start(job: &str, script: &str, waits_for: &str) -> Child {
+    let job = [("SLURM_JOB_ID", format!("{job}{}", std::process::id())), ("SLURM_JOB_NUM_NODES", "1".into())];
     let mut shell = Command::new("sh");
     shell
         .args(["-c", script])
@@ -41,8 +41,8 @@ fn start(script: &str, waits_for: &str) -> Child {
 #[test]
 fn on_sigterm_the_keeper_and_the_tether_leave_no_process_behind() {
     // Longer than the test, so that nothing ends by itself.
-    let keeper = start(&keeper(&site(300)).replace("NAP=10", "NAP=90"), "sleep");
-    for mut script in [start(&tether("90", "uid"), "timeout"), keeper] {
+    let keeper = start("ended", &keeper(&site(300)).replace("NAP=10", "NAP=90"), "sleep");
+    for mut script in [start("ended", &tether("90", "uid"), "timeout"), keeper] {
         let _heartbeats = script.stdin.take();
         Command::new("kill").arg(script.id().to_string()).status().unwrap();
         assert!(script.wait().unwrap().success());
@@ -56,7 +56,7 @@ fn site(lease_seconds: u64) -> Site {
 
 #[test]
 fn the_reapers_signal_ends_a_nap() {
-    let mut keeper = start(&keeper(&site(300)).replace("NAP=10", "NAP=900"), "sleep");
+    let mut keeper = start("reaped", &keeper(&site(300)).replace("NAP=10", "NAP=900"), "sleep");
     Command::new("kill").args(["-USR1", &keeper.id().to_string()]).status().unwrap();
     wait_until("the keeper has left", || !has(&keeper, "."));
     assert!(keeper.wait().unwrap().success());
