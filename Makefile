@@ -62,8 +62,9 @@ soak: lab
 	cargo test --locked --workspace --test soak
 
 release:
-	cargo build --locked --release --workspace --exclude slurm-shim --bins
+	cargo build --locked --release --workspace --exclude slurm-shim --exclude slurm-agent --bins
 	cargo build --locked --profile small --package slurm-shim
+	cargo build --locked --profile small --package slurm-agent
 
 # The lab keeps the release build until the next `make lab`.
 bench: release

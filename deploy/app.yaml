@@ -134,7 +134,12 @@ rules:
     resources: [leases]
     resourceNames: [k8s-slurm-injector]
     verbs: [get, update, patch]
-  # RBAC cannot limit a creation by name.
+  # The public key, for the node agents. It is written by apply, so its creation too has a name.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [k8s-slurm-injector-agent]
+    verbs: [create, patch]
+  # RBAC cannot limit these creations by name.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Builds REGISTRY/webhook:TAG and REGISTRY/shim:TAG, and pushes them. `make images` runs it.
+# Builds REGISTRY/webhook:TAG, REGISTRY/shim:TAG and REGISTRY/agent:TAG, and pushes them. `make images` runs it.
 #
 #   REGISTRY    where to push, such as registry.example/slurm-injector; the chart's image.registry
 #   TAG         by default the chart's appVersion
 #   BUILDER     docker (with buildx), podman or buildah; by default the first that is installed
 #   PLATFORMS   by default those of linux/amd64,linux/arm64 that the builder can run
-#   BINARIES    a directory with both static binaries, to package instead of compiling; for one platform
+#   BINARIES    a directory with the static binaries, to package instead of compiling; for one platform. slurm-agent may be missing
 #   PUSH_FLAGS  for podman's or buildah's push, such as --tls-verify=false
 set -euo pipefail
 
@@ -43,7 +43,7 @@ possible_platforms() {
   echo "${found#,}"
 }
 
-# publish webhook|shim BINARY
+# publish webhook|shim|agent BINARY
 publish() {
   local image=$REGISTRY/$1:$TAG list=localhost/k8s-slurm-injector-$1-$$ context=$repository
   local options=(--platform "$PLATFORMS" --file "$repository/Dockerfile.$1") push_flags
@@ -82,3 +82,8 @@ trap 'rm -rf "$work"' EXIT
 
 publish webhook k8s-slurm-injector
 publish shim slurm-shim
+if [[ $BINARIES && ! -f $BINARIES/slurm-agent ]]; then
+  echo "images: leaving out the agent, since $BINARIES has no slurm-agent" >&2
+else
+  publish agent slurm-agent
+fi

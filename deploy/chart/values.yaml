@@ -11,11 +11,11 @@ ssh:
   enroll: false
 
 image:
-  # The REGISTRY of `make images`. The images are REGISTRY/webhook and REGISTRY/shim.
+  # The REGISTRY of `make images`. The images are REGISTRY/webhook, REGISTRY/shim and REGISTRY/agent.
   registry: k8s-slurm-injector
   # By default the chart's appVersion.
   tag: ""
-  # Names of Secrets, for the webhook alone. The shim is pulled with the credentials of the pod that it joins.
+  # Names of Secrets, for the webhook and the agent. The shim is pulled with the credentials of the pod that it joins.
   pullSecrets: []
 
 # Any other flag of the webhook, without its dashes, such as {slurm-bin-dir: /opt/slurm/bin, log-format: json}.
@@ -31,6 +31,23 @@ affinity: {}
 priorityClassName: ""
 podAnnotations: {}
 
+# The node agent: see docs/agent.md. It runs on the nodes that Slurm knows, and needs NRI in their container runtime.
+agent:
+  enabled: false
+  # Keeps the pods that have no job off the cores that jobs hold.
+  reserveJobCores: false
+  # The kubelet's --root-dir, and the directory of the runtime's nri.sock.
+  kubeletDir: /var/lib/kubelet
+  nriDir: /var/run/nri
+  # The CDI kinds under which to look for a GPU, in order. By default NVIDIA's and AMD's.
+  cdiKinds: []
+  nodeSelector: {}
+  tolerations: [{ operator: Exists }]
+  priorityClassName: system-node-critical
+  resources:
+    requests: { cpu: 50m, memory: 32Mi }
+    limits: { memory: 128Mi }
+
 # The certificate that the API server sees. By default the webhook makes and renews its own.
 tls:
   # A Secret of yours with tls.crt, tls.key and ca.crt.
@@ -41,7 +58,8 @@ tls:
     issuerRef: {}
 
 monitoring:
-  # These two need the Prometheus Operator. Give each the labels that your Prometheus selects by.
+  # These two need the Prometheus Operator. With the agent, the first also makes a PodMonitor.
+  # Give each the labels that your Prometheus selects by.
   serviceMonitor:
     enabled: false
     interval: 30s

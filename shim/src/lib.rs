@@ -1,5 +1,6 @@
 //! The sidecar that holds a pod's Slurm job, and, as `slurm-shim wait`, the init container that waits for it.
 
+mod agent;
 mod devices;
 mod gate;
 mod link;

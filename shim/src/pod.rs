@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use common::Epoch;
+use common::api::agent::SOCKET_FILE;
 use common::api::keys::{PREFIX, annotation};
 use common::api::protocol::{POD_DIR, STATE_DIR, STATE_LIMIT_BYTES};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,9 @@ pub trait Volumes: Send {
     fn save(&mut self, record: Record) -> anyhow::Result<()>;
 
     fn set_gate(&mut self, open: bool) -> anyhow::Result<()>;
+
+    /// Where the node's agent listens, if it has one.
+    fn agent_socket(&self) -> Option<PathBuf>;
 
     /// Overruns the emptyDir's size limit, so that the kubelet evicts the pod with no help from the API server.
     fn evict(&mut self) -> anyhow::Result<()>;
@@ -52,6 +56,10 @@ impl Volumes for Mounted {
     fn set_gate(&mut self, open: bool) -> anyhow::Result<()> {
         self.gate = open.then(|| gate::open(Path::new(STATE_DIR))).transpose()?;
         Ok(())
+    }
+
+    fn agent_socket(&self) -> Option<PathBuf> {
+        Some(Path::new(STATE_DIR).join(SOCKET_FILE))
     }
 
     fn evict(&mut self) -> anyhow::Result<()> {

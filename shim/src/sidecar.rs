@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use common::api::agent::News;
 use common::api::protocol::{KEEPER_IS_BLIND, Report};
 use common::api::request::Request;
 use common::backoff::Backoff;
@@ -13,6 +14,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
+use crate::agent::AgentLink;
 use crate::link::{Fetched, Link, SshAccess};
 use crate::pod::{Record, Volumes};
 use crate::poll::PollInterval;
@@ -25,6 +27,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const AFTER_A_REFUSAL: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
 /// How long the webhook has to stop a pod whose job is over, before the shim turns to the kubelet.
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(3);
+/// For how long after SIGTERM the shim still tries to have a pod failed whose app the agent stopped. That covers an
+/// eviction by a kubelet that is set as we ask.
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(25);
 /// The kubelet may allow only 2 s. What is not released by then falls to the reaper and the keeper.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(1800);
 
@@ -41,6 +46,7 @@ pub struct Sidecar {
     tasks: JoinSet<TaskResult>,
     access: Option<Box<SshAccess>>,
     link: Option<Link>,
+    agent: Option<AgentLink>,
     gate_is_open: bool,
     has_job: bool,
 }
@@ -68,6 +74,7 @@ impl Sidecar {
             tasks: JoinSet::new(),
             access: None,
             link: None,
+            agent: None,
             gate_is_open: false,
             has_job: true,
             webhook,
@@ -78,9 +85,17 @@ impl Sidecar {
 
     pub async fn run(mut self, request: &Request, termination: impl Future<Output = ()>) -> anyhow::Result<()> {
         info!("Asking Slurm for {request}.");
-        tokio::select! {
-            result = self.live(request) => result?,
-            () = termination => {}
+        let mut termination = std::pin::pin!(termination);
+        let tracked = tokio::select! {
+            biased;
+            end = self.track_the_job() => Some(end?),
+            () = &mut termination => None,
+        };
+        // A sidecar that exited by itself would just be restarted.
+        match tracked {
+            Some(Some(end)) => self.stop_the_pod_until(termination, &end, request).await?,
+            Some(None) => termination.await,
+            None => {}
         }
         self.set_gate(false)?;
         self.release(request).await;
@@ -92,31 +107,56 @@ impl Sidecar {
         self.volumes.set_gate(open)
     }
 
-    /// Returns only on a fault of the pod's own volumes. A sidecar that exited would just be restarted.
-    async fn live(&mut self, request: &Request) -> anyhow::Result<()> {
-        if let Some(end) = self.track_the_job().await? {
-            self.set_gate(false)?;
-            info!("{}. Stopping the pod.", end.why);
-            if let Some(report) = end.report {
-                self.have_the_pod_stopped(&report).await?;
+    async fn stop_the_pod_until(
+        &mut self,
+        termination: impl Future<Output = ()>,
+        end: &End,
+        request: &Request,
+    ) -> anyhow::Result<()> {
+        let mut termination = std::pin::pin!(termination);
+        let mut stop = std::pin::pin!(self.stop_the_pod(end, request));
+        tokio::select! {
+            result = &mut stop => {
+                result?;
+                termination.await;
             }
-            // A pod that never started may stay with its reason, and the reaper may be unable to see its job.
-            if let Record {
-                job: Some(_),
-                started: false,
-                ..
-            } = self.tracker.record()
-            {
-                self.release(request).await;
-            }
+            // An app can exit with 0 on the agent's SIGTERM, and its pod would succeed as soon as the shim had gone.
+            () = &mut termination => if matches!(end.report, Some(Report::Stopping { .. })) {
+                timeout(LAST_REPORT_TIMEOUT, stop).await.unwrap_or(Ok(()))?;
+            },
         }
-        std::future::pending().await
+        Ok(())
+    }
+
+    async fn stop_the_pod(&mut self, end: &End, request: &Request) -> anyhow::Result<()> {
+        self.set_gate(false)?;
+        info!("{}. Stopping the pod.", end.why);
+        if let Some(report) = &end.report {
+            self.have_the_pod_stopped(report).await?;
+        }
+        let Record { job, started, .. } = self.tracker.record();
+        // The webhook has left the app to the agent, and takes the last step when it hears that that is over.
+        if let (Some(agent), Some(Report::Stopping { job })) = (&mut self.agent, &end.report) {
+            agent.wait_for_stop().await;
+            self.have_the_pod_stopped(&Report::Ending {
+                job: *job,
+                reason: None,
+            })
+            .await?;
+            self.has_job = false;
+        }
+        self.agent = None;
+        // A pod that never started may stay with its reason, and the reaper may be unable to see its job.
+        if job.is_some() && !started {
+            self.release(request).await;
+        }
+        Ok(())
     }
 
     async fn track_the_job(&mut self) -> anyhow::Result<Option<End>> {
         self.dial(Duration::ZERO);
         let interval = PollInterval::from_now();
-        let mut inputs = VecDeque::from([Input::Tick(self.volumes.annotations())]);
+        let mut inputs = VecDeque::from_iter(self.look().await);
         let mut tick = Box::pin(sleep(Duration::ZERO));
         while self.has_job {
             while let Some(input) = inputs.pop_front() {
@@ -132,16 +172,35 @@ impl Sidecar {
                     Ok(message) => Some(Input::Heard(message)),
                     Err(error) => Some(self.reopen(&error)),
                 },
+                Some(news) = async { Some(self.agent.as_mut()?.hear().await) } => {
+                    self.agent.take_if(|_| news.is_none());
+                    Some(Input::Agent(news))
+                }
                 Some(result) = self.tasks.join_next() => self.finish(result?)?,
                 () = &mut tick => {
                     tick = Box::pin(sleep(if self.gate_is_open { Duration::from_secs(1) } else { interval.pause() }));
                     self.renew_if_due();
-                    Some(Input::Tick(self.volumes.annotations()))
+                    inputs.extend(self.look().await);
+                    None
                 }
             };
             inputs.extend(input);
         }
         Ok(None)
+    }
+
+    /// Looks for the agent first, so that no tether is started beside one.
+    async fn look(&mut self) -> Vec<Input> {
+        let (annotations, mut inputs) = (self.volumes.annotations(), Vec::new());
+        if annotations.granted.is_some()
+            && self.agent.is_none()
+            && let Some(socket) = self.volumes.agent_socket()
+        {
+            self.agent = AgentLink::connect(&socket).await;
+            inputs.extend(self.agent.is_some().then_some(Input::Agent(Some(News::Waiting))));
+        }
+        inputs.push(Input::Tick(annotations));
+        inputs
     }
 
     async fn perform(&mut self, action: Action) -> anyhow::Result<Option<Input>> {
@@ -316,7 +375,7 @@ impl Sidecar {
         let Some(access) = &mut self.access else { return };
         let deadline = Instant::now() + RELEASE_TIMEOUT;
         // Many queued pods can be deleted at once. While the webhook answers, its reaper spares each of them a login.
-        if self.tracker.has_hung_up()
+        if self.tracker.has_hung_up_in_the_queue()
             && let Ok(Ok(_)) = timeout(RELEASE_TIMEOUT / 2, SshAccess::fetch(&self.webhook, &self.key)).await
         {
             return;

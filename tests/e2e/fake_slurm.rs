@@ -145,7 +145,7 @@ fn jobs_queue_run_and_end_alike() {
 
     both.await_state(&second, "PENDING", Some("Resources"));
     both.command(&second, "scontrol uhold ID");
-    both.command(&first, "scancel --signal=USR1 --ctld --batch ID");
+    both.command(&first, "scancel --signal=URG --ctld --batch ID");
     both.await_state(&first, "COMPLETED", None);
     both.await_state(&second, "PENDING", Some("JobHeldUser"));
     both.command(&second, "scontrol release ID");

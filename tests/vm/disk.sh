@@ -27,7 +27,7 @@ make_disk() {
   # At its own path, which the tests' binary holds.
   mkdir -p "$root$REPO" "$root/results"
   tar --exclude-caches-all --exclude ./target --exclude ./.git -c . | tar -x -C "$root$REPO"
-  for program in "$PROFILE"/{k8s-slurm-injector,kubectl-slurm,kubectl_complete-slurm} "$SHIM_PROFILE/slurm-shim"; do
+  for program in "$PROFILE"/{k8s-slurm-injector,kubectl-slurm,kubectl_complete-slurm} "$SHIM_PROFILE"/slurm-{shim,agent}; do
     install -D "${CARGO_TARGET_DIR:-target}/$TUPLE/$program" "$root/target/$TUPLE/$program"
   done
   install "$TESTS" "$root/usr/local/bin/e2e"

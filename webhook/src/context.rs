@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use common::api::agent::GrantSigner;
 use common::k8s::Node;
 use kube::Client;
 
@@ -11,6 +12,7 @@ use crate::readiness::Readiness;
 use crate::rules;
 use crate::slurm::Slurm;
 use crate::tls::Serving;
+use crate::tls::issue::AUTHORITY_KEY;
 
 pub struct Context {
     pub client: Client,
@@ -31,5 +33,10 @@ impl Context {
     /// The namespace that we run in.
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
+    }
+
+    /// Its key follows from the authority's, and so lasts as long as the pods that trust that.
+    pub(crate) fn grant_signer(&self) -> Option<GrantSigner> {
+        GrantSigner::derive(self.state.now().get(AUTHORITY_KEY)?)
     }
 }

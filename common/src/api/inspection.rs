@@ -136,6 +136,8 @@ pub struct NodeView {
     /// Slurm's.
     pub name: String,
     pub kubernetes_name: Option<String>,
+    /// Whether it has an agent that is Ready.
+    pub agent: bool,
     pub state: String,
     pub reason: Option<String>,
     /// Whether it takes new jobs.

@@ -73,6 +73,8 @@ keys! {
         "Takes the whole node. The pod still sees only the GPUs that it asked for."
     Nice "nice" "a whole number"
         "Lowers the job's priority."
+    Signal "signal" "`SIGNAL[@SECONDS]` as `sbatch --signal` takes it, such as `USR1@120`"
+        "Sent to each app container's main process that long before the time limit, by default 60 s. It needs the node agent."
     Gang "gang" "a name"
         "Pods of a namespace with the same gang share one job, one pod a node."
     GangSize "gang-size" "a whole number from 1"
@@ -115,6 +117,8 @@ pub mod annotation {
     pub const END: &str = "k8s-slurm-injector/end";
     /// What Slurm granted, in words. It is written together with the variables, and so vouches for them.
     pub const GRANTED: &str = "k8s-slurm-injector/granted";
+    /// The same for the node's agent: a [`SignedGrant`](crate::api::agent::SignedGrant).
+    pub const SIGNED_GRANT: &str = "k8s-slurm-injector/signed-grant";
     /// Why the pod can no longer have a job, in one word.
     pub const STOPPED: &str = "k8s-slurm-injector/stopped";
     /// The Kubernetes node that Slurm picked.
@@ -133,7 +137,21 @@ pub mod annotation {
     /// Whether the annotation belongs to one pod's life, and so must not pass to a copy.
     pub fn is_ours(name: &str) -> bool {
         [
-            STATUS, JOB_ID, STATE, REASON, USER, START, END, GRANTED, STOPPED, PINNED, PINNED_AT, GANG_ID, RANK, RULES,
+            STATUS,
+            JOB_ID,
+            STATE,
+            REASON,
+            USER,
+            START,
+            END,
+            GRANTED,
+            SIGNED_GRANT,
+            STOPPED,
+            PINNED,
+            PINNED_AT,
+            GANG_ID,
+            RANK,
+            RULES,
         ]
         .contains(&name)
             || name.starts_with(ENV)
@@ -161,6 +179,8 @@ pub mod node {
     pub const NAME: &str = "k8s-slurm-injector/slurm-name";
     /// The same, but only while Slurm gives the node to no new job.
     pub const UNAVAILABLE: &str = "k8s-slurm-injector/slurm-unavailable";
+    /// `true` while the node has an agent that is Ready.
+    pub const AGENT: &str = "k8s-slurm-injector/slurm-agent";
     /// The start of every label above.
     pub const LABEL_PREFIX: &str = "k8s-slurm-injector/slurm-";
     /// An annotation by the administrator: Slurm's name for the node.

@@ -1,5 +1,6 @@
 //! The names and messages that users and our other programs rely on.
 
+pub mod agent;
 pub mod inspection;
 pub mod keys;
 pub mod minicluster;

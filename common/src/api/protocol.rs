@@ -18,7 +18,9 @@ pub const AUDIENCE: &str = "k8s-slurm-injector";
 
 pub const SHIM_CONTAINER: &str = "slurm-shim";
 pub const WAIT_CONTAINER: &str = "slurm-wait";
-/// A projected volume: the token, and one file for each annotation in `SHIM_ANNOTATIONS`.
+pub const POD_VOLUME: &str = "slurm-shim-pod";
+pub const STATE_VOLUME: &str = "slurm-shim-state";
+/// A projected volume: the token, the signed grant, and one file for each annotation in `SHIM_ANNOTATIONS`.
 pub const POD_DIR: &str = "/slurm-injector/pod";
 /// An emptyDir that outlives the shim's restarts.
 pub const STATE_DIR: &str = "/slurm-injector/state";
@@ -114,6 +116,8 @@ pub enum Report {
     Ended { job: u32 },
     /// The pod is stopped at once, which its tenant could do anyway. The reason is absent if Slurm was not asked.
     Ending { job: u32, reason: Option<String> },
+    /// The job is over, and the node's agent is stopping the app. `Ending` follows once it has.
+    Stopping { job: u32 },
     /// The job has been in the queue for a while, and is not on the pod's record.
     Unseen { job: u32 },
     /// The keeper cannot see the pod's processes.

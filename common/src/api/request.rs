@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::annotation;
 use crate::text::count;
+use crate::units::signal::WarningSignal;
 use crate::units::{Gres, duration};
 
 /// Who picks the node.
@@ -61,6 +62,8 @@ pub struct Request {
     pub options: BTreeMap<SlurmOption, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gang: Option<Gang>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<WarningSignal>,
 }
 
 /// An `sbatch` option whose value we pass on as it is.

@@ -43,6 +43,10 @@ impl Node {
         })
     }
 
+    pub fn has_agent(&self) -> bool {
+        self.labels.contains_key(keys::node::AGENT)
+    }
+
     pub fn in_slurm<'a>(&self, info: &'a ClusterInfo) -> Option<&'a slurm::Node> {
         match &self.slurm_name {
             Some(name) => info.nodes.get(name),

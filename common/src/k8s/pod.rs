@@ -9,8 +9,9 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::{Progress, Size};
+use crate::api::agent::GRANT_FILE;
 use crate::api::keys::{GATE, annotation};
-use crate::api::protocol::{SHIM_CONTAINER, env};
+use crate::api::protocol::{POD_VOLUME, SHIM_CONTAINER, env};
 use crate::api::request::Request;
 use crate::slurm::JobName;
 use crate::{Epoch, api};
@@ -42,6 +43,11 @@ pub struct Pod {
     /// Its number among its controller's pods.
     pub index: Option<u32>,
     pub restarts_always: bool,
+    /// The names in its `containers`.
+    pub apps: Vec<String>,
+    pub grace_seconds: u64,
+    /// An agent on its node can read its grant. A pod that an earlier release injected or granted has none.
+    pub has_signed_grant: bool,
     pub shim_runs: bool,
     /// Its `activeDeadlineSeconds` is as short as it can be.
     pub out_of_time: bool,
@@ -143,6 +149,8 @@ impl Pod {
             .into_iter()
             .flatten()
             .find(|owner| owner.controller == Some(true));
+        let annotations = meta.annotations.unwrap_or_default();
+        let grace_seconds = spec.termination_grace_period_seconds.unwrap_or_default();
         Some(Self {
             namespace: meta.namespace?,
             uid: meta.uid?,
@@ -150,7 +158,10 @@ impl Pod {
             progress: Progress::read(&spec, &status, &request),
             size: Size::of_pod(&spec),
             request,
-            marks: Annotations::read(&meta.annotations.unwrap_or_default()),
+            marks: Annotations::read(&annotations),
+            apps: spec.containers.iter().map(|app| app.name.clone()).collect(),
+            grace_seconds: grace_seconds.try_into().unwrap_or_default(),
+            has_signed_grant: annotations.contains_key(annotation::SIGNED_GRANT) && projects_grant(&spec),
             life,
             shim_runs,
             out_of_time: spec.active_deadline_seconds == Some(1),
@@ -242,6 +253,15 @@ fn shim_variable<'a>(spec: &'a PodSpec, name: &str) -> Option<&'a str> {
         .find(|variable| variable.name == name)?
         .value
         .as_deref()
+}
+
+fn projects_grant(spec: &PodSpec) -> bool {
+    let ours = spec.volumes.iter().flatten().filter(|volume| volume.name == POD_VOLUME);
+    let sources = ours.filter_map(|volume| volume.projected.as_ref()?.sources.as_ref());
+    let files = sources
+        .flatten()
+        .filter_map(|source| source.downward_api.as_ref()?.items.as_ref());
+    files.flatten().any(|file| file.path == GRANT_FILE)
 }
 
 impl Constraints {

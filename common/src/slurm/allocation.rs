@@ -7,6 +7,7 @@ use crate::units::{Gres, hostlist};
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Allocation {
     pub name: String,
+    pub user_id: Option<u32>,
     pub running: bool,
     pub partition: String,
     pub account: String,
@@ -50,6 +51,7 @@ impl Allocation {
         };
         Ok(Self {
             name: word("JobId=", "JobName")?,
+            user_id: only("UserId=").ok().and_then(|(_, line)| user_id(line)),
             running: word("JobState=", "JobState")? == "RUNNING",
             partition: word("Partition=", "Partition")?,
             account: record_name(only("Priority=")?.1, "Account"),
@@ -71,6 +73,11 @@ impl Allocation {
         indexes.sort_unstable();
         indexes
     }
+}
+
+/// From `UserId=NAME(UID) GroupId=…`. A directory service can put spaces in a name.
+fn user_id(line: &str) -> Option<u32> {
+    line.split_once(") GroupId=")?.0.rsplit_once('(')?.1.parse().ok()
 }
 
 /// The name of an account or a QOS can hold spaces, but no `=`. So it ends before the next word that has one.
@@ -123,6 +130,7 @@ mod tests {
     use super::*;
 
     const JOB: &str = "JobId=7 JobName=a.k8s-i.uid
+   UserId=k8s(1001) GroupId=domain users(100) MCS_label=N/A
    Priority=1 Nice=0 Account=lab QOS=normal
    JobState=RUNNING Reason=None
    Partition=main AllocNode:Sid=head:1
@@ -140,6 +148,7 @@ mod tests {
             (second.indexes(&gpu), second.cpus, second.account.as_str()),
             (vec![0, 3], 2, "lab")
         );
+        assert_eq!(second.user_id, Some(1001));
         assert!(Allocation::parse(JOB, "node4").is_err());
     }
 

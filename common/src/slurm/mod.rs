@@ -4,6 +4,7 @@ mod allocation;
 mod cluster;
 mod features;
 mod job;
+pub mod keeper;
 mod occupancy;
 mod partition;
 pub mod reply;

@@ -1,7 +1,7 @@
 //! Builds the `sbatch` line of a request, and tells a refusal from a passing failure.
 
-use super::JobName;
 use super::reply::Answer;
+use super::{JobName, keeper};
 use crate::api::request::Request;
 use crate::units::hostlist;
 
@@ -63,6 +63,10 @@ impl Submission {
                 .iter()
                 .map(|(option, value)| format!("--{}={value}", option.name())),
         );
+        let signal = request
+            .signal
+            .map(|signal| keeper::signal_option(signal, request.nodes()));
+        arguments.extend(signal.map(|signal| format!("--signal={signal}")));
         arguments.extend(match &self.nodes {
             Nodes::Exactly(node) => Some(format!("--nodelist={node}")),
             Nodes::AnyBut(nodes) => (!nodes.is_empty()).then(|| format!("--exclude={}", hostlist::compress(nodes))),

@@ -5,6 +5,7 @@ mod gres;
 pub mod hostlist;
 mod names;
 pub mod quantity;
+pub mod signal;
 
 pub use gres::Gres;
 pub use names::{is_label_key, is_label_value, is_name, is_namespace, is_record_name};

@@ -15,6 +15,20 @@ spec:
       interval: {{ .interval }}
       # Or the namespace that holds a GPU would be replaced by ours.
       honorLabels: true
+{{- if ($.Values.agent).enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: k8s-slurm-injector-agent
+  namespace: {{ $.Release.Namespace }}
+  labels: {{ toJson .labels }}
+spec:
+  selector:
+    matchLabels: { app: k8s-slurm-injector-agent }
+  podMetricsEndpoints:
+    - { port: metrics, interval: {{ .interval }}, honorLabels: true }
+{{- end }}
 {{- end }}
 {{- end }}
 {{- with .Values.monitoring.prometheusRule }}

@@ -27,6 +27,7 @@ fill_cache() {
     [[ -e $ROOTFS/opt/mpich ]] || fetch_mpich 8<&-
     wait $!
     [[ -e $ROOTFS/opt/prometheus ]] || fetch_prometheus 8<&-
+    [[ -e $ROOTFS/opt/containerd ]] || fetch_containerd 8<&-
     [[ $LAB_CGROUP_DRIVER != systemd || -e $ROOTFS.systemd.done ]] || fetch_systemd 8<&-
   ) 8<"$LAB_CACHE"
 }
@@ -71,11 +72,15 @@ use_newer_slurm() {
   [[ $(chroot "$ROOTFS" slurmctld -V) == *" $SLURM_VERSION."* ]] || die "Debian forky no longer has Slurm $SLURM_VERSION"
 }
 
+# The machine's apt knows whether its mirror is a snapshot, whose index for forky expires in a week.
+allow_snapshot_mirror() {
+  ! has apt-config || apt-config dump Acquire::Check-Valid-Until >"$ROOTFS/etc/apt/apt.conf.d/mirror"
+}
+
 # install_from SUITE PACKAGE...: the sources name bookworm since use_older_mariadb_client.
 install_from() {
   cp /etc/hosts "$ROOTFS/etc/hosts"
-  # The machine's apt knows whether its mirror is a snapshot, whose index for forky expires in a week.
-  ! has apt-config || apt-config dump Acquire::Check-Valid-Until >"$ROOTFS/etc/apt/apt.conf.d/mirror"
+  allow_snapshot_mirror
   quietly unshare --mount --pid --fork --kill-child --root "$ROOTFS" --mount-proc sh -ec "
     sed 's/ bookworm / $1 /' /etc/apt/sources.list >/tmp/sources
     apt='apt-get -o Dir::Etc::SourceList=/tmp/sources'
@@ -124,6 +129,17 @@ fetch_prometheus() {
   cp /etc/hosts "$ROOTFS/etc/hosts"
   quietly chroot "$ROOTFS" sh -ec 'rm -rf /tmp/prometheus; mkdir /tmp/prometheus; cd /tmp/prometheus; apt-get update
     apt-get download prometheus; dpkg-deb -x prometheus_*.deb .; mv usr/bin /opt/prometheus; rm -r /tmp/prometheus'
+}
+
+# For node1. Trixie's containerd drops the CDI devices of an NRI plugin, and bookworm's has no NRI.
+fetch_containerd() {
+  cp /etc/hosts "$ROOTFS/etc/hosts"
+  allow_snapshot_mirror
+  quietly chroot "$ROOTFS" sh -ec "rm -rf /tmp/containerd; mkdir -p /tmp/containerd/lists; cd /tmp/containerd
+    sed -E 's/ (bookworm|trixie) / forky /' /etc/apt/sources.list >sources
+    apt=\"apt-get -o Dir::Etc::SourceList=\$PWD/sources -o Dir::State::Lists=\$PWD/lists -o Dir::State::status=/dev/null\"
+    \$apt update; \$apt download containerd
+    dpkg-deb -x containerd_*.deb .; usr/bin/containerd --version; mv usr/bin /opt/containerd; rm -r /tmp/containerd"
 }
 
 # Slurm asks systemd for its cgroup over D-Bus.

@@ -11,7 +11,7 @@ create() { kube create "$@" --dry-run=client --output yaml | kube apply --filena
 
 checksum() { cat "$@" | sha256sum; }
 
-# product_image webhook|shim BINARY
+# product_image webhook|shim|agent BINARY
 product_image() {
   local image=$NAME/$1:$IMAGE_TAG dockerfile=Dockerfile.$1 binary=$2 context=$LAB/product/$1 sum
   [[ -x $binary ]] || die "$binary is missing: run 'cargo build --bins'"
@@ -33,12 +33,24 @@ injects() {
   [[ " $names " == *" slurm-shim "* ]]
 }
 
+# On node1 only, so that the tests cover nodes of both kinds. The checksum restarts it for a new image.
+install_agent() {
+  kube create --dry-run=client --filename deploy/agent.yaml --output json |
+    on head jq --arg sum "$(<"$LAB/product/agent.sum")" \
+      ".spec.template |= (.spec.nodeSelector = {\"kubernetes.io/hostname\": \"node1\"} | .metadata.annotations.sum = \$sum)" |
+    kube apply --filename - >&2
+  kube rollout status daemonset $NAME-agent --namespace $NAME --timeout $((120 * LAB_SLOWDOWN))s >&2 ||
+    die "the agent did not become ready:"$'\n'"$(kube logs daemonset/$NAME-agent --namespace $NAME --tail 20)"
+  quietly kube wait node/node1 --for "jsonpath={.metadata.labels.$NAME/slurm-agent}" --timeout $((60 * LAB_SLOWDOWN))s
+}
+
 install_product() {
   cd "$REPO" || exit
   local binaries existing program sum running=$LAB/product/running.sum
   binaries=${CARGO_TARGET_DIR:-target}/${CARGO_BUILD_TARGET:-$(rustc --print host-tuple)}/${PROFILE_DIR:-debug}
   product_image webhook "$binaries/$NAME"
   product_image shim "$binaries/../${SHIM_PROFILE_DIR:-${PROFILE_DIR:-debug}}/slurm-shim"
+  product_image agent "$binaries/../${SHIM_PROFILE_DIR:-${PROFILE_DIR:-debug}}/slurm-agent"
   for program in kubectl-slurm kubectl_complete-slurm; do
     on head install /dev/stdin /usr/local/bin/$program <"$binaries/$program"
   done
@@ -64,5 +76,6 @@ install_product() {
   fi
   kube apply --filename deploy/webhooks.yaml >&2
   await 60 injects
+  install_agent
   say "installed"
 }

@@ -86,6 +86,16 @@ boot_slurm() {
   say "Slurm runs jobs"
 }
 
+# Slurm's state names each job's cores, so no job may run meanwhile.
+constrain() {
+  local name
+  [[ -z $(on head squeue --all --noheader) ]] || die "the queue must be empty for that"
+  for name in slurmctld node{1,2}-slurmd; do service stop "$name"; done
+  inside head constrain_jobs "$1"
+  for name in slurmctld node{1,2}-slurmd; do service start "$name"; done
+  await 60 on head srun --nodes 2 --immediate=$((2 * LAB_SLOWDOWN)) --chdir / true
+}
+
 boot_kubernetes() {
   local node name
   inside head configure_control_plane

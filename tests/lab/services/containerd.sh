@@ -22,6 +22,7 @@ version = 2
   disable_apparmor = true
   cni = { bin_dir = "/usr/lib/cni", conf_dir = "$dir/cni" }
 CONF
+  [[ $HOSTNAME != node1 ]] || configure_nri
   ln -s "$HERE/gpu-runtime.sh" "$dir/gpu-operator"
   for handler in "runc=$runtime" "gpu-operator=$dir/gpu-operator" plain=runc; do
     cat <<CONF
@@ -32,5 +33,29 @@ CONF
   done >>"$dir/containerd.toml"
 }
 
-run_containerd() { exec containerd --config "/lab/$HOSTNAME/containerd.toml"; }
+# What the agent needs: NRI, and a CDI specification of the GPUs. A made-up UUID ends in its GPU's number.
+configure_nri() {
+  local i name
+  printf '%s\n' '[plugins."io.containerd.nri.v1.nri"]' '  disable = false' >>"/lab/$HOSTNAME/containerd.toml"
+  mkdir /run/cdi
+  if has_host_gpus "$HOSTNAME"; then
+    quietly nvidia-ctk cdi generate --output /run/cdi/nvidia.yaml
+    return
+  fi
+  {
+    printf '%s\n' 'cdiVersion: 0.5.0' 'kind: nvidia.com/gpu' 'devices:'
+    for i in 0 1 2 3; do
+      for name in "$i" "GPU-a$i"; do
+        echo "- { name: '$name', containerEdits: { deviceNodes: [{ path: /dev/nvidia$i, hostPath: /run/gpu/nvidia$i }] } }"
+      done
+    done
+  } >/run/cdi/nvidia.yaml
+}
+
+# node1 has a newer containerd, unless /lab/node1/old-containerd exists.
+run_containerd() {
+  [[ $HOSTNAME != node1 || -e /lab/node1/old-containerd ]] || PATH=/opt/containerd:$PATH
+  exec containerd --config "/lab/$HOSTNAME/containerd.toml"
+}
+
 ready_containerd() { ctr --connect-timeout $((200 * LAB_SLOWDOWN))ms version; }

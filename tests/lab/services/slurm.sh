@@ -52,6 +52,17 @@ CONF
   fi >/etc/slurm/cgroup.conf
 }
 
+# constrain_jobs on|off. Slurm can pin a job only to cores that the machine has.
+constrain_jobs() {
+  local cpus=CPUs=64
+  sed -i -E '/^Constrain(Cores|RAMSpace)=/d' /etc/slurm/cgroup.conf
+  if [[ $1 == on ]]; then
+    cpus=$(slurmd -C | grep -o 'CPUs=.*ThreadsPerCore=[0-9]*')
+    printf '%s\n' ConstrainCores=yes ConstrainRAMSpace=yes >>/etc/slurm/cgroup.conf
+  fi
+  sed -i "/^NodeName=/ s/CPUs=.* RealMemory/$cpus RealMemory/" /etc/slurm/slurm.conf
+}
+
 # One munged serves all hosts: /run/munge is a link to /lab/munge.
 run_munged() { exec munged --foreground --force --key-file /lab/munge/key --seed-file /lab/munge/seed; }
 ready_munged() { munge --no-input; }

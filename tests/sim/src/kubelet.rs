@@ -53,6 +53,10 @@ impl shim::Volumes for Mounted {
         Ok(())
     }
 
+    fn agent_socket(&self) -> Option<std::path::PathBuf> {
+        None
+    }
+
     fn evict(&mut self) -> anyhow::Result<()> {
         self.0.lock().overrun_at = Some(Instant::now());
         Ok(())

@@ -1,15 +1,18 @@
 //! Checks a request against what Slurm last showed, and gives names the letter case that Slurm uses.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use common::api::keys::Key;
+use common::api::keys::{Key, node as label};
 use common::api::request::Request;
 use common::k8s::Node;
 use common::slurm::{self, ClusterInfo};
 use common::text::count;
+use serde_json::Value;
 
 use super::{AdmissionInputs, Denial};
 use crate::k8s::NodeMap;
+use crate::podspec::json::entries;
 use crate::podspec::keys::complaint;
 
 /// Leaves Kubernetes' name for the node in `request.node`.
@@ -42,6 +45,30 @@ pub fn too_long(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<Strin
             Key::Time.qualified()
         )
     })
+}
+
+/// Only an agent passes signals on. The pod's node affinity is not looked at.
+pub fn signal_without_agent(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+    request.signal?;
+    let spec = &pod["spec"];
+    let named = request.node.as_deref().or(spec["nodeName"].as_str());
+    let is_selected = |node: &&Arc<Node>| {
+        named.is_none_or(|name| name == node.name)
+            && node.labels.contains_key(label::CPUS)
+            && entries(&spec["nodeSelector"]).all(|(name, value)| node.labels.get(name).is_some_and(|it| value == it))
+    };
+    let (with, without): (Vec<_>, Vec<_>) = inputs.nodes.values().filter(is_selected).partition(|it| it.has_agent());
+    let key = Key::Signal.qualified();
+    match (with.len(), without.len()) {
+        (0, _) => Some(format!(
+            "{key} does nothing: it needs the node agent, and no node that the pod may use has one"
+        )),
+        (_, 0) => None,
+        _ => Some(format!(
+            "{key} does nothing on a node without the agent: add the nodeSelector {}: \"true\"",
+            label::AGENT
+        )),
+    }
 }
 
 fn check(request: &mut Request, info: &ClusterInfo, inputs: &AdmissionInputs<'_>) -> Result<(), String> {

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 
 use common::api::keys::{Key, SLURM_BRIDGE, annotation};
-use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
+use common::api::protocol::{POD_VOLUME, SHIM_CONTAINER, STATE_VOLUME, WAIT_CONTAINER};
 use common::api::request::Request;
 use common::k8s::bypass;
 use common::text::one_line;
 use serde_json::Value;
 
-use super::inject::containers::{Earlier, POD_VOLUME, STATE_VOLUME};
+use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
 use super::inject::{self, affinity, undo};
 use super::policy::{self, MatchedRules, guard};
@@ -94,6 +94,7 @@ pub fn request_of(
     check::against_slurm(&mut request, inputs)?;
     affinity::check_size(pod, &request, inputs)?;
     warnings.extend(conflicts(pod).chain(check::too_long(&request, inputs)));
+    warnings.extend(check::signal_without_agent(pod, &request, inputs));
     let bound_to = text(&pod["spec"]["nodeName"]);
     match &request.node {
         Some(node) if !bound_to.is_empty() && node != bound_to => Err(Denial::Invalid(format!(

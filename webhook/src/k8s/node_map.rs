@@ -67,6 +67,13 @@ impl<'a> NodeMap<'a> {
         self.by_slurm_name.get(slurm_name).copied()
     }
 
+    pub(crate) fn has_agent(&self, kubernetes_name: &str) -> bool {
+        let node = self
+            .in_slurm(kubernetes_name)
+            .and_then(|node| self.in_kubernetes(&node.name));
+        node.is_some_and(Node::has_agent)
+    }
+
     pub(crate) fn conflict(&self, kubernetes_name: &str) -> Option<&str> {
         self.conflicts.get(kubernetes_name).map(String::as_str)
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use common::api::keys::Key;
 use common::api::request::{Gang, Gpus, Mode, Request, SlurmOption};
 use common::units::quantity::Quantity;
+use common::units::signal::WarningSignal;
 use common::units::{Gres, is_name, is_record_name};
 use serde_json::Value;
 
@@ -56,6 +57,7 @@ pub fn build(pod: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<S
         exclusive: reader.read(Key::Exclusive, parse_switch).unwrap_or(false),
         options: reader.options(),
         gang: reader.gang(pod),
+        signal: reader.read(Key::Signal, WarningSignal::parse),
     };
     reader.settle_mode(&mut request, text(&spec["nodeName"]));
     if reader.problems.is_empty() {

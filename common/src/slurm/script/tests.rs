@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::slurm::Job;
+use crate::slurm::keeper::{ENDING_FILE, SIGNAL_FILE};
 use crate::slurm::reply::Answers;
 
 /// Whether a live process of that name is in the script's process group.
@@ -105,10 +106,36 @@ fn site(lease_seconds: u64) -> Site {
 fn the_reapers_signal_ends_a_nap() {
     let mut keeper = start("reaped", &keeper(&site(300)).replace("SLEEP=10", "SLEEP=900"), "sleep");
     Command::new("kill")
-        .args(["-USR1", &keeper.id().to_string()])
+        .args(["-URG", &keeper.id().to_string()])
         .status()
         .unwrap();
     wait_until("the keeper has left", || !has(&keeper, "."));
+    assert!(keeper.wait().unwrap().success());
+}
+
+#[test]
+fn a_keeper_records_the_apps_signals_and_outlives_them() {
+    let mut keeper = start("warned", &keeper(&site(300)), "sleep");
+    let directory = std::path::PathBuf::from(format!("/proc/{}/cwd", keeper.id()));
+    for name in recorded_signals().split(' ') {
+        signal(name, &[&keeper]);
+        wait_until(name, || directory.join(format!("{SIGNAL_FILE}{name}")).exists());
+    }
+    signal("TERM", &[&keeper]);
+    assert!(keeper.wait().unwrap().success());
+}
+
+#[test]
+fn a_keeper_that_sees_no_pod_stays_while_the_agent_locks_its_directory() {
+    let mut keeper = start("locked", &keeper(&site(300)), "sleep");
+    let directory = std::path::PathBuf::from(format!("/proc/{}/cwd", keeper.id()));
+    let lock = std::fs::File::open(&directory).unwrap();
+    lock.lock_shared().unwrap();
+    signal("TERM", &[&keeper]);
+    wait_until("it waits again", || {
+        directory.join(ENDING_FILE).exists() && has(&keeper, "sleep")
+    });
+    drop(lock);
     assert!(keeper.wait().unwrap().success());
 }
 

@@ -1,16 +1,20 @@
 # shellcheck shell=sh
 # shellcheck disable=SC2154 # $found comes from processes.sh.
 # The batch script. Once it has SIGTERM, or no heartbeat for a lease, it exits as soon as no process of the pod
-# is on the node. SIGUSR1, from the reaper, ends the lease for good.
+# is on the node. SIGURG, from the reaper, ends the lease for good.
 
 # keep ON_STATE IS_THE_END: runs the first command with "idle" or "busy". The second tells what a SIGTERM meant.
 keep() {
   signalled='' silence=$((LEASE - FIRST_LEASE)) released='' alarm='' sleeper=''
   trap 'signalled=yes; wake' TERM
-  trap 'released=yes; wake' USR1
+  trap 'released=yes; wake' URG
   trap '' PIPE
   make_state_dir || exit 1
   trap 'rm -rf "$state_dir"' EXIT
+  for name in $SIGNALS; do
+    # shellcheck disable=SC2064
+    trap "record_signal $name" "$name"
+  done
   until [ -n "$signalled" ] && signalled='' && "$2"; do
     make_state_dir
     remember_pods
@@ -35,13 +39,19 @@ keep() {
   exit 0
 }
 
-# Also makes again what a cleaner of /tmp has removed.
+# For the node's agent to pass on. After its SIGURG the reaper also sends SIGUSR1, for keepers of the first release.
+record_signal() {
+  [ -n "$released" ] || true >"signal.$1"
+}
+
+# Also makes again what a cleaner of /tmp has removed. The agent finds it as our working directory.
 make_state_dir() {
   if ! is_own "${state_dir:-}"; then
     made=$(mktemp -d "/tmp/k8s-slurm-injector.$SLURM_JOB_ID.XXXXXXXX") || return
     state_dir=$made
   fi
-  [ -s "$state_dir/pid" ] || echo $$ >"$state_dir/pid"
+  cd "$state_dir" || return
+  [ -s pid ] || echo $$ >pid
 }
 
 # A signal cuts it short, even one that came just before.
@@ -61,7 +71,13 @@ wake() {
 
 # A signal to the whole job also kills a grep in mid-search, so one "no" is not enough.
 surely_gone() {
-  ! pods_are_here && ! pods_are_here
+  ! pods_are_here && ! pods_are_here && ! agent_sees_pods
+}
+
+# The node's agent locks our directory while a pod has processes, which we may be unable to see. A lock dies with it.
+agent_sees_pods() {
+  flock -n . true 2>/dev/null
+  [ $? = 1 ]
 }
 
 leave_if_idle() {
@@ -96,7 +112,7 @@ batch_script_has_ended() {
 
 # Passes the batch script's pulses to this node's keeper, and what that has posted back. It fails once the keeper is gone.
 relay() {
-  trap '' USR1 TERM
+  trap '' TERM
   find_keeper || exit 1
   exec 3<&0
   while read -r _; do
@@ -118,12 +134,11 @@ relay() {
 # The batch script runs on the first node only, so a gang's keepers are a step.
 keep_every_node() {
   trap 'exit 0' TERM
-  trap 'exit 1' USR2
-  trap : USR1
+  trap 'exit 1' ABRT
   {
     retry keep_and_relay --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \
       --ntasks-per-node=1 --cpus-per-task=1 --mpi=none --kill-on-bad-exit /bin/sh -c "$(cat "$0")"
-    kill -USR2 $$
+    kill -ABRT $$
   } | end_when_all_are_idle &
   until wait; do :; done
 }
@@ -175,6 +190,10 @@ end_when_all_are_idle() {
     [ -n "$busy" ] || kill -TERM $$
   done
 }
+
+# These are meant for the app.
+# shellcheck disable=SC2086
+trap '' $SIGNALS
 
 case ${1:-batch} in
 step) keep_this_node ;;

@@ -25,7 +25,7 @@ after_sigterm() {
 
 trap after_sigterm TERM
 trap 'say signalled' TSTP CONT
-trap '' USR1
+trap '' USR1 USR2
 
 find_keeper && check_in || exit
 keeper_runs

@@ -67,7 +67,8 @@ impl Slurm {
                     _ => panic!("the fake Slurm cannot update {setting}"),
                 })
             }
-            ["scancel", "--signal=USR1", .., id] => self.edit(id, |job| {
+            ["scancel", "--signal=USR1", .., id] => self.edit(id, |_| {}),
+            ["scancel", "--signal=URG", .., id] => self.edit(id, |job| {
                 job.keeper.iter_mut().for_each(|keeper| keeper.is_released = true)
             }),
             ["scancel", id] => {
@@ -210,7 +211,7 @@ fn show_job(id: &str, job: &Job) -> String {
         format!("     Nodes={} CPU_IDs=0 Mem=64 GRES={gres}\n", node_name(*node))
     };
     let head = format!(
-        "JobId={id} JobName={name}\n   Priority=1 Account=lab QOS=normal\n   JobState={state}\n   Partition={partition}\n"
+        "JobId={id} JobName={name}\n   UserId=k8s(1000) GroupId=k8s(1000)\n   Priority=1 Account=lab QOS=normal\n   JobState={state}\n   Partition={partition}\n"
     );
     [head].into_iter().chain(job.allocation.iter().map(on_node)).collect()
 }

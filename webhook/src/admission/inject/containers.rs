@@ -2,8 +2,10 @@
 
 use std::net::SocketAddr;
 
-use common::api::keys::PREFIX;
-use common::api::protocol::{self, POD_DIR, SHIM_ANNOTATIONS, SHIM_CONTAINER, STATE_DIR, WAIT_CONTAINER, env};
+use common::api::keys::{PREFIX, annotation};
+use common::api::protocol::{
+    self, POD_DIR, POD_VOLUME, SHIM_ANNOTATIONS, SHIM_CONTAINER, STATE_DIR, STATE_VOLUME, WAIT_CONTAINER, env,
+};
 use common::api::request::Request;
 use serde_json::{Value, json};
 
@@ -11,9 +13,6 @@ use super::shim_resources;
 use crate::admission::AdmissionInputs;
 use crate::k8s::LimitRange;
 use crate::podspec::json::{self, list};
-
-pub const POD_VOLUME: &str = "slurm-shim-pod";
-pub const STATE_VOLUME: &str = "slurm-shim-state";
 
 /// Where a variable or a file gets an annotation's value from.
 pub fn field_ref(annotation: &str) -> Value {
@@ -34,7 +33,8 @@ pub fn volumes() -> [Value; 2] {
         { "serviceAccountToken": { "audience": protocol::AUDIENCE, "expirationSeconds": 3600, "path": "token" } },
         { "downwardAPI": {} },
     ] } });
-    projected["projected"]["sources"][1]["downwardAPI"]["items"] = SHIM_ANNOTATIONS.iter().map(file).collect();
+    let files = SHIM_ANNOTATIONS.iter().chain(&[annotation::SIGNED_GRANT]).map(file);
+    projected["projected"]["sources"][1]["downwardAPI"]["items"] = files.collect();
     [
         projected,
         json!({ "name": STATE_VOLUME, "emptyDir": { "sizeLimit": protocol::STATE_LIMIT_BYTES.to_string() } }),

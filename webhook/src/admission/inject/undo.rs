@@ -1,13 +1,12 @@
 //! Takes an earlier injection out of a new pod: a restore, a copy, our own output again, or a forgery.
 
 use common::api::keys::{GATE, annotation};
-use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER, env};
+use common::api::protocol::{POD_VOLUME, SHIM_CONTAINER, STATE_VOLUME, WAIT_CONTAINER, env};
 use common::api::request::Request;
 use common::k8s::bypass::is_our_variable;
 use serde_json::Value;
 
 use super::affinity;
-use super::containers::{POD_VOLUME, STATE_VOLUME};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::request::LONGEST_LIST;
 use crate::podspec::resources;

@@ -114,6 +114,7 @@ fn view(
             })
             .collect(),
         kubernetes_name: map.in_kubernetes(&node.name).map(|slurm_node| slurm_node.name.clone()),
+        agent: map.in_kubernetes(&node.name).is_some_and(|node| node.has_agent()),
         name: node.name,
         state,
         reason,

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use common::Epoch;
+use common::api::agent::SignedGrant;
+use common::api::keys::annotation;
 use common::api::protocol::{Credentials, CredentialsRequest, CredentialsResponse, Proof};
 use common::api::request::Mode;
 use common::k8s::{Pod, PodState, Progress, submission};
@@ -94,9 +96,14 @@ async fn without_slurm(context: &Context, pod: &Pod) -> Result<CredentialsRespon
         return Err(refuse(context, pod, why).await);
     }
     let why = format!("{unknown} and the pod needs no GPU, so it runs without a job");
+    let grant = SignedGrant {
+        pod_uid: pod.uid.clone(),
+        job: None,
+    };
+    let signed = context.grant_signer().map(|signer| signer.sign(&grant));
     pod.patch(
         &context.client,
-        json!({ common::api::keys::annotation::REASON: why }),
+        json!({ annotation::REASON: why, annotation::SIGNED_GRANT: signed }),
         json!({}),
     )
     .await

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Context as _;
 use common::api::StopReason;
 use common::api::protocol::Report;
-use common::k8s::Pod;
+use common::k8s::{Pod, PodState};
 use common::slurm::{Job, sbatch};
 use hyper::StatusCode;
 use serde_json::json;
@@ -27,6 +27,14 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
                 .publish(pod.reference(), EventType::Warning, "SlurmKeeperBlind", news);
             return Ok(());
         }
+        _ if pod.life == PodState::Finished => return Ok(()),
+        // Even if the app has exited since: it did so on the agent's SIGTERM.
+        Report::Stopping { job } if pod.marks.stopped.is_none() => {
+            let job = pod.marks.job.unwrap_or(job);
+            return stop_and_then_ask(context, pod, job, Stop::ended(StopReason::Ended, job).left_to_agent()).await;
+        }
+        Report::Stopping { .. } => return Ok(()),
+        Report::Ending { .. } if let Some(rest) = Stop::unfinished(pod) => Some(rest),
         _ if !pod.is_active() => return Ok(()),
         Report::Ending { job, reason } => {
             let job = pod.marks.job.unwrap_or(job);
@@ -36,7 +44,7 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
                 .filter(|reason: &StopReason| reason.is_slurms())
             {
                 Some(reason) => Some(Stop::ended(reason, job)),
-                None => return stop_and_then_ask(context, pod, job).await,
+                None => return stop_and_then_ask(context, pod, job, Stop::ended(StopReason::Ended, job)).await,
             }
         }
         Report::Ended { job } => ended(context, pod, job, true).await.map_err(unavailable)?,
@@ -50,8 +58,7 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
 }
 
 /// The next job may be about to start, and `squeue` may be slow or dead.
-async fn stop_and_then_ask(context: &Arc<Context>, pod: &Pod, job: u32) -> Result<(), Rejection> {
-    let stop = Stop::ended(StopReason::Ended, job);
+async fn stop_and_then_ask(context: &Arc<Context>, pod: &Pod, job: u32, stop: Stop) -> Result<(), Rejection> {
     stop.apply_unannounced(context, pod).await.map_err(unavailable)?;
     let (context, pod) = (context.clone(), pod.clone());
     tokio::spawn(async move {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use common::api::agent::{self, GrantSigner, SignedGrant};
 use common::api::keys::annotation;
 use common::k8s::Pod;
 use common::slurm::reply::Answers;
-use common::slurm::{Allocation, Job, device_names, probe_missed_some};
+use common::slurm::{Allocation, Config, Job, device_names, probe_missed_some};
 use common::text::count;
 use common::units::hostlist;
 use serde_json::{Map, Value};
@@ -80,13 +81,10 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
         let _turn = reconciler.grant_turns.acquire().await;
         slurm.site_pool()?.run(script).await?
     };
-    let cluster = slurm
-        .cache
-        .last()
-        .map(|snapshot| snapshot.config.cluster.clone())
-        .unwrap_or_default();
+    let config = slurm.cache.last().map(|it| it.config.clone()).unwrap_or_default();
+    let (settings, signer) = (&reconciler.context.settings, reconciler.context.grant_signer());
     let each = grants.iter().map(async |grant| {
-        match grant.annotations(&answers, is_probed(grant), &cluster, &reconciler.context.settings) {
+        match grant.annotations(&answers, is_probed(grant), &config, settings, signer.as_ref()) {
             Ok(annotations) => {
                 let news = format!(
                     "Granted {}",
@@ -144,8 +142,9 @@ impl Grant {
         &self,
         answers: &Answers,
         probed: bool,
-        cluster: &str,
+        config: &Config,
         settings: &Settings,
+        signer: Option<&GrantSigner>,
     ) -> Result<Map<String, Value>, GrantError> {
         let (request, job, node) = (&self.pod.request, &self.job, &self.node);
         let transient = |why| GrantError::Transient(format!("{CANNOT_READ} {} holds: {why}", job.id));
@@ -163,6 +162,16 @@ impl Grant {
         if allocation.memory_mib > 0 {
             words += &format!(", {} MiB", allocation.memory_mib);
         }
+        let mut for_agent = agent::GrantedJob {
+            id: job.id,
+            user_id: allocation.user_id.unwrap_or_default(),
+            has_several_nodes: request.nodes() > 1,
+            kill_wait_seconds: config.kill_wait_seconds.try_into().unwrap_or_default(),
+            grace_seconds: self.pod.grace_seconds,
+            apps: self.pod.apps.clone(),
+            warning_signal: request.signal.map(|signal| signal.number),
+            ..agent::GrantedJob::default()
+        };
         if let Some(gpus) = &request.gpus {
             let indexes = allocation.indexes(&gpus.gres);
             if (indexes.len() as u64) < gpus.gres.count {
@@ -185,10 +194,12 @@ impl Grant {
                     .cloned()
                     .collect::<Vec<_>>()
             };
-            for share in gpus.shares.values() {
-                let list = settings.device_list(&gpus.variable, &slice(share.first, share.count.into()));
-                annotations.insert(share.annotation(), list.into());
+            for (container, share) in &gpus.shares {
+                let names = slice(share.first, share.count.into());
+                annotations.insert(share.annotation(), settings.device_list(&gpus.variable, &names).into());
+                for_agent.gpus.insert(container.clone(), names);
             }
+            (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), indexes);
             words += &format!(
                 ", GPU{} {}",
                 if gpus.gres.count == 1 { "" } else { "s" },
@@ -200,7 +211,7 @@ impl Grant {
             request,
             job,
             allocation: &allocation,
-            cluster,
+            cluster: &config.cluster,
             node,
             rank,
             master: &self.master,
@@ -208,6 +219,13 @@ impl Grant {
         let variables = variables::values(&granted).into_iter();
         annotations.extend(variables.map(|(name, value)| (format!("{}{name}", annotation::ENV), value.into())));
         annotations.insert(annotation::GRANTED.into(), words.into());
+        if let Some(signer) = signer.filter(|_| allocation.user_id.is_some()) {
+            let grant = SignedGrant {
+                pod_uid: self.pod.uid.clone(),
+                job: Some(for_agent),
+            };
+            annotations.insert(annotation::SIGNED_GRANT.into(), signer.sign(&grant).into());
+        }
         Ok(annotations)
     }
 }

@@ -15,6 +15,7 @@ use super::grant::Grant;
 use super::placement::{NO_ROOM, gang};
 use super::queue::Queue;
 use super::status::StatusUpdate;
+use super::stop::Method;
 use crate::k8s::NodeMap;
 
 /// Of `KillWait`, what is kept for the urgent stop of a pod that may have finished by itself.
@@ -95,7 +96,7 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
         if let Some(owner) = pod.owner() {
             by_job.entry((&pod.namespace, owner)).or_default().push(pod);
         }
-        let unfinished = Stop::unfinished(pod).filter(|_| pod.life == PodState::Live);
+        let unfinished = Stop::unfinished(pod).filter(|stop| is_due(stop, pod, inputs));
         plan.steps.extend(unfinished.map(|stop| Step::Stop(pod.clone(), stop)));
     }
     plan.steps.extend(gang::assign_ranks(inputs.pods));
@@ -112,6 +113,26 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
         plan.poll_rate = PollRate::Imminent;
     }
     plan
+}
+
+/// Whether the pod's node has an agent, and that knows the pod's job.
+fn is_under_agent(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
+    pod.has_signed_grant && pod.node.as_ref().is_some_and(|node| inputs.nodes.has_agent(node))
+}
+
+/// Whether to take the remaining steps of a stop now.
+fn is_due(stop: &Stop, pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
+    if stop.method(pod) != Method::Deadline || !is_under_agent(pod, inputs) {
+        return pod.life == PodState::Live;
+    }
+    let jobs =
+        (pod.marks.user.as_ref().zip(pod.owner())).and_then(|(user, owner)| inputs.queue.jobs_of(user, owner).ok());
+    match pod.life {
+        PodState::Live => !jobs.into_iter().flatten().any(Job::is_completing),
+        // An app that exits with 0 on the agent's SIGTERM has not succeeded.
+        PodState::Ending => true,
+        PodState::Finished => false,
+    }
 }
 
 /// What Slurm now says of a pod that was stopped on its shim's word, if that is more than "cancelled or ended".
@@ -163,6 +184,17 @@ impl<'a> JobPods<'a> {
         self.plan
             .steps
             .extend(self.active().map(|pod| Step::Stop(pod.clone(), stop.clone())));
+    }
+
+    /// While the job completes, an agent has seen its end too.
+    fn stop_all_after(&mut self, job: &Job, stop: &Stop) {
+        for pod in self.active() {
+            let stop = match job.is_completing() && is_under_agent(pod, self.inputs) {
+                true => stop.clone().left_to_agent(),
+                false => stop.clone(),
+            };
+            self.plan.steps.push(Step::Stop(pod.clone(), stop));
+        }
     }
 
     fn plan(&mut self, namespace: &str, owner: &str) {
@@ -294,11 +326,11 @@ impl<'a> JobPods<'a> {
                 stop.urgent(),
             ),
             (true, false) => (seen + LATE_STATUS, stop),
-            (false, true) if is_late => return self.stop_all(&stop.urgent()),
-            (false, _) => return self.stop_all(&stop),
+            (false, true) if is_late => return self.stop_all_after(job, &stop.urgent()),
+            (false, _) => return self.stop_all_after(job, &stop),
         };
         if self.inputs.now >= at {
-            self.stop_all(&stop);
+            self.stop_all_after(job, &stop);
         } else if job.is_completing() {
             self.poll_at(PollRate::Waiting);
         }

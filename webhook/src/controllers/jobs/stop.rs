@@ -23,6 +23,7 @@ pub struct Stop {
     /// The job's id and state, where they may not be on the pod yet.
     job: Option<(u32, String)>,
     urgent: bool,
+    left_to_agent: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,6 +44,7 @@ impl Stop {
             message: one_line(&message),
             job: None,
             urgent: false,
+            left_to_agent: false,
         }
     }
 
@@ -65,6 +67,16 @@ impl Stop {
     /// Too little of `KillWait` is left for the pod's own grace period, and only a deletion can set another.
     pub fn urgent(self) -> Self {
         Self { urgent: true, ..self }
+    }
+
+    /// The node's agent is stopping the app. A deadline would have the kubelet send a second SIGTERM, which can cut
+    /// a checkpoint short, so that step is left for [`Stop::unfinished`].
+    pub fn left_to_agent(self) -> Self {
+        Self {
+            urgent: false,
+            left_to_agent: true,
+            ..self
+        }
     }
 
     pub fn refused(why: String) -> Self {
@@ -161,7 +173,7 @@ impl Stop {
             delete(context, pod, self.grace_seconds()).await?;
         }
         let spec = match method {
-            Method::Deadline => json!({ "activeDeadlineSeconds": 1 }),
+            Method::Deadline if !self.left_to_agent => json!({ "activeDeadlineSeconds": 1 }),
             _ => json!({}),
         };
         let annotations = if is_new { self.annotations() } else { json!({}) };

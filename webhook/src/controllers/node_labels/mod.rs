@@ -1,6 +1,8 @@
-//! Labels that tell kube-scheduler what Slurm has on each node.
+//! Labels that tell kube-scheduler what Slurm has on each node, and which nodes have an agent.
 
-use std::collections::BTreeMap;
+mod agents;
+
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,32 +15,46 @@ use kube::Api;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
+use self::agents::AgentPod;
 use crate::context::Context;
-use crate::k8s::NodeMap;
+use crate::k8s::{Mirror, NodeMap};
 
 /// For the changes that batch jobs make. Our own grants and stops cause a look at once.
 const REFRESH: Duration = Duration::from_secs(30);
 
 pub async fn run(context: Arc<Context>) {
+    let agents = Mirror::default();
+    tokio::join!(agents::follow(&context, &agents), label_nodes(&context, &agents));
+}
+
+async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>) {
     let api = Api::<core::Node>::all(context.client.clone());
     let (mut nodes, mut snapshots) = (context.nodes.changes(), context.slurm.cache.changes());
-    let mut refresh = tokio::time::interval(REFRESH);
+    let (mut agent_changes, mut refresh) = (agents.changes(), tokio::time::interval(REFRESH));
     loop {
         tokio::select! {
             _ = refresh.tick() => context.slurm.cache.refresh_nodes(),
             _ = nodes.changed() => {}
             _ = snapshots.changed() => {}
+            _ = agent_changes.changed() => {}
         }
         let Some(snapshot) = context.slurm.cache.last() else {
             continue;
         };
-        let known = context.nodes.filled().await;
+        let (known, agents) = tokio::join!(context.nodes.filled(), agents.filled());
+        let served: HashSet<_> = agents.values().filter_map(|agent| agent.serves.as_ref()).collect();
         let map = NodeMap::new(&known, &snapshot.info);
         for node in known.values() {
-            let wanted = map
+            let mut wanted = map
                 .in_slurm(&node.name)
-                .map(|node| labels(node, &snapshot.info.partitions));
-            let changes = changes(&node.labels, wanted.unwrap_or_default());
+                .map(|node| labels(node, &snapshot.info.partitions))
+                .unwrap_or_default();
+            wanted.extend(
+                served
+                    .contains(&node.name)
+                    .then(|| (label::AGENT.to_owned(), "true".to_owned())),
+            );
+            let changes = changes(&node.labels, wanted);
             if changes.is_empty() {
                 continue;
             }

@@ -2,6 +2,7 @@
 
 use common::Epoch;
 use common::api::StopReason;
+use common::api::agent::News;
 use common::api::protocol::Report;
 use common::slurm::reply::{Answer, Message};
 use common::slurm::script::SessionCommand;
@@ -15,6 +16,8 @@ const QUERIES_AFTER_A_SIGNAL: u8 = 3;
 /// Past the time limit, a pod runs only while its tether or Slurm keeps saying that the job does.
 const OVERTIME_SECONDS: Epoch = 6;
 const ATTACH_SECONDS: Epoch = 60;
+/// For how long the node's agent may look for the keeper before a tether is started.
+const AGENT_SECONDS: Epoch = 3;
 /// For how long a job may be missing from the pod's record before the webhook is told.
 const UNSEEN_SECONDS: Epoch = 30;
 /// For how long a session waits for the grant. It saves a login at the start, and costs the login host four tasks.
@@ -29,6 +32,8 @@ pub enum Input {
     },
     Closed,
     Heard(Message),
+    /// Nothing when the node's agent has gone.
+    Agent(Option<News>),
     /// Comes at least once a second, connected or not.
     Tick(Annotations),
 }
@@ -47,7 +52,7 @@ pub enum Action {
         why: String,
         report: Report,
     },
-    /// Drop the session until the job is granted.
+    /// Drop the session until it is needed.
     HangUp,
     /// Start a session after either.
     Dial,
@@ -68,7 +73,7 @@ pub struct End {
 enum LinkState {
     #[default]
     Down,
-    /// Until the grant.
+    /// Until the grant, or while the agent carries the heartbeat.
     HungUp,
     Finding,
     Found {
@@ -81,11 +86,23 @@ enum LinkState {
     Detached,
 }
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum AgentState {
+    #[default]
+    Away,
+    Waiting {
+        since: Epoch,
+    },
+    Attached,
+}
+
 #[derive(Debug, Default)]
 pub struct JobTracker {
     record: Record,
     annotations: Annotations,
     link: LinkState,
+    agent: AgentState,
+    has_had_agent: bool,
     stop_on_suspend: bool,
     gate_is_open: bool,
     sbatch: Option<Answer>,
@@ -111,8 +128,12 @@ impl JobTracker {
         self.record
     }
 
-    pub fn has_hung_up(&self) -> bool {
-        self.link == LinkState::HungUp
+    fn is_granted(&self) -> bool {
+        self.annotations.granted.is_some()
+    }
+
+    pub fn has_hung_up_in_the_queue(&self) -> bool {
+        self.link == LinkState::HungUp && !self.record.started
     }
 
     pub fn step(&mut self, input: Input, now: Epoch) -> Vec<Action> {
@@ -137,6 +158,7 @@ impl JobTracker {
                 vec![]
             }
             Input::Heard(message) => self.hear(message, now),
+            Input::Agent(news) => self.hear_agent(news, now),
             Input::Tick(annotations) => self.see(annotations, now),
         };
         actions.extend(self.advance(now));
@@ -185,6 +207,34 @@ impl JobTracker {
                 }
             },
         }
+    }
+
+    fn hear_agent(&mut self, news: Option<News>, now: Epoch) -> Vec<Action> {
+        let ended = StopReason::Ended.describe(self.job());
+        match (news, self.agent) {
+            (None, before) => {
+                self.agent = AgentState::Away;
+                if before == AgentState::Attached {
+                    return vec![Action::Log(
+                        "The node's agent has gone, so the heartbeat goes by SSH.".into(),
+                    )];
+                }
+            }
+            (Some(News::Waiting), AgentState::Waiting { .. }) => {}
+            (Some(News::Waiting), _) => self.agent = AgentState::Waiting { since: now },
+            (Some(News::Attached), _) => {
+                (self.agent, self.has_had_agent, self.last_answer) = (AgentState::Attached, true, now)
+            }
+            (Some(News::Signalled), _) => self.queries_owed = QUERIES_AFTER_A_SIGNAL,
+            (Some(News::Stopping | News::Stopped), _) => {
+                return vec![Action::End(End {
+                    why: ended,
+                    report: Some(Report::Stopping { job: self.job() }),
+                })];
+            }
+            (Some(News::Ended), _) => return vec![self.end(ended, None)],
+        }
+        vec![]
     }
 
     fn read_jobs(&mut self, jobs: &[Job], now: Epoch) -> Vec<Action> {
@@ -244,10 +294,13 @@ impl JobTracker {
     fn see(&mut self, annotations: Annotations, now: Epoch) -> Vec<Action> {
         let before = std::mem::replace(&mut self.annotations, annotations);
         if self.annotations.stopped {
-            return vec![Action::End(End {
-                why: self.annotations.reason.clone(),
-                report: None,
-            })];
+            let why = self.annotations.reason.clone();
+            // The webhook may have left the app to the agent, and must hear if that fails.
+            return match self.agent {
+                AgentState::Attached => vec![],
+                _ if self.has_had_agent => vec![self.end(why, None)],
+                _ => vec![Action::End(End { why, report: None })],
+            };
         }
         if self.annotations.end != before.end {
             self.time_limit = self.annotations.end;
@@ -257,16 +310,9 @@ impl JobTracker {
         let mut actions: Vec<_> = news.map(Action::Log).into_iter().collect();
         // A job that the leader does not see is left to its shim to cancel.
         let is_seen = self.annotations.job.is_some();
-        match (self.link, &self.annotations.granted) {
-            (LinkState::Found { since }, None) if is_seen && now - since >= IDLE_SESSION_SECONDS => {
-                self.link = LinkState::HungUp;
-                actions.push(Action::HangUp);
-            }
-            (LinkState::HungUp, Some(_)) => {
-                self.link = LinkState::Down;
-                actions.push(Action::Dial);
-            }
-            _ => {}
+        let has_idled = matches!(self.link, LinkState::Found { since } if now - since >= IDLE_SESSION_SECONDS);
+        if has_idled && is_seen && !self.is_granted() {
+            actions.push(self.hang_up());
         }
         if !is_seen && self.unseen_at.is_some_and(|at| now >= at) {
             self.unseen_at = Some(now + 10 * UNSEEN_SECONDS);
@@ -288,7 +334,8 @@ impl JobTracker {
         } else {
             overtime.map(|_| 2)
         };
-        if self.link != LinkState::Down && pause.is_some_and(|pause| now - self.last_query >= pause) {
+        let is_open = !matches!(self.link, LinkState::Down | LinkState::HungUp);
+        if is_open && pause.is_some_and(|pause| now - self.last_query >= pause) {
             if self.link == LinkState::Attached && self.queries_owed == 0 {
                 // The tether would tell of the end, so it is enough to know that it lives.
                 self.last_query = now;
@@ -303,27 +350,59 @@ impl JobTracker {
 
     /// The gate opens only when the kubelet has seen the grant and the keeper is known to be on the node.
     fn advance(&mut self, now: Epoch) -> Vec<Action> {
-        let Some(granted) = self.annotations.granted.as_ref().filter(|_| !self.annotations.stopped) else {
+        if !self.is_granted() || self.annotations.stopped {
             return vec![];
-        };
-        match self.link {
-            LinkState::Found { .. } => {
+        }
+        match (self.agent, self.link) {
+            (AgentState::Attached, _) if !self.record.released => self.advance_beside_agent(),
+            (_, LinkState::Attached) => self.open_gate(),
+            (AgentState::Waiting { since }, _) if now - since < AGENT_SECONDS => vec![],
+            (_, LinkState::HungUp) => vec![self.dial()],
+            (_, LinkState::Found { .. }) => {
                 self.link = LinkState::Attaching { since: now };
                 vec![Action::Send(SessionCommand::Attach)]
             }
-            LinkState::Attaching { since } if now - since > ATTACH_SECONDS => {
+            (_, LinkState::Attaching { since }) if now - since > ATTACH_SECONDS => {
                 vec![Action::Reopen("srun does not start the heartbeat's step".into())]
-            }
-            LinkState::Attached if !self.gate_is_open => {
-                (self.gate_is_open, self.record.started) = (true, true);
-                vec![
-                    Action::Save(self.record),
-                    Action::Log(format!("Granted {granted}.")),
-                    Action::OpenGate,
-                ]
             }
             _ => vec![],
         }
+    }
+
+    /// A session is needed only to ask what a signal meant.
+    fn advance_beside_agent(&mut self) -> Vec<Action> {
+        let mut actions = self.open_gate();
+        match (self.link, self.queries_owed) {
+            (LinkState::HungUp, 1..) => actions.push(self.dial()),
+            (LinkState::Found { .. } | LinkState::Attaching { .. } | LinkState::Attached, 0) => {
+                actions.extend([Action::Recovered, self.hang_up()]);
+            }
+            _ => {}
+        }
+        actions
+    }
+
+    fn open_gate(&mut self) -> Vec<Action> {
+        let Some(granted) = self.annotations.granted.as_ref().filter(|_| !self.gate_is_open) else {
+            return vec![];
+        };
+        (self.gate_is_open, self.record.started) = (true, true);
+        self.record.job = self.record.job.or(self.annotations.job);
+        vec![
+            Action::Save(self.record),
+            Action::Log(format!("Granted {granted}.")),
+            Action::OpenGate,
+        ]
+    }
+
+    fn hang_up(&mut self) -> Action {
+        self.link = LinkState::HungUp;
+        Action::HangUp
+    }
+
+    fn dial(&mut self) -> Action {
+        self.link = LinkState::Down;
+        Action::Dial
     }
 
     fn job(&self) -> u32 {
@@ -343,203 +422,4 @@ impl JobTracker {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const OPENED: Input = Input::Opened {
-        may_submit: true,
-        stop_on_suspend: true,
-        over_time_seconds: 0,
-    };
-    const LIMIT: Epoch = 1000;
-
-    fn answer(tag: &str, code: i32, text: &str) -> Input {
-        Input::Heard(Message::Answer(Answer {
-            tag: tag.into(),
-            code,
-            text: text.into(),
-        }))
-    }
-
-    fn listed(state: &str) -> Input {
-        answer(
-            "jobs",
-            0,
-            &format!("x\n42x|{state}|k8s|1|{LIMIT}|N/A|node1|a.k8s-i.uid|None|"),
-        )
-    }
-
-    fn granted() -> Input {
-        Input::Tick(Annotations {
-            job: Some(42),
-            granted: Some("2 GPUs".into()),
-            ..Annotations::default()
-        })
-    }
-
-    fn holding() -> JobTracker {
-        let mut tracker = JobTracker::new(Record::default(), 0);
-        assert_eq!(tracker.step(OPENED, 0), [Action::Send(SessionCommand::Submit)]);
-        assert!(!tracker.step(listed("RUNNING"), 0).contains(&Action::OpenGate));
-        assert_eq!(tracker.step(granted(), 0), [Action::Send(SessionCommand::Attach)]);
-        assert!(
-            tracker
-                .step(Input::Heard(Message::Attached { blind: false }), 0)
-                .contains(&Action::OpenGate)
-        );
-        tracker
-    }
-
-    fn ending(actions: &[Action]) -> Option<&str> {
-        actions.iter().find_map(|action| {
-            if let Action::End(end) = action {
-                Some(end.why.as_str())
-            } else {
-                None
-            }
-        })
-    }
-
-    #[test]
-    fn a_shim_with_a_job_on_record_never_submits() {
-        let mut restarted = JobTracker::new(holding().record(), 0);
-        assert_eq!(restarted.step(OPENED, 0), [Action::Send(SessionCommand::Query)]);
-        assert_eq!(
-            ending(&restarted.step(answer("jobs", 0, "x\n"), 0)),
-            Some("Slurm job 42 is no longer known to Slurm")
-        );
-    }
-
-    #[test]
-    fn could_not_ask_is_not_gone() {
-        let mut tracker = holding();
-        tracker.step(Input::Heard(Message::Detached), 1);
-        let actions = tracker.step(answer("jobs", 1, "Unable to contact slurm controller"), 2);
-        assert!(matches!(actions[..], [Action::Reopen(_)]));
-        tracker.step(Input::Closed, 2);
-        assert_eq!(tracker.step(granted(), LIMIT - 1), []);
-    }
-
-    #[test]
-    fn a_signal_ends_the_pod_only_if_slurm_agrees() {
-        let mut tracker = holding();
-        assert_eq!(
-            tracker.step(Input::Heard(Message::Signalled), 1),
-            [Action::Send(SessionCommand::Query)]
-        );
-        assert_eq!(tracker.step(listed("RUNNING"), 1), []);
-        assert_eq!(tracker.step(granted(), 2), [Action::Send(SessionCommand::Query)]);
-        assert_eq!(
-            ending(&tracker.step(listed("PREEMPTED"), 2)),
-            Some("Slurm job 42 was preempted")
-        );
-    }
-
-    #[test]
-    fn the_time_limit_holds_without_slurm_but_slurm_may_allow_more() {
-        let mut tracker = holding();
-        tracker.step(listed("RUNNING"), LIMIT + 4);
-        assert_eq!(ending(&tracker.step(granted(), LIMIT + 8)), None);
-        tracker.step(Input::Closed, LIMIT + 8);
-        assert!(
-            ending(&tracker.step(granted(), LIMIT + 10))
-                .unwrap()
-                .contains("time limit")
-        );
-    }
-
-    #[test]
-    fn past_the_time_limit_a_live_tether_is_enough_and_costs_slurm_nothing() {
-        let mut tracker = holding();
-        for now in (LIMIT..LIMIT + 60).step_by(2) {
-            assert_eq!(tracker.step(granted(), now), [Action::Send(SessionCommand::Beat)]);
-            tracker.step(Input::Heard(Message::Beat), now);
-        }
-        assert!(ending(&tracker.step(Input::Heard(Message::Ended), LIMIT + 60)).is_some());
-    }
-
-    #[test]
-    fn over_time_limit_counts_while_slurm_cannot_be_asked() {
-        let mut tracker = holding();
-        tracker.over_time_seconds = 600;
-        tracker.step(Input::Closed, 1);
-        assert_eq!(tracker.step(granted(), LIMIT + 599), []);
-        assert!(ending(&tracker.step(granted(), LIMIT + 606)).is_some());
-    }
-
-    #[test]
-    fn a_shim_that_starts_after_the_release_fails_the_pod() {
-        let mut tracker = JobTracker::new(
-            Record {
-                released: true,
-                ..holding().record()
-            },
-            0,
-        );
-        assert_eq!(tracker.step(granted(), 0), []);
-        assert_eq!(tracker.step(OPENED, 0), [Action::Send(SessionCommand::Release)]);
-        assert!(ending(&tracker.step(answer("release", 0, ""), 0)).is_some());
-    }
-
-    #[test]
-    fn a_job_that_was_made_counts_whatever_sbatch_said() {
-        let mut tracker = JobTracker::new(Record::default(), 0);
-        tracker.step(OPENED, 0);
-        tracker.step(
-            answer("sbatch a", 1, "Batch job submission failed: Invalid something"),
-            0,
-        );
-        assert!(
-            tracker
-                .step(listed("PENDING"), 0)
-                .contains(&Action::Log("The job is 42.".into()))
-        );
-    }
-
-    #[test]
-    fn a_long_wait_for_the_grant_keeps_no_session() {
-        let mut tracker = JobTracker::new(Record::default(), 0);
-        let queued = || {
-            Input::Tick(Annotations {
-                job: Some(42),
-                ..Annotations::default()
-            })
-        };
-        tracker.step(OPENED, 0);
-        tracker.step(listed("PENDING"), 0);
-        assert_eq!(tracker.step(queued(), 29), []);
-        assert_eq!(tracker.step(queued(), 30), [Action::HangUp]);
-        assert_eq!(tracker.step(queued(), 500), []);
-        assert_eq!(tracker.step(granted(), 501), [Action::Dial]);
-        assert_eq!(tracker.step(OPENED, 501), [Action::Send(SessionCommand::Query)]);
-        assert_eq!(
-            tracker.step(listed("RUNNING"), 501),
-            [Action::Send(SessionCommand::Attach)]
-        );
-    }
-
-    #[test]
-    fn the_session_stays_while_the_leader_does_not_see_the_job() {
-        let mut tracker = JobTracker::new(Record::default(), 0);
-        tracker.step(OPENED, 0);
-        tracker.step(listed("PENDING"), 0);
-        assert_eq!(
-            tracker.step(Input::Tick(Annotations::default()), 30),
-            [Action::Report(Report::Unseen { job: 42 })]
-        );
-    }
-
-    #[test]
-    fn a_reason_is_told_once() {
-        let mut tracker = JobTracker::new(Record::default(), 0);
-        let waiting = || {
-            Input::Tick(Annotations {
-                state: "PENDING".into(),
-                reason: "Resources".into(),
-                ..Annotations::default()
-            })
-        };
-        assert_eq!(tracker.step(waiting(), 0), [Action::Log("Waiting: Resources.".into())]);
-        assert_eq!(tracker.step(waiting(), 1), []);
-    }
-}
+mod tests;

@@ -1,0 +1,81 @@
+//! A container that has started.
+
+use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::cgroup::{CPUS, Cgroup, Cores, Hierarchy, parse_cores};
+use crate::nri;
+
+#[derive(Debug)]
+pub struct Container {
+    pub name: String,
+    pub cgroup: Cgroup,
+    main_process: Option<Pid>,
+    /// Those that the kubelet gave it, or empty for all.
+    own_cores: Cores,
+}
+
+/// Admission lets no container of the user's have these names.
+pub fn is_users(name: &str) -> bool {
+    ![SHIM_CONTAINER, WAIT_CONTAINER].contains(&name)
+}
+
+impl Container {
+    pub fn new(container: &nri::Container) -> Option<Self> {
+        Some(Self {
+            name: container.name.clone(),
+            cgroup: Cgroup::parse(&container.linux.cgroups_path)?,
+            main_process: container.pid.try_into().ok().and_then(Pid::from_raw),
+            own_cores: parse_cores(&container.linux.resources.cpu.cpus),
+        })
+    }
+
+    /// Another process may have its number by now, so it must be in the container's cgroup.
+    pub fn main_process(&self, cgroups: &Hierarchy) -> Option<Pid> {
+        self.main_process
+            .filter(|pid| cgroups.processes(&self.cgroup).contains(pid))
+    }
+
+    pub fn signal(&self, cgroups: &Hierarchy, signal: Signal) {
+        if let Some(pid) = self.main_process(cgroups) {
+            // It fails only for a process that has gone.
+            kill_process(pid, signal).ok();
+        }
+    }
+
+    pub fn kill(&self, cgroups: &Hierarchy) {
+        if let Err(error) = cgroups.forbid_forks(&self.cgroup) {
+            tracing::warn!("{error:#}");
+        }
+        cgroups.kill(&self.cgroup);
+    }
+
+    pub fn keep_off(&self, cgroups: &Hierarchy, all: &Cores, held: &Cores) -> anyhow::Result<()> {
+        let own = if self.own_cores.is_empty() {
+            all
+        } else {
+            &self.own_cores
+        };
+        let cores: Vec<_> = cores_left(own, held).iter().map(u32::to_string).collect();
+        cgroups.set_cpuset(&self.cgroup, CPUS, &cores.join(","))
+    }
+}
+
+/// A container must run somewhere, so where jobs hold all of its cores it keeps them all.
+fn cores_left(own: &Cores, held: &Cores) -> Cores {
+    Some(own - held)
+        .filter(|free| !free.is_empty())
+        .unwrap_or_else(|| own.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_container_without_a_job_gets_the_free_cores_if_there_are_any() {
+        let left = |own, held| cores_left(&parse_cores(own), &parse_cores(held));
+        assert_eq!(left("0-3", "1,3-9"), [0, 2].into());
+        assert_eq!(left("0-1", "0-1"), [0, 1].into());
+    }
+}

@@ -1,0 +1,250 @@
+//! A pod's job: watches its keeper, and does to the pod what [`Lifecycle`] decides.
+
+use std::time::Duration;
+
+use common::api::agent::{GrantedJob, News};
+use common::slurm::keeper::{PASSED_SIGNALS, SUBSTITUTE_SIGNAL, SUSPEND_SIGNAL};
+use common::units::signal;
+use rustix::process::Signal;
+use tokio::time::Instant;
+
+use crate::cgroup::{Cgroup, Hierarchy, Limits};
+use crate::container::{Container, is_users};
+use crate::keeper::{Keeper, Records};
+use crate::lifecycle::{Action, Facts, JobSight, Lifecycle};
+use crate::socket::ShimSocket;
+use crate::steps::Steps;
+
+/// For how long after the grant the keeper is looked for at the shortest pause.
+const FIRST_SEARCH: Duration = Duration::from_secs(5);
+/// A signal that came while no agent or no app ran is dropped at this age.
+const OLDEST_SIGNAL: Duration = Duration::from_secs(60);
+/// What the shim and the sandbox may use beyond the job's memory.
+const OVERHEAD_BYTES: u64 = 8 << 20;
+
+pub struct Job {
+    pub granted: GrantedJob,
+    pub lifecycle: Lifecycle,
+    keeper: Option<Keeper>,
+    /// What the node showed when the keeper was last looked for.
+    without_keeper: JobSight,
+    limits: Option<Limits>,
+    known_since: Instant,
+    last_news: News,
+    last_action: Option<Action>,
+}
+
+/// The pod, as far as its job acts on it.
+pub struct Target<'a> {
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub uid: &'a str,
+    pub cgroup: &'a Cgroup,
+    pub containers: Vec<&'a Container>,
+    pub socket: Option<&'a ShimSocket>,
+    pub cgroups: &'a Hierarchy,
+}
+
+impl Job {
+    pub fn new(granted: GrantedJob) -> Self {
+        Self {
+            lifecycle: Lifecycle::new(&granted),
+            granted,
+            keeper: None,
+            without_keeper: JobSight::Unsure,
+            limits: None,
+            known_since: Instant::now(),
+            last_news: News::Waiting,
+            last_action: None,
+        }
+    }
+
+    /// Whether someone waits for what the process table shows.
+    pub fn needs_steps(&self, now: Instant) -> bool {
+        let may_be_succeeded = self.lifecycle.successor_age(now).is_some();
+        match self.keeper {
+            Some(_) => may_be_succeeded && !self.granted.gpu_indexes.is_empty(),
+            None => may_be_succeeded || (!self.lifecycle.is_over() && now < self.known_since + FIRST_SEARCH),
+        }
+    }
+
+    pub fn lacks_keeper(&self) -> bool {
+        self.keeper.is_none() && !self.lifecycle.is_over()
+    }
+
+    pub fn reconcile(&mut self, pod: &Target<'_>, steps: Option<&Steps>, now: Instant) {
+        let records = self.look(steps);
+        let job = match &records {
+            Some(records) => records.ending.map_or(JobSight::Running, JobSight::Ending),
+            None => self.without_keeper,
+        };
+        // Reading the cgroups can wait until something is amiss.
+        if job != JobSight::Running || !self.lifecycle.is_running() {
+            self.enforce(pod, job, steps, now);
+        }
+        for (name, age) in records.iter().flat_map(|records| &records.signals) {
+            self.pass_on(pod, name, *age);
+        }
+        if let Some(keeper) = &self.keeper {
+            keeper.hold(self.lifecycle.is_running() || pod.cgroups.has_tasks(pod.cgroup));
+        }
+        self.answer_shim(pod);
+    }
+
+    fn look(&mut self, steps: Option<&Steps>) -> Option<Records> {
+        if let Some(steps) = steps.filter(|_| self.lacks_keeper()) {
+            self.keeper = Keeper::find(steps, &self.granted);
+            self.without_keeper = if steps.lacks(self.granted.id) {
+                JobSight::Gone
+            } else {
+                JobSight::Unsure
+            };
+        }
+        let records = self.keeper.as_mut()?.look();
+        if records.is_none() {
+            // A gang's keepers are a step, which can die while the job runs on.
+            self.without_keeper = if self.granted.has_several_nodes {
+                JobSight::Unsure
+            } else {
+                JobSight::Gone
+            };
+            self.keeper = None;
+        }
+        records
+    }
+
+    /// Those of the user's that have a process: the apps, and the others.
+    fn running<'a>(&self, pod: &Target<'a>) -> (Vec<&'a Container>, Vec<&'a Container>) {
+        let users = pod.containers.iter().filter(|container| is_users(&container.name));
+        users
+            .filter(|container| !pod.cgroups.processes(&container.cgroup).is_empty())
+            .partition(|container| self.granted.apps.contains(&container.name))
+    }
+
+    fn enforce(&mut self, pod: &Target<'_>, job: JobSight, steps: Option<&Steps>, now: Instant) {
+        let (apps, others) = self.running(pod);
+        let facts = Facts {
+            job,
+            has_successor: steps.is_some_and(|steps| self.has_successor(steps, now)),
+            apps_run: !apps.is_empty(),
+            others_run: !others.is_empty(),
+            shim_listens: pod.socket.is_some_and(ShimSocket::is_connected),
+        };
+        let Some(action) = self.lifecycle.step(facts, now) else {
+            return;
+        };
+        match action {
+            Action::TerminateApps => apps.iter().for_each(|app| app.signal(pod.cgroups, Signal::TERM)),
+            Action::TerminateOthers => others.iter().for_each(|other| other.signal(pod.cgroups, Signal::TERM)),
+            Action::Kill => apps
+                .iter()
+                .chain(&others)
+                .for_each(|container| container.kill(pod.cgroups)),
+            Action::KillPod => pod.cgroups.kill(pod.cgroup),
+        }
+        self.log(pod, action, facts);
+    }
+
+    fn log(&mut self, pod: &Target<'_>, action: Action, facts: Facts) {
+        if self.last_action.replace(action) == Some(action) {
+            return;
+        }
+        let what = match action {
+            Action::TerminateApps => "sent the app SIGTERM",
+            Action::TerminateOthers => "sent the user's other containers SIGTERM",
+            Action::Kill if facts.has_successor => "killed the user's containers, since another job has their GPUs",
+            Action::Kill => "killed the user's containers",
+            Action::KillPod => "killed what the kubelet has left of the pod",
+        };
+        tracing::info!(pod.namespace, pod.name, "Job {} is over: {what}", self.granted.id);
+    }
+
+    fn has_successor(&self, steps: &Steps, now: Instant) -> bool {
+        let new = self
+            .lifecycle
+            .successor_age(now)
+            .into_iter()
+            .flat_map(|age| steps.of_new_jobs(age));
+        let mut taken = new
+            .filter(|step| step.job != self.granted.id)
+            .flat_map(|step| step.gpus());
+        taken.any(|gpu| self.granted.gpu_indexes.contains(&gpu))
+    }
+
+    fn pass_on(&self, pod: &Target<'_>, name: &str, age: Duration) {
+        let number = match name {
+            SUBSTITUTE_SIGNAL => self.granted.warning_signal.filter(|it| !is_passed(*it)),
+            _ => signal::number(name).filter(|it| is_passed(*it)),
+        };
+        let signal = number
+            .and_then(|number| Signal::from_named_raw(number.into()))
+            .filter(|_| age < OLDEST_SIGNAL);
+        let (apps, _) = self.running(pod);
+        let waits_for_app = signal.is_some() && apps.is_empty();
+        if waits_for_app || !self.keeper.as_ref().is_some_and(|keeper| keeper.take_signal(name)) {
+            return;
+        }
+        if let Some(signal) = signal {
+            tracing::info!(
+                pod.namespace,
+                pod.name,
+                "Passing signal {} of job {} on",
+                signal.as_raw(),
+                self.granted.id
+            );
+            apps.iter().for_each(|app| app.signal(pod.cgroups, signal));
+        } else if let Some(socket) = pod.socket.filter(|_| name == SUSPEND_SIGNAL) {
+            socket.tell(News::Signalled);
+        }
+    }
+
+    fn answer_shim(&mut self, pod: &Target<'_>) {
+        let Some(socket) = pod.socket else { return };
+        let (keeper, has_beat) = (self.keeper.as_ref().filter(|it| it.has_directory()), socket.take_beat());
+        let news = self
+            .lifecycle
+            .end_news()
+            .unwrap_or(keeper.map_or(News::Waiting, |_| News::Attached));
+        let has_changed = std::mem::replace(&mut self.last_news, news) != news;
+        if has_beat || (has_changed && socket.is_connected()) {
+            keeper.inspect(|keeper| keeper.beat(pod.uid));
+            socket.tell(news);
+        }
+    }
+
+    /// Whether the pod's cores are the job's to set.
+    pub fn has_cores(&self) -> bool {
+        self.limits.as_ref().is_some_and(|limits| !limits.cpuset.is_empty())
+    }
+
+    /// It is repeated, since systemd and the kubelet can each put their own values back.
+    pub fn confine(&mut self, pod: &Target<'_>) -> anyhow::Result<()> {
+        // Slurm moves a task into its cgroups before the script runs, and an app starts only after that.
+        let has_app = pod
+            .containers
+            .iter()
+            .any(|container| self.granted.apps.contains(&container.name));
+        if let Some(keeper) = self
+            .keeper
+            .as_ref()
+            .filter(|it| self.limits.is_none() && (it.has_directory() || has_app))
+        {
+            self.limits = keeper.cgroups().map(|task| pod.cgroups.job_limits(&task));
+        }
+        let Some(limits) = &self.limits else { return Ok(()) };
+        for Container { name, cgroup, .. } in &pod.containers {
+            for (file, list) in &limits.cpuset {
+                pod.cgroups.set_cpuset(cgroup, file, list)?;
+            }
+            // Also each by itself, so that it can read its limit, and is the one that is killed for it.
+            if is_users(name) {
+                pod.cgroups.lower_memory(cgroup, limits, 0)?;
+            }
+        }
+        pod.cgroups.lower_memory(pod.cgroup, limits, OVERHEAD_BYTES)
+    }
+}
+
+fn is_passed(number: u8) -> bool {
+    signal::name(number).is_some_and(|name| PASSED_SIGNALS.contains(&name))
+}

@@ -1,0 +1,372 @@
+//! Decides when a pod is signalled and killed. No I/O and no clock.
+
+use std::time::Duration;
+
+use common::api::agent::{GrantedJob, News};
+use tokio::time::Instant;
+
+/// Of `KillWait`, what is kept for the killed processes to let go of their devices. A gang's keeper takes 2 s of it.
+const KILL_MARGIN: Duration = Duration::from_secs(5);
+/// For how long a gang's job may have no process on one of its nodes. Its keepers are started again in that time.
+const KEEPER_RESTART: Duration = Duration::from_secs(10);
+/// For how long the kubelet may take to remove a pod whose app and shim are done.
+const KUBELET_DELAY: Duration = Duration::from_secs(3);
+/// A job that started this long before the end was seen may still have been given the pod's GPUs.
+const SUCCESSOR_LEAD: Duration = Duration::from_secs(5);
+
+/// What the node shows of the job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum JobSight {
+    /// It has no keeper here, and may yet be running.
+    Unsure,
+    Running,
+    /// Its keeper has known for this long that it is over.
+    Ending(Duration),
+    /// Its keeper has exited, or it has no process here.
+    Gone,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Facts {
+    pub job: JobSight,
+    /// Another job has started on its GPUs.
+    pub has_successor: bool,
+    pub apps_run: bool,
+    /// Any of the user's other containers: init, sidecar or ephemeral.
+    pub others_run: bool,
+    pub shim_listens: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    TerminateApps,
+    TerminateOthers,
+    /// All of the user's containers.
+    Kill,
+    /// The shim and the sandbox too.
+    KillPod,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Nothing shows that the job has run here.
+    Waiting,
+    Running,
+    Missing {
+        since: Instant,
+    },
+    Stopping {
+        ended: Instant,
+        last_told: Action,
+    },
+    Stopped {
+        ended: Instant,
+        idle_since: Instant,
+        news: News,
+    },
+    Killed {
+        news: News,
+    },
+}
+
+#[derive(Debug)]
+pub struct Lifecycle {
+    phase: Phase,
+    grace: Duration,
+    /// After the end, when nothing of the pod may be left.
+    last_moment: Duration,
+    keeper_restart: Duration,
+}
+
+impl Lifecycle {
+    pub fn new(job: &GrantedJob) -> Self {
+        let kill_wait = Duration::from_secs(job.kill_wait_seconds);
+        let margin = KILL_MARGIN.min(kill_wait / 2);
+        Self {
+            phase: Phase::Waiting,
+            grace: Duration::from_secs(job.grace_seconds).min(kill_wait - margin),
+            last_moment: kill_wait - margin / 2,
+            keeper_restart: if job.has_several_nodes {
+                KEEPER_RESTART
+            } else {
+                Duration::ZERO
+            },
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.phase == Phase::Running
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.end_news().is_some()
+    }
+
+    /// For the shim, once the job is over.
+    pub fn end_news(&self) -> Option<News> {
+        match self.phase {
+            Phase::Waiting | Phase::Running | Phase::Missing { .. } => None,
+            Phase::Stopping { .. } => Some(News::Stopping),
+            Phase::Stopped { news, .. } | Phase::Killed { news } => Some(news),
+        }
+    }
+
+    /// How young a job must be to count as a successor, while one would matter. A job's owner can make it name any
+    /// GPUs, so it counts only against a job that is over, and Slurm starts none on a node while it waits for one.
+    pub fn successor_age(&self, now: Instant) -> Option<Duration> {
+        match self.phase {
+            Phase::Missing { since } | Phase::Stopping { ended: since, .. } => Some(now - since + SUCCESSOR_LEAD),
+            _ => None,
+        }
+    }
+
+    pub fn step(&mut self, facts: Facts, now: Instant) -> Option<Action> {
+        let users_run = facts.apps_run || facts.others_run;
+        match (self.phase, facts.job) {
+            (Phase::Stopping { ended, last_told }, _) => return self.go_on_stopping(facts, ended, last_told, now),
+            // It was created while the runtime could not ask us.
+            (Phase::Stopped { .. } | Phase::Killed { .. }, _) if users_run => return Some(Action::Kill),
+            (
+                Phase::Stopped {
+                    ended,
+                    idle_since,
+                    news,
+                },
+                job,
+            ) => {
+                let idle_since = if facts.shim_listens { now } else { idle_since };
+                let is_late = matches!(job, JobSight::Ending(_)) && now - ended >= self.last_moment;
+                if is_late || now - idle_since >= KUBELET_DELAY {
+                    self.phase = Phase::Killed { news };
+                    return Some(Action::KillPod);
+                }
+                self.phase = Phase::Stopped {
+                    ended,
+                    idle_since,
+                    news,
+                };
+            }
+            (Phase::Killed { .. }, _) => {}
+            (_, JobSight::Running) => self.phase = Phase::Running,
+            (_, JobSight::Ending(age)) => return self.end(facts, now.checked_sub(age).unwrap_or(now), now),
+            // The grant can come before the batch script. An app starts only after it.
+            (Phase::Waiting, JobSight::Gone) if !facts.apps_run => {}
+            (Phase::Waiting, JobSight::Unsure) => {}
+            (Phase::Missing { since }, job) => {
+                let since = if job == JobSight::Gone { since } else { now };
+                if facts.has_successor || now - since >= self.keeper_restart {
+                    return self.end(facts, since, now);
+                }
+                self.phase = Phase::Missing { since };
+            }
+            (_, JobSight::Gone) if self.keeper_restart.is_zero() => return self.end(facts, now, now),
+            (Phase::Waiting | Phase::Running, _) => self.phase = Phase::Missing { since: now },
+        }
+        None
+    }
+
+    fn end(&mut self, facts: Facts, ended: Instant, now: Instant) -> Option<Action> {
+        let first = match facts {
+            Facts { apps_run: true, .. } => Some(Action::TerminateApps),
+            Facts { others_run: true, .. } => Some(Action::TerminateOthers),
+            _ => None,
+        };
+        self.phase = match first {
+            Some(last_told) => Phase::Stopping { ended, last_told },
+            None => Phase::Stopped {
+                ended,
+                idle_since: now,
+                news: News::Ended,
+            },
+        };
+        first
+    }
+
+    /// Sidecars get their SIGTERM after the apps have gone, as from the kubelet.
+    fn go_on_stopping(&mut self, facts: Facts, ended: Instant, last_told: Action, now: Instant) -> Option<Action> {
+        let slurm_waits = matches!(facts.job, JobSight::Ending(_) | JobSight::Running) && !facts.has_successor;
+        let action = match facts {
+            Facts {
+                apps_run: false,
+                others_run: false,
+                ..
+            } => {
+                self.phase = Phase::Stopped {
+                    ended,
+                    idle_since: now,
+                    news: News::Stopped,
+                };
+                return None;
+            }
+            _ if !slurm_waits || now - ended >= self.grace || last_told == Action::Kill => Action::Kill,
+            Facts { apps_run: false, .. } if last_told == Action::TerminateApps => Action::TerminateOthers,
+            _ => return None,
+        };
+        self.phase = Phase::Stopping {
+            ended,
+            last_told: action,
+        };
+        Some(action)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Action::*;
+    use super::JobSight::*;
+    use super::*;
+
+    const RUNS: Facts = Facts {
+        job: Running,
+        has_successor: false,
+        apps_run: true,
+        others_run: false,
+        shim_listens: true,
+    };
+    const ENDING: Facts = Facts {
+        job: Ending(Duration::ZERO),
+        ..RUNS
+    };
+    const GONE: Facts = Facts { job: Gone, ..RUNS };
+
+    /// The actions for these facts, each at its second, under a `KillWait` of 30 s.
+    fn actions(grace_seconds: u64, has_several_nodes: bool, history: &[(u64, Facts)]) -> Vec<(u64, Action)> {
+        let job = GrantedJob {
+            kill_wait_seconds: 30,
+            grace_seconds,
+            has_several_nodes,
+            ..GrantedJob::default()
+        };
+        let (mut lifecycle, start) = (Lifecycle::new(&job), Instant::now());
+        let step = |(second, facts): &(u64, Facts)| {
+            Some((*second, lifecycle.step(*facts, start + Duration::from_secs(*second))?))
+        };
+        history.iter().filter_map(step).collect()
+    }
+
+    #[test]
+    fn an_app_gets_one_sigterm_and_its_grace_period_as_far_as_kill_wait_allows() {
+        let history = [0, 1, 9, 10, 24, 25].map(|second| (second, ENDING));
+        assert_eq!(actions(10, false, &history)[..2], [(0, TerminateApps), (10, Kill)]);
+        assert_eq!(actions(3600, false, &history), [(0, TerminateApps), (25, Kill)]);
+    }
+
+    #[test]
+    fn a_new_agent_counts_from_the_end_and_not_from_its_own_start() {
+        let late = Facts {
+            job: Ending(Duration::from_secs(24)),
+            ..RUNS
+        };
+        assert_eq!(
+            actions(30, false, &[(0, late), (1, late)]),
+            [(0, TerminateApps), (1, Kill)]
+        );
+    }
+
+    #[test]
+    fn a_sidecar_outlasts_the_app() {
+        let both = Facts {
+            others_run: true,
+            ..ENDING
+        };
+        let alone = Facts {
+            apps_run: false,
+            ..both
+        };
+        let history = [(0, both), (1, both), (2, alone), (3, alone)];
+        assert_eq!(actions(20, false, &history), [(0, TerminateApps), (2, TerminateOthers)]);
+    }
+
+    #[test]
+    fn where_slurm_does_not_wait_neither_does_the_agent() {
+        let succeeded = Facts {
+            has_successor: true,
+            ..ENDING
+        };
+        for next in [GONE, succeeded] {
+            assert_eq!(
+                actions(20, false, &[(0, ENDING), (1, next)]),
+                [(0, TerminateApps), (1, Kill)]
+            );
+        }
+        assert_eq!(
+            actions(20, false, &[(0, RUNS), (1, GONE), (1, GONE)]),
+            [(1, TerminateApps), (1, Kill)]
+        );
+    }
+
+    #[test]
+    fn what_another_job_says_of_its_gpus_does_nothing_to_a_job_that_runs() {
+        assert_eq!(
+            actions(
+                20,
+                false,
+                &[(
+                    0,
+                    Facts {
+                        has_successor: true,
+                        ..RUNS
+                    }
+                ); 3]
+            ),
+            []
+        );
+    }
+
+    #[test]
+    fn a_job_that_cannot_be_seen_or_has_yet_to_start_is_not_gone() {
+        let unsure = Facts { job: Unsure, ..RUNS };
+        let early = Facts {
+            apps_run: false,
+            others_run: true,
+            ..GONE
+        };
+        for facts in [unsure, early] {
+            assert_eq!(actions(20, false, &[(0, facts), (600, facts)]), []);
+        }
+        assert_eq!(actions(20, true, &[(0, RUNS), (1, unsure), (600, unsure)]), []);
+    }
+
+    #[test]
+    fn a_gangs_keeper_may_come_back_unless_the_gpus_are_taken() {
+        assert_eq!(
+            actions(20, true, &[(0, RUNS), (1, GONE), (9, GONE), (10, RUNS), (11, GONE)]),
+            []
+        );
+        assert_eq!(
+            actions(20, true, &[(0, RUNS), (1, GONE), (11, GONE)]),
+            [(11, TerminateApps)]
+        );
+        let taken = Facts {
+            has_successor: true,
+            ..GONE
+        };
+        let history = [(0, RUNS), (1, GONE), (2, taken), (2, taken)];
+        assert_eq!(actions(20, true, &history), [(2, TerminateApps), (2, Kill)]);
+    }
+
+    #[test]
+    fn the_shim_is_killed_once_after_it_has_reported_or_just_before_kill_wait() {
+        let reporting = Facts {
+            apps_run: false,
+            ..ENDING
+        };
+        let done = Facts {
+            shim_listens: false,
+            ..reporting
+        };
+        let history = [
+            (0, reporting),
+            (5, reporting),
+            (7, done),
+            (8, done),
+            (9, done),
+            (10, ENDING),
+        ];
+        assert_eq!(actions(20, false, &history), [(8, KillPod), (10, Kill)]);
+        assert_eq!(
+            actions(20, false, &[0, 27, 28].map(|second| (second, reporting))),
+            [(28, KillPod)]
+        );
+    }
+}

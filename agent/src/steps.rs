@@ -1,0 +1,182 @@
+//! The steps that Slurm runs on this node, from the process table.
+//!
+//! Anyone can give a process any name, so a step is a `slurmstepd` that is root's and is in no container. Its title has
+//! the job's id. Cgroups would not do: a site need not use them, and Slurm 26.05 does not name them by the id.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use procfs::process::Process;
+use procfs::{Current, ProcError, ProcResult, Uptime};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Step {
+    pub job: u32,
+    pub is_batch: bool,
+    pub age: Duration,
+    /// The processes that `slurmstepd` itself has started.
+    pub tasks: Vec<i32>,
+}
+
+#[derive(Debug, Default)]
+pub struct Steps {
+    pub steps: Vec<Step>,
+    pub sees_slurmd: bool,
+    /// A `slurmstepd` does not say whose it is, as in its first moments.
+    pub has_untitled: bool,
+}
+
+impl Steps {
+    /// A process that cannot be read is an error, since a list that lacked it would read as a job that is gone.
+    pub fn scan() -> ProcResult<Self> {
+        let (mut found, mut children, mut titled) = (Self::default(), HashMap::<_, Vec<_>>::new(), Vec::new());
+        let mut look = |process: ProcResult<Process>| {
+            let process = process?;
+            let stat = process.stat()?;
+            children.entry(stat.ppid).or_default().push(stat.pid);
+            match stat.comm.as_str() {
+                "slurmd" if is_slurms(&process, "slurmd")? => found.sees_slurmd = true,
+                "slurmstepd" if is_slurms(&process, "slurmstepd")? => match process.cmdline()?.join(" ") {
+                    title if let Some(step) = parse_title(&title) => titled.push((stat.pid, stat.starttime, step)),
+                    // On cgroup v2 this one keeps Slurm's scope alive.
+                    title if title.ends_with(" infinity") => {}
+                    _ => found.has_untitled = true,
+                },
+                _ => {}
+            }
+            Ok(())
+        };
+        for process in procfs::process::all_processes()? {
+            match look(process) {
+                Ok(()) | Err(ProcError::NotFound(_) | ProcError::Incomplete(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let uptime = Uptime::current()?.uptime_duration();
+        let steps = titled.into_iter().map(|(pid, started, (job, is_batch))| Step {
+            job,
+            is_batch,
+            age: uptime.saturating_sub(Duration::from_millis(started * 1000 / procfs::ticks_per_second())),
+            tasks: children.remove(&pid).unwrap_or_default(),
+        });
+        found.steps = steps.collect();
+        Ok(found)
+    }
+
+    pub fn of(&self, job: u32) -> impl Iterator<Item = &Step> {
+        self.steps.iter().filter(move |step| step.job == job)
+    }
+
+    /// Whether it is certain that the job has no step here.
+    pub fn lacks(&self, job: u32) -> bool {
+        self.sees_slurmd && !self.has_untitled && self.of(job).next().is_none()
+    }
+
+    /// The steps of the jobs that came to this node within that time.
+    pub fn of_new_jobs(&self, within: Duration) -> impl Iterator<Item = &Step> {
+        let is_new = move |step: &&Step| self.of(step.job).all(|step| step.age <= within);
+        self.steps.iter().filter(is_new)
+    }
+}
+
+impl Step {
+    pub fn processes(&self) -> impl Iterator<Item = Process> {
+        self.tasks.iter().filter_map(|pid| Process::new(*pid).ok())
+    }
+
+    /// Slurm's numbers for its GPUs, as it told the tasks. Nothing else on a node says which they are.
+    pub fn gpus(&self) -> BTreeSet<u32> {
+        // A step inherits the batch script's variable, which is about another node.
+        let variable = if self.is_batch {
+            "SLURM_JOB_GPUS"
+        } else {
+            "SLURM_STEP_GPUS"
+        };
+        let lists = self
+            .processes()
+            .filter_map(|task| task.environ().ok()?.remove(std::ffi::OsStr::new(variable)));
+        lists
+            .filter_map(|list| common::units::hostlist::indexes(list.to_str()?))
+            .flatten()
+            .collect()
+    }
+}
+
+fn is_slurms(process: &Process, program: &str) -> ProcResult<bool> {
+    let status = process.status()?;
+    if status.ruid != 0 || status.nspid.is_some_and(|namespaces| namespaces.len() > 1) {
+        return Ok(false);
+    }
+    let path = process.exe()?;
+    // The kernel adds to the name once an upgrade has replaced the file.
+    let name = path.file_name().and_then(|name| name.to_str());
+    Ok(name.is_some_and(|name| name.trim_end_matches(" (deleted)") == program))
+}
+
+/// The job, and whether the step is its batch script.
+fn parse_title(title: &str) -> Option<(u32, bool)> {
+    let (job, step) = title.strip_prefix("slurmstepd: [")?.split_once(['.', ':'])?;
+    Some((job.parse().ok()?, step.starts_with("batch")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_title_tells_the_job() {
+        let titles = [
+            "[7.batch]",
+            "[7.batch stepmgr]",
+            "[8.0+1]",
+            "[8.extern]",
+            "[9:namespace]",
+            "[x.0]",
+        ];
+        assert_eq!(
+            titles.map(|title| parse_title(&format!("slurmstepd: {title}"))),
+            [
+                Some((7, true)),
+                Some((7, true)),
+                Some((8, false)),
+                Some((8, false)),
+                Some((9, false)),
+                None
+            ]
+        );
+    }
+
+    fn steps(ages: &[(u32, u64)]) -> Steps {
+        let step = |&(job, seconds): &(u32, u64)| Step {
+            job,
+            is_batch: false,
+            age: Duration::from_secs(seconds),
+            tasks: Vec::new(),
+        };
+        Steps {
+            steps: ages.iter().map(step).collect(),
+            sees_slurmd: true,
+            has_untitled: false,
+        }
+    }
+
+    #[test]
+    fn a_new_step_does_not_make_an_old_job_new() {
+        let steps = steps(&[(1, 600), (1, 0), (2, 1)]);
+        let new: Vec<_> = steps.of_new_jobs(Duration::from_secs(5)).map(|step| step.job).collect();
+        assert_eq!(new, [2]);
+    }
+
+    #[test]
+    fn a_job_is_not_gone_where_slurm_cannot_be_seen() {
+        assert!(steps(&[(1, 0)]).lacks(2) && !steps(&[(1, 0)]).lacks(1));
+        assert!(!Steps::default().lacks(2));
+        assert!(
+            !Steps {
+                has_untitled: true,
+                ..steps(&[])
+            }
+            .lacks(2)
+        );
+    }
+}

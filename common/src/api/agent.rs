@@ -1,0 +1,143 @@
+//! What passes between a node's agent and the webhook, the shims and the plugin.
+//!
+//! Each may be of another release, so a field may be added with a default, and a kind of news. Nothing else may change.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
+
+/// The name of the DaemonSet, of its pods' label `app`, and of the ConfigMap that has the public key.
+pub const NAME: &str = "k8s-slurm-injector-agent";
+/// In that ConfigMap.
+pub const KEY_FILE: &str = "grant.pub";
+pub const PORT: u16 = 8081;
+pub const STATUS_PATH: &str = "/status";
+/// In the shim's projected volume.
+pub const GRANT_FILE: &str = "signed-grant";
+/// In the shim's emptyDir. The shim sends the line [`BEAT`], and the agent lines of [`News`].
+pub const SOCKET_FILE: &str = "agent.sock";
+pub const BEAT: &str = "beat";
+
+/// The answer to a heartbeat. The agent also sends it whenever it changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum News {
+    /// Heartbeats reach no keeper.
+    Waiting,
+    Attached,
+    /// Slurm may have suspended the job.
+    Signalled,
+    /// The job is over, and the agent has sent the user's containers SIGTERM.
+    Stopping,
+    /// The same, and they have gone.
+    Stopped,
+    /// The job is over, and none of the user's containers ran.
+    Ended,
+}
+
+/// The webhook's word on one pod. It reaches the node in an annotation, so an agent needs no API server.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SignedGrant {
+    pub pod_uid: String,
+    /// Absent if the pod runs without one, on a node that Slurm does not know.
+    pub job: Option<GrantedJob>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GrantedJob {
+    pub id: u32,
+    /// The UID of the job's owner.
+    pub user_id: u32,
+    /// Its keepers are a step, and not the batch script.
+    pub has_several_nodes: bool,
+    pub kill_wait_seconds: u64,
+    pub grace_seconds: u64,
+    /// The names in the pod's `containers`.
+    pub apps: Vec<String>,
+    /// The number of the signal that the key `signal` names.
+    pub warning_signal: Option<u8>,
+    /// The extended resource that the GPUs stand for, such as `nvidia.com/gpu`.
+    pub gpu_resource: String,
+    /// Slurm's numbers for the job's GPUs on this node.
+    pub gpu_indexes: Vec<u32>,
+    /// By container: UUIDs, or else indexes.
+    pub gpus: BTreeMap<String, Vec<String>>,
+}
+
+pub struct GrantSigner(Ed25519KeyPair);
+
+impl GrantSigner {
+    /// The same secret gives every replica the same key.
+    pub fn derive(secret: &str) -> Option<Self> {
+        let seed = ring::digest::digest(&ring::digest::SHA256, ["grant key\n", secret].concat().as_bytes());
+        Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).ok().map(Self)
+    }
+
+    pub fn public_key(&self) -> String {
+        BASE64.encode(self.0.public_key())
+    }
+
+    /// `SIGNATURE JSON`.
+    pub fn sign(&self, grant: &SignedGrant) -> String {
+        let json = serde_json::to_string(grant).unwrap_or_default();
+        format!("{} {json}", BASE64.encode(self.0.sign(json.as_bytes())))
+    }
+}
+
+impl SignedGrant {
+    /// Nothing, unless this key signed it for this pod.
+    pub fn verify(text: &str, public_key: &str, pod_uid: &str) -> Option<Self> {
+        let (signature, json) = text.split_once(' ')?;
+        let key = UnparsedPublicKey::new(&ED25519, BASE64.decode(public_key.trim()).ok()?);
+        key.verify(json.as_bytes(), &BASE64.decode(signature).ok()?).ok()?;
+        serde_json::from_str(json)
+            .ok()
+            .filter(|grant: &Self| grant.pod_uid == pod_uid)
+    }
+}
+
+/// What an agent answers at [`STATUS_PATH`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    /// The container runtime and its version, while the agent is connected to it.
+    pub runtime: Option<String>,
+    pub problems: Vec<ProblemReport>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ProblemReport {
+    pub message: String,
+    pub fix: String,
+    /// Whether the agent does none of its work because of it.
+    pub is_fatal: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grant_holds_only_unchanged_for_its_own_pod_and_under_its_own_key() {
+        let (signer, other) = (GrantSigner::derive("a").unwrap(), GrantSigner::derive("b").unwrap());
+        let grant = SignedGrant {
+            pod_uid: "uid".into(),
+            job: Some(GrantedJob {
+                id: 1_234_567,
+                ..GrantedJob::default()
+            }),
+        };
+        let (text, key) = (signer.sign(&grant), signer.public_key());
+        assert_eq!(SignedGrant::verify(&text, &key, "uid"), Some(grant));
+        assert_eq!(SignedGrant::verify(&text, &key, "another"), None);
+        assert_eq!(SignedGrant::verify(&text, &other.public_key(), "uid"), None);
+        assert_eq!(SignedGrant::verify(&text.replace("1234567", "7"), &key, "uid"), None);
+        assert_eq!(SignedGrant::verify("", &key, "uid"), None);
+    }
+}

@@ -1,0 +1,75 @@
+{{- with .Values.agent }}
+{{- if .enabled }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: k8s-slurm-injector-agent
+  namespace: {{ $.Release.Namespace }}
+  labels: { app: k8s-slurm-injector-agent }
+spec:
+  selector:
+    matchLabels: { app: k8s-slurm-injector-agent }
+  template:
+    metadata:
+      labels: { app: k8s-slurm-injector-agent }
+    spec:
+      # It needs no right in the API server.
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      hostPID: true
+      priorityClassName: {{ quote .priorityClassName }}
+      tolerations: {{ toJson .tolerations }}
+      {{- with .nodeSelector }}
+      nodeSelector: {{ toJson . }}
+      {{- end }}
+      {{- with $.Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ . }}
+        {{- end }}
+      {{- end }}
+      # Only the nodes that Slurm knows.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{ key: k8s-slurm-injector/slurm-num-cpus, operator: Exists }]
+      containers:
+        - name: slurm-agent
+          image: {{ $.Values.image.registry }}/agent:{{ include "injector.tag" $ }}
+          args:
+            {{- with .cdiKinds }}
+            - --cdi-kinds={{ join "," . }}
+            {{- end }}
+            - --reserve-job-cores={{ .reserveJobCores }}
+          ports:
+            - { name: metrics, containerPort: 8081 }
+          readinessProbe:
+            httpGet: { path: /readyz, port: metrics }
+            periodSeconds: 3
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: { path: /status, port: metrics }
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .resources | nindent 12 }}
+          # It signals any pod's processes, writes their cgroups, and must be in the node's cgroup namespace.
+          securityContext: { privileged: true, readOnlyRootFilesystem: true, runAsUser: 0 }
+          volumeMounts:
+            - { name: key, mountPath: /key, readOnly: true }
+            - { name: nri, mountPath: /var/run/nri, readOnly: true }
+            - { name: cgroups, mountPath: /host/cgroup }
+            # The kubelet mounts each pod's volumes later.
+            - { name: pods, mountPath: /var/lib/kubelet/pods, mountPropagation: HostToContainer }
+            - { name: cdi, mountPath: /etc/cdi, readOnly: true }
+            - { name: generated-cdi, mountPath: /var/run/cdi, readOnly: true }
+      volumes:
+        # The webhook writes it once it sees this pod.
+        - { name: key, configMap: { name: k8s-slurm-injector-agent } }
+        - { name: nri, hostPath: { path: {{ .nriDir }}, type: DirectoryOrCreate } }
+        - { name: cgroups, hostPath: { path: /sys/fs/cgroup, type: Directory } }
+        - { name: pods, hostPath: { path: {{ .kubeletDir }}/pods, type: Directory } }
+        - { name: cdi, hostPath: { path: /etc/cdi, type: DirectoryOrCreate } }
+        - { name: generated-cdi, hostPath: { path: /var/run/cdi, type: DirectoryOrCreate } }
+{{- end }}
+{{- end }}

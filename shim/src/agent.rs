@@ -1,0 +1,58 @@
+//! The connection to the node's agent, which carries the heartbeat in place of the tether.
+
+use std::path::Path;
+use std::time::Duration;
+
+use common::api::agent::{BEAT, News};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::time::{Interval, MissedTickBehavior};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Counted in heartbeats and not on the clock, so that a shim that was paused does not blame the agent.
+const MOST_UNANSWERED: u8 = 4;
+
+pub struct AgentLink {
+    lines: Lines<BufReader<UnixStream>>,
+    heartbeat: Interval,
+    unanswered: u8,
+}
+
+impl AgentLink {
+    /// Nothing if the node has no agent just now.
+    pub async fn connect(socket: &Path) -> Option<Self> {
+        let mut heartbeat = tokio::time::interval(HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Some(Self {
+            lines: BufReader::new(UnixStream::connect(socket).await.ok()?).lines(),
+            heartbeat,
+            unanswered: 0,
+        })
+    }
+
+    /// The next news, or nothing once the agent has gone. Meanwhile it sends the heartbeats. Dropping the future loses
+    /// no news.
+    pub async fn hear(&mut self) -> Option<News> {
+        while self.unanswered <= MOST_UNANSWERED {
+            tokio::select! {
+                biased;
+                line = self.lines.next_line() => {
+                    self.unanswered = 0;
+                    if let Ok(news) = line.ok()??.parse() {
+                        return Some(news);
+                    }
+                }
+                _ = self.heartbeat.tick() => {
+                    self.unanswered += 1;
+                    self.lines.get_mut().write_all(format!("{BEAT}\n").as_bytes()).await.ok()?;
+                }
+            }
+        }
+        None
+    }
+
+    /// Returns once the agent has stopped the app, or will not.
+    pub async fn wait_for_stop(&mut self) {
+        while let Some(News::Attached | News::Signalled | News::Stopping) = self.hear().await {}
+    }
+}

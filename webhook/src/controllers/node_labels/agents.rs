@@ -1,0 +1,87 @@
+//! The node agents' pods. An agent has no right in the API server, so the leader labels its node and gives it the key.
+
+use std::time::Duration;
+
+use anyhow::Context as _;
+use common::api::agent::{KEY_FILE, NAME};
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher;
+use serde_json::json;
+
+use crate::context::Context;
+use crate::k8s::Mirror;
+
+/// How soon a ConfigMap that was edited or deleted is put right.
+const REFRESH: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq)]
+pub struct AgentPod {
+    /// Its node, while it is Ready.
+    pub serves: Option<String>,
+    /// Its DaemonSet.
+    owner: Option<OwnerReference>,
+}
+
+impl AgentPod {
+    fn read(pod: core::Pod) -> Option<Self> {
+        let mut conditions = pod.status?.conditions.into_iter().flatten();
+        let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
+        let agent = Self {
+            serves: pod.spec?.node_name.filter(|_| is_ready),
+            owner: pod.metadata.owner_references.into_iter().flatten().next(),
+        };
+        pod.metadata.deletion_timestamp.is_none().then_some(agent)
+    }
+}
+
+/// Never returns.
+pub async fn follow(context: &Context, agents: &Mirror<AgentPod>) {
+    let config = watcher::Config::default().labels(&format!("app={NAME}"));
+    tokio::join!(
+        agents.follow(Api::default_namespaced(context.client.clone()), config, AgentPod::read),
+        publish_key(context, agents)
+    );
+}
+
+async fn publish_key(context: &Context, agents: &Mirror<AgentPod>) {
+    let (mut changes, mut state) = (agents.changes(), context.state.mirror.changes());
+    loop {
+        let pause = match agents.filled().await.values().next() {
+            Some(agent) if let Err(error) = apply_key(context, agent).await => {
+                tracing::warn!("Cannot write the ConfigMap {NAME}, without which no agent starts: {error:#}");
+                RETRY
+            }
+            _ => REFRESH,
+        };
+        tokio::select! {
+            _ = changes.changed() => {}
+            _ = state.changed() => {}
+            () = tokio::time::sleep(pause) => {}
+        }
+    }
+}
+
+/// The DaemonSet owns the ConfigMap, so that both go together.
+async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
+    let key = context.grant_signer().context("there is no key yet")?.public_key();
+    let owners = agent.owner.iter().map(
+        |owner| json!({ "apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid }),
+    );
+    let wanted = json!({
+        "apiVersion": "v1", "kind": "ConfigMap",
+        "metadata": { "name": NAME, "ownerReferences": Vec::from_iter(owners) },
+        "data": { KEY_FILE: key },
+    });
+    let api = Api::<core::ConfigMap>::default_namespaced(context.client.clone());
+    api.patch(
+        NAME,
+        &PatchParams::apply(common::api::NAME).force(),
+        &Patch::Apply(wanted),
+    )
+    .await?;
+    Ok(())
+}
