@@ -34,7 +34,7 @@ impl Steps {
             let process = process?;
             let stat = process.stat()?;
             children.entry(stat.ppid).or_default().push(stat.pid);
-            match stat.comm.as_str() {
+            match program(&stat.comm) {
                 "slurmd" if is_slurms(&process, "slurmd")? => found.sees_slurmd = true,
                 "slurmstepd" if is_slurms(&process, "slurmstepd")? => match process.cmdline()?.join(" ") {
                     title if let Some(step) = parse_title(&title) => titled.push((stat.pid, stat.starttime, step)),
@@ -102,20 +102,24 @@ impl Step {
     }
 }
 
-fn is_slurms(process: &Process, program: &str) -> ProcResult<bool> {
+/// Debian adds `-wlm` to the names, and the kernel ` (deleted)` once an upgrade has replaced the file.
+fn program(file_name: &str) -> &str {
+    file_name.split(['-', ' ']).next().unwrap_or_default()
+}
+
+fn is_slurms(process: &Process, wanted: &str) -> ProcResult<bool> {
     let status = process.status()?;
     if status.ruid != 0 || status.nspid.is_some_and(|namespaces| namespaces.len() > 1) {
         return Ok(false);
     }
     let path = process.exe()?;
-    // The kernel adds to the name once an upgrade has replaced the file.
     let name = path.file_name().and_then(|name| name.to_str());
-    Ok(name.is_some_and(|name| name.trim_end_matches(" (deleted)") == program))
+    Ok(name.is_some_and(|name| program(name) == wanted))
 }
 
 /// The job, and whether the step is its batch script.
 fn parse_title(title: &str) -> Option<(u32, bool)> {
-    let (job, step) = title.strip_prefix("slurmstepd: [")?.split_once(['.', ':'])?;
+    let (job, step) = title.split_once(": [")?.1.split_once(['.', ':'])?;
     Some((job.parse().ok()?, step.starts_with("batch")))
 }
 

@@ -8,7 +8,7 @@ use crate::cluster::{Cluster, describe};
 use crate::output::{self, Listing, Table, span};
 use crate::webhook::{self, Replica};
 
-const HEADS: [&str; 13] = [
+const HEADS: [&str; 14] = [
     "NODE",
     "STATE",
     "GPUS",
@@ -17,6 +17,7 @@ const HEADS: [&str; 13] = [
     "JOB",
     "USER",
     "LEFT",
+    "AGENT",
     "CPUS",
     "MEMORY",
     "PARTITIONS",
@@ -24,7 +25,7 @@ const HEADS: [&str; 13] = [
     "REASON",
 ];
 /// The columns after these are for `-o wide`.
-const NARROW: usize = 8;
+const NARROW: usize = 9;
 
 #[derive(Debug, clap::Args)]
 pub struct NodesArgs {
@@ -106,6 +107,7 @@ fn rows(node: &NodeView, now: Epoch) -> Vec<[String; HEADS.len()]> {
             holder.map(|job| job.job.to_string()).unwrap_or_default(),
             holder.map(|job| job.user.clone()).unwrap_or_default(),
             end.map(|end| span(end - now)).unwrap_or_default(),
+            if node.agent { "yes" } else { "no" }.to_owned(),
             format!("{}/{}", node.used_cpus, node.cpus),
             format!("{}/{}Mi", node.used_memory_mib, node.memory_mib),
             node.partitions.join(","),

@@ -1,6 +1,7 @@
 //! The product, in the lab. `make lab` boots it and installs the product.
 
 mod accounting;
+mod agent;
 mod busy_slurm;
 mod certificates;
 mod chart;

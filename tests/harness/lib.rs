@@ -1,5 +1,6 @@
 //! Drives the lab as a user would. A test that cannot reach the lab fails.
 
+pub mod agent;
 mod api;
 mod pods;
 mod shell;
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use api::{Reply, get, items, request, request_as};
 pub use pods::{App, Pod, PodSpec, pod};
-pub use shell::{lab, memory_kib, on, repository, run, state_dir, try_on, try_run, with_input};
+pub use shell::{lab, memory_kib, on, repository, run, state_dir, try_lab, try_on, try_run, with_input};
 pub use slurm::{Job, queue, sbatch};
 use turn::{Need, Turn};
 
@@ -87,6 +88,11 @@ impl Lab {
     /// With the GPUs of `self.node`.
     pub fn one_node() -> Self {
         Self::enter(Need::OneNode, "test")
+    }
+
+    /// With the GPUs of the node that has the agent.
+    pub fn agent_node() -> Self {
+        Self::enter(Need::FirstNode, "test")
     }
 
     pub fn both_nodes() -> Self {
@@ -190,7 +196,8 @@ impl Lab {
         let script = format!(
             "kubectl -n {0} get pods -o wide; kubectl -n {0} get events | tail -n 20; squeue; \
              for pod in $(kubectl -n {0} get pods -o name | head -n 4); do kubectl -n {0} logs $pod --all-containers --prefix --ignore-errors --tail 15; done; \
-             kubectl -n {NAME} logs deployment/{NAME} --all-pods --tail 12",
+             kubectl -n {NAME} logs deployment/{NAME} --all-pods --tail 12; \
+             kubectl -n {NAME} logs daemonset/{NAME}-agent --tail 12",
             self.namespace
         );
         println!(

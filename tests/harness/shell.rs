@@ -44,6 +44,10 @@ pub fn lab(arguments: &[&str]) -> String {
     call(arguments, "").unwrap()
 }
 
+pub fn try_lab(arguments: &[&str]) -> Result<String, String> {
+    call(arguments, "")
+}
+
 /// Runs bash as root. Gives its stdout, or on failure all that it printed.
 pub fn with_input(host: &str, script: &str, input: &str) -> Result<String, String> {
     call(&["on", host, "bash", "-c", script], input)

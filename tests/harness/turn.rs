@@ -10,6 +10,7 @@ const AT_ONCE: usize = 5;
 pub enum Need {
     Nothing,
     OneNode,
+    FirstNode,
     BothNodes,
     Everything,
 }
@@ -40,8 +41,8 @@ impl Floor {
         match (need, self.taken) {
             _ if !open => None,
             (Need::Nothing, _) => Some([false, false]),
-            (Need::OneNode, [false, _]) => Some([true, false]),
             (Need::OneNode, [_, false]) => Some([false, true]),
+            (Need::OneNode | Need::FirstNode, [false, _]) => Some([true, false]),
             (Need::BothNodes, [false, false]) => Some([true, true]),
             (Need::Everything, _) if self.running == 0 && self.waiting.iter().all(|other| *other == need) => {
                 Some([true, true])

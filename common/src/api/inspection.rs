@@ -106,6 +106,8 @@ pub struct SlurmFacts {
     pub twins: Vec<NodeMapping>,
     /// Those of Kubernetes' nodes on which Slurm has GPUs of the kind that the `ngpus` key gives.
     pub gpu_nodes: Vec<String>,
+    /// Those of Kubernetes' nodes that have an agent which is Ready.
+    pub agent_nodes: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,6 +117,16 @@ pub struct NodeMapping {
     pub annotation: Option<String>,
     pub slurm: Option<String>,
     pub control_plane: bool,
+}
+
+impl SlurmFacts {
+    /// Of the nodes that both systems know, by Kubernetes' names.
+    pub fn nodes_without_agent(&self) -> impl Iterator<Item = &str> {
+        let shared = self.twins.iter().filter(|node| node.slurm.is_some());
+        shared
+            .filter(|node| !self.agent_nodes.contains(&node.kubernetes))
+            .map(|node| node.kubernetes.as_str())
+    }
 }
 
 impl From<ssh::Error> for LoginFailure {

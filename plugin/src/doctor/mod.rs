@@ -1,5 +1,6 @@
 //! `doctor`: gathers facts, and has each judged by a plain function.
 
+mod agent;
 mod finding;
 mod gpu;
 mod guard;
@@ -138,6 +139,11 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     report.add("trial-pod", pod)?;
     report.add("keeper", keeper)?;
     report.add("gpu", gpu)?;
+    // After the trial, which can show an agent that its runtime drops devices.
+    let facts = checkup.iter().flat_map(|checkup| &checkup.slurm).flatten();
+    let shared = facts.flat_map(|facts| &facts.twins).filter(|node| node.slurm.is_some());
+    let shared: Vec<_> = shared.map(|node| node.kubernetes.as_str()).collect();
+    report.add("agent", agent::judge(&agent::gather(cluster).await, &shared))?;
     if let Some(format) = report.format {
         format.print_items(&report.checks)?;
     }

@@ -97,7 +97,7 @@ pub fn kill_wait(checkup: &Checkup) -> Finding {
     const RAISE: &str = "Have the site set KillWait=30 or more in slurm.conf.";
     with_facts(
         checkup,
-        |&SlurmFacts {
+        |facts @ &SlurmFacts {
              kill_wait_seconds: wait,
              ..
          }| match wait.saturating_sub(REACTION_SECONDS) {
@@ -105,11 +105,19 @@ pub fn kill_wait(checkup: &Checkup) -> Finding {
                 format!("KillWait is {wait} s, so the next job may get a pod's GPUs before it has stopped"),
                 RAISE,
             ),
+            _ if !checkup.grace_capped
+                && !facts.agent_nodes.is_empty()
+                && facts.nodes_without_agent().next().is_none() =>
+            {
+                Finding::pass(format!(
+                    "KillWait is {wait} s, and the agent on every shared node holds pods to that"
+                ))
+            }
             _ if !checkup.grace_capped => Finding::warn(
                 format!(
                     "grace periods are not capped, so a pod that takes over {wait} s to stop overlaps the next job"
                 ),
-                "Leave --cap-grace-period at true, and have the site raise KillWait if pods need longer.",
+                "Run the node agent on every shared node. Or leave --cap-grace-period at true, and have the site raise KillWait.",
             ),
             grace @ ..SHORT_GRACE_SECONDS => Finding::warn(
                 format!("KillWait is {wait} s, so pods get only {grace} s to stop"),
@@ -168,6 +176,29 @@ mod tests {
             .outcome,
             Warn
         );
+    }
+
+    #[test]
+    fn grace_periods_need_no_cap_where_every_shared_node_has_the_agent() {
+        let shared = |name: &str| NodeMapping {
+            kubernetes: name.into(),
+            slurm: Some(name.into()),
+            ..NodeMapping::default()
+        };
+        let with_agents = |names: &[&str]| {
+            let facts = SlurmFacts {
+                kill_wait_seconds: 30,
+                twins: vec![shared("a"), shared("b")],
+                agent_nodes: names.iter().map(|name| (*name).into()).collect(),
+                ..SlurmFacts::default()
+            };
+            kill_wait(&Checkup {
+                grace_capped: false,
+                ..checkup(facts)
+            })
+            .outcome
+        };
+        assert_eq!([with_agents(&["a"]), with_agents(&["a", "b"])], [Warn, Pass]);
     }
 
     #[test]

@@ -61,9 +61,15 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs, checkup: &Checkup) -> any
     let plain = manifest(args, &checkup.shim_image, &limits, None, "--version")?;
     // Not `try_join`: each must live to delete its pod.
     let (plain, with_gpu) = tokio::join!(try_pod(cluster, args, &plain), with_gpu);
+    let agent_nodes = checkup
+        .slurm
+        .iter()
+        .flatten()
+        .next()
+        .map_or(&[][..], |facts| &facts.agent_nodes);
     let [pod, keeper] = match plain? {
         Trial::Refused(why) => [refused(&why), Finding::skip(NO_JOB)],
-        Trial::Made(inputs, _) => [judge_pod(&inputs), judge_keeper(&inputs)],
+        Trial::Made(inputs, _) => [judge_pod(&inputs), judge_keeper(&inputs, agent_nodes)],
     };
     let of_the_gpu = |trial: &Trial| match trial {
         Trial::Refused(why) => gpu::refused(why),
@@ -241,7 +247,7 @@ fn judge_pod(inputs: &WhyInputs) -> Finding {
 }
 
 /// The shim says so before it lets the pod start, so a pod that ran without a word of it was seen.
-fn judge_keeper(inputs: &WhyInputs) -> Finding {
+fn judge_keeper(inputs: &WhyInputs, agent_nodes: &[String]) -> Finding {
     let node = inputs
         .pod
         .as_ref()
@@ -268,6 +274,9 @@ fn judge_keeper(inputs: &WhyInputs) -> Finding {
         ),
         _ if !has_run => Finding::skip(NO_JOB),
         None => Finding::skip("the shim's log cannot be read"),
+        Some(_) if agent_nodes.iter().any(|name| name == node) => {
+            Finding::pass(format!("the agent on {node} sees the pod's processes for the job"))
+        }
         Some(_) => Finding::pass(format!("a job on {node} sees the pod's processes")),
     }
 }
@@ -290,7 +299,7 @@ mod tests {
                 shim_log: log.map(Into::into),
                 ..WhyInputs::default()
             };
-            [judge_pod(&inputs).outcome, judge_keeper(&inputs).outcome]
+            [judge_pod(&inputs).outcome, judge_keeper(&inputs, &[]).outcome]
         };
         let granted = [("granted", "job 1")];
         assert_eq!(judge(&granted, "Succeeded", Some("Released job 1.")), [Pass, Pass]);

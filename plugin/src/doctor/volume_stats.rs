@@ -17,6 +17,7 @@ const AT_ONCE: usize = 32;
 type Period = (String, Result<String, String>);
 
 pub async fn gather(cluster: &Cluster, checkup: &Checkup) -> Vec<Period> {
+    // Also those with an agent, which can be away.
     let mappings = checkup.slurm.iter().flatten().flat_map(|facts| &facts.twins);
     let shared = mappings
         .filter(|mapping| mapping.slurm.is_some())

@@ -49,7 +49,7 @@ fn a_sound_installation_passes_and_a_trial_pod_that_slurm_refuses_fails() {
     let passed = report
         .lines()
         .filter(|line| line.starts_with("ok ") || line.starts_with("WARN  guard "));
-    assert_eq!(passed.count(), 15, "{report}");
+    assert_eq!(passed.count(), 16, "{report}");
     assert_says(
         &failures(&lab, "--key account=nobody", &["trial-pod"]),
         &["Invalid account", "--key account=NAME"],

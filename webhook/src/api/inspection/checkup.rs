@@ -170,6 +170,11 @@ async fn ask_slurm(context: &Context, connection: &Connection) -> Result<SlurmFa
     let has_gpus = |slurm_node: &common::slurm::Node| gpu.is_some_and(|gpu| gpu.count_in(&slurm_node.gres) > 0);
     let gpu_nodes = nodes.values().filter(|node| node.in_slurm(&info).is_some_and(has_gpus));
     Ok(SlurmFacts {
+        agent_nodes: nodes
+            .values()
+            .filter(|node| node.has_agent())
+            .map(|node| node.name.clone())
+            .collect(),
         gpu_nodes: gpu_nodes.map(|node| node.name.clone()).collect(),
         twins: twins.collect(),
         nodes: info.nodes.into_keys().collect(),

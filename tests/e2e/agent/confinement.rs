@@ -1,0 +1,85 @@
+//! Cores and memory, at a site that constrains them.
+
+use serde_json::json;
+use slurm_injector_tests::*;
+
+const CORES: &str = "sed -n 's/^Cpus_allowed_list:.//p'";
+
+fn cores_of(pod: &Pod) -> String {
+    on(agent::NODE, &format!("{CORES} /proc/$({} -o)/status", pod.app_check()))
+}
+
+/// Those of the job's batch script.
+fn cores_of_job(job: u32) -> String {
+    let look = format!(
+        "{CORES} /proc/$(pgrep -P $(pgrep -f 'slurmstepd: .[{}]{}.batch'))/status",
+        &job.to_string()[..1],
+        &job.to_string()[1..]
+    );
+    eventually("the job runs", || try_on(agent::NODE, &look))
+}
+
+/// It holds so many MiB, and then waits.
+fn hog(name: &str, mebibytes: u32) -> PodSpec {
+    let script = format!(
+        "(head -c {mebibytes}m /dev/zero; echo started >&2; sleep 600) | tail -c {mebibytes}m >/dev/null & trap exit TERM; wait $!"
+    );
+    pod(name).script(&script).on(agent::NODE)
+}
+
+#[test]
+fn a_pod_has_its_jobs_cores_and_memory_and_no_more_once_the_site_constrains_them() {
+    let lab = Lab::alone();
+    let free = lab.create(&hog("free", 100).key("mem", "32Mi"));
+    free.await_start();
+    let all = cores_of(&free);
+    free.delete();
+    lab.await_no_jobs();
+
+    lab.afterwards(|| drop(eventually("the queue is empty", || try_lab(&["constrain", "off"]))));
+    slurm_injector_tests::lab(&["constrain", "on"]);
+    let batch = lab.submit("--nodelist node1 --cpus-per-task 1", "exec sleep 600");
+    let batch_cores = cores_of_job(batch);
+    lab.afterwards(|| drop(run("scancel --user k8s")));
+    let pinned = lab.create(&pod("pinned").on(agent::NODE).script(&format!(
+        "echo started $({CORES} /proc/self/status); trap exit TERM; sleep 600 & wait"
+    )));
+    let cores = pinned.await_start();
+    assert_eq!(cores, cores_of_job(pinned.job()));
+    assert!(cores != batch_cores && cores != all, "{cores}, {batch_cores} and {all}");
+    pinned.delete();
+
+    let greedy = lab.create(&hog("greedy", 600).key("mem", "64Mi"));
+    greedy.await_phase("Failed");
+    assert_eq!(
+        greedy.field("/status/containerStatuses/0/state/terminated/reason"),
+        "OOMKilled"
+    );
+
+    // Each of them would fit.
+    let mut pair = hog("pair", 70).key("mem", "100Mi");
+    let mut second = pair.json["spec"]["containers"][0].clone();
+    second["name"] = "second".into();
+    pair.json["spec"]["containers"] = json!([pair.json["spec"]["containers"][0], second]);
+    let pair = lab.create(&pair);
+    until(
+        "one is killed",
+        || pair.get()["status"]["containerStatuses"].to_string(),
+        |both| both.contains("OOMKilled"),
+    );
+    pair.delete();
+    lab.await_no_jobs();
+
+    let bystander = lab.create(&pod("bystander").unlabelled().on(agent::NODE));
+    bystander.await_start();
+    assert_eq!(cores_of(&bystander), all);
+    lab.reserve_job_cores();
+    let left = until(
+        "it is off the job's cores",
+        || cores_of(&bystander),
+        |cores| *cores != all,
+    );
+    assert_ne!(left, batch_cores);
+    run(&format!("scancel {batch}"));
+    until("it has them back", || cores_of(&bystander), |cores| *cores == all);
+}

@@ -1,0 +1,72 @@
+//! An agent that is killed, frozen or removed stops no pod.
+
+use serde_json::json;
+use slurm_injector_tests::*;
+
+use super::{app_log, locker, locking, tethers};
+use crate::support::*;
+
+fn signal_agent(name: &str) {
+    on(agent::NODE, &format!("pkill -{name} -f '^/slurm-agent'"));
+}
+
+#[test]
+fn the_tether_stands_in_while_the_agent_is_away_and_a_new_agent_takes_stock() {
+    let lab = Lab::alone();
+    let hook = json!({ "lifecycle": { "postStart": { "exec": { "command": ["sleep", "600"] } } } });
+    let before = lab.create(&pod("before").gpus(1).on(agent::NODE));
+    before.await_start();
+    let await_tethers = |pod: &Pod, count| {
+        until(
+            "the heartbeat has changed its way",
+            || tethers(pod),
+            |seen| *seen == count,
+        )
+    };
+
+    lab.afterwards(|| _ = try_on(agent::NODE, "pkill -CONT -f '^/slurm-agent'"));
+    signal_agent("STOP");
+    await_tethers(&before, 1);
+    signal_agent("KILL");
+    await_tethers(&before, 0);
+
+    lab.remove_agent();
+    await_tethers(&before, 1);
+    let [meanwhile, ended] = ["meanwhile", "ended"].map(|name| {
+        let spec = locking(&lab, name).gpus(1).container(hook.clone());
+        let pod = lab.create(&spec.spec(json!({ "terminationGracePeriodSeconds": 2 })));
+        until("it starts with no agent", || app_log(&lab, name), |log| !log.is_empty());
+        pod
+    });
+    // Its hook keeps the kubelet from stopping it, and nothing of its job is left.
+    run(&format!("scancel --full --signal KILL {}", ended.job()));
+    until("its job has gone", || lab.jobs().len(), |jobs| *jobs == 2);
+    assert!(ended.app_runs());
+
+    agent::start();
+    ended.await_app_gone();
+    await_tethers(&before, 0);
+    await_tethers(&meanwhile, 0);
+    assert!(before.app_runs() && before.annotation("stopped").is_empty());
+    assert_eq!(before.get()["status"]["containerStatuses"][0]["restartCount"], 0);
+    let next = locker(&lab, &["meanwhile"], 0.0);
+    run(&format!("scancel {} {}", before.job(), meanwhile.job()));
+    assert_no_overlap(&lab, next);
+}
+
+#[test]
+fn an_agent_that_dies_while_it_stops_a_pod_leaves_that_to_the_kubelet() {
+    let lab = Lab::alone();
+    let pod = lab.create(
+        &locking(&lab, "left")
+            .gpus(4)
+            .spec(json!({ "terminationGracePeriodSeconds": 6 })),
+    );
+    pod.await_start();
+    let next = locker(&lab, &["left"], 0.0);
+    run(&format!("scancel {}", pod.job()));
+    pod.await_annotation("stopped", "");
+    lab.remove_agent();
+    assert_no_overlap(&lab, next);
+    assert_eq!(app_log(&lab, "left"), "started\nterminated\nterminated\n");
+}

@@ -1,0 +1,87 @@
+//! GPUs as CDI devices.
+
+use serde_json::{Value, json};
+use slurm_injector_tests::*;
+
+use super::doctor_says;
+use crate::support::*;
+
+/// A runtime class of runc alone, which knows no variable. It lasts until the test ends.
+fn plain_class(lab: &Lab) -> Value {
+    let (classes, name) = ("/apis/node.k8s.io/v1/runtimeclasses", lab.namespace.clone());
+    assert!(
+        request(
+            "POST",
+            classes,
+            &json!({ "metadata": { "name": name }, "handler": "plain" })
+        )
+        .is_ok()
+    );
+    lab.afterwards(move || drop(request("DELETE", &format!("{classes}/{name}"), &Value::Null)));
+    json!({ "runtimeClassName": lab.namespace })
+}
+
+fn lister(name: &str) -> PodSpec {
+    let script = "echo started $NVIDIA_VISIBLE_DEVICES /dev/nvidia*; trap exit TERM; sleep 600 & wait";
+    pod(name).on(agent::NODE).script(script)
+}
+
+#[test]
+fn each_container_gets_its_own_gpus_from_a_runtime_that_ignores_the_variable() {
+    let lab = Lab::agent_node();
+    lab.occupy(lab.node, 1);
+    let mut spec = lister("three").gpus(2).spec(plain_class(&lab));
+    for (name, other) in [("one", lister("").gpus(1)), ("none", lister(""))] {
+        let container = other.container(json!({ "name": name })).json["spec"]["containers"][0].take();
+        spec.json["spec"]["containers"].as_array_mut().unwrap().push(container);
+    }
+    let pod = lab.create(&spec);
+    assert_eq!(
+        ["main", "one", "none"].map(|name| pod.await_log(name, "started")),
+        [
+            "started 1,2 /dev/nvidia1 /dev/nvidia2\n",
+            "started 3 /dev/nvidia3\n",
+            "started void /dev/nvidia*\n"
+        ]
+    );
+}
+
+#[test]
+fn a_runtime_that_drops_cdi_devices_is_found_out_and_no_app_starts_without_its_gpus() {
+    let lab = Lab::alone();
+    let use_containerd = |change: &str, version: &str| {
+        let before = agent::logs().matches(version).count();
+        run(&format!("{change} /lab/node1/old-containerd"));
+        restart(&["node1-containerd"]);
+        eventually("the agent is connected", || {
+            let logs = try_run(&format!("kubectl -n {NAME} logs daemonset/{NAME}-agent"))?;
+            if logs.matches(version).count() > before {
+                Ok(())
+            } else {
+                Err(logs)
+            }
+        });
+    };
+    lab.afterwards(move || {
+        use_containerd("rm", "Connected to containerd 2.");
+        webhook::settle();
+    });
+    use_containerd("touch", "Connected to containerd 1.7.");
+    assert_eq!(
+        lab.create(&lister("by-variable").gpus(1)).await_start(),
+        "0 /dev/nvidia0"
+    );
+    let told = doctor_says(&lab, "--no-trial", "agent");
+    assert!(
+        told.starts_with("warn") && told.contains("drops the CDI devices") && told.contains("1.7.30"),
+        "{told}"
+    );
+
+    let without = lab.create(&lister("without").gpus(1).spec(plain_class(&lab)));
+    without.await_phase("Failed");
+    let why = without.field("/status/containerStatuses/0/state/terminated/message");
+    assert!(
+        why.contains("gave no /dev/nvidia1") && !without.log("main").contains("started"),
+        "{why}"
+    );
+}
