@@ -85,7 +85,8 @@ impl Agent {
 
     pub fn lose_runtime(&mut self, why: &anyhow::Error) {
         (self.runtime, self.listed) = (None, Default::default());
-        self.problems.set(Problem::NoRuntime, Some(format!("{why:#}")));
+        let message = format!("no connection to the container runtime: {why:#}");
+        self.problems.set(Problem::NoRuntime, Some(message));
     }
 
     /// Takes stock. `runtime` comes with the list's last part.
@@ -122,8 +123,9 @@ impl Agent {
     }
 
     fn add_container(&mut self, sandbox: &Sandbox, container: &nri::Container) -> Option<()> {
+        let started = Container::new(container, &self.cgroups)?;
         let pod = self.pod(sandbox)?;
-        pod.containers.insert(container.id.clone(), Container::new(container)?);
+        pod.containers.insert(container.id.clone(), started);
         pod.listen(None);
         Some(())
     }

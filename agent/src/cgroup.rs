@@ -158,6 +158,13 @@ impl Hierarchy {
         found
     }
 
+    /// How many processes version 1 has killed for memory. Version 2 kills a container's processes together.
+    pub fn single_oom_kills(&self, cgroup: &Cgroup) -> Option<u64> {
+        let text = self.read(cgroup, "memory.oom_control")?;
+        text.lines()
+            .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    }
+
     pub fn has_tasks(&self, cgroup: &Cgroup) -> bool {
         self.read(cgroup, "pids.current").is_some_and(|count| count != "0")
     }

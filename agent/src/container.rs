@@ -13,6 +13,8 @@ pub struct Container {
     main_process: Option<Pid>,
     /// Those that the kubelet gave it, or empty for all.
     own_cores: Cores,
+    /// Those from before we knew it.
+    old_oom_kills: Option<u64>,
 }
 
 /// Admission lets no container of the user's have these names.
@@ -21,10 +23,12 @@ pub fn is_users(name: &str) -> bool {
 }
 
 impl Container {
-    pub fn new(container: &nri::Container) -> Option<Self> {
+    pub fn new(container: &nri::Container, cgroups: &Hierarchy) -> Option<Self> {
+        let cgroup = Cgroup::parse(&container.linux.cgroups_path)?;
         Some(Self {
             name: container.name.clone(),
-            cgroup: Cgroup::parse(&container.linux.cgroups_path)?,
+            old_oom_kills: cgroups.single_oom_kills(&cgroup),
+            cgroup,
             main_process: container.pid.try_into().ok().and_then(Pid::from_raw),
             own_cores: parse_cores(&container.linux.resources.cpu.cpus),
         })
@@ -41,6 +45,11 @@ impl Container {
             // It fails only for a process that has gone.
             kill_process(pid, signal).ok();
         }
+    }
+
+    pub fn has_lost_a_process_for_memory(&self, cgroups: &Hierarchy) -> bool {
+        self.old_oom_kills
+            .is_some_and(|old| cgroups.single_oom_kills(&self.cgroup) > Some(old))
     }
 
     pub fn kill(&self, cgroups: &Hierarchy) {

@@ -232,13 +232,17 @@ impl Job {
             self.limits = keeper.cgroups().map(|task| pod.cgroups.job_limits(&task));
         }
         let Some(limits) = &self.limits else { return Ok(()) };
-        for Container { name, cgroup, .. } in &pod.containers {
+        for container in &pod.containers {
             for (file, list) in &limits.cpuset {
-                pod.cgroups.set_cpuset(cgroup, file, list)?;
+                pod.cgroups.set_cpuset(&container.cgroup, file, list)?;
             }
             // Also each by itself, so that it can read its limit, and is the one that is killed for it.
-            if is_users(name) {
-                pod.cgroups.lower_memory(cgroup, limits, 0)?;
+            if is_users(&container.name) && !limits.memory.is_empty() {
+                pod.cgroups.lower_memory(&container.cgroup, limits, 0)?;
+                // Or it would hold its job with half an app, and nothing would say why.
+                if container.has_lost_a_process_for_memory(pod.cgroups) {
+                    container.kill(pod.cgroups);
+                }
             }
         }
         pod.cgroups.lower_memory(pod.cgroup, limits, OVERHEAD_BYTES)

@@ -18,9 +18,7 @@ pub enum Problem {
 impl Problem {
     pub fn fix(self) -> &'static str {
         match self {
-            Self::NoRuntime => {
-                "Turn NRI on in the container runtime's configuration. containerd has it from 1.7, and on from 2.0."
-            }
+            Self::NoRuntime => "If that lasts, turn NRI on in the runtime's configuration, and check agent.nriDir.",
             Self::WrongKubeletDir => "Set agent.kubeletDir to the kubelet's --root-dir.",
             Self::NoSlurm => "Start slurmd. The agent needs hostPID, and slurmd must not run in a container.",
             Self::UnknownSignature => {

@@ -25,7 +25,7 @@ pub struct Settings {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "nvidia.com/gpu,k8s.device-plugin.nvidia.com/gpu,management.nvidia.com/gpu,amd.com/gpu"
+        default_value = "nvidia.com/gpu,k8s.device-plugin.nvidia.com/gpu,amd.com/gpu"
     )]
     pub cdi_kinds: Vec<String>,
     /// Keeps the pods that have no job off the cores that jobs hold.

@@ -189,10 +189,10 @@ fn at_the_login_hosts_limit_of_tasks_a_pod_waits_and_the_webhook_still_has_its_s
         ))
     };
     lab.afterwards(move || drop(limit("max")));
-    let first = lab.create(&pod("first"));
+    let first = lab.create(&pod("first").on("node2"));
     first.await_start();
     limit("$((tasks + 16))");
-    let second = lab.create(&pod("second"));
+    let second = lab.create(&pod("second").on("node2"));
     second.await_log("slurm-shim", "near its limit of tasks");
     run(&format!("scancel {}", second.job()));
     second.await_annotation("stopped", "");
@@ -211,7 +211,7 @@ fn at_the_login_hosts_limit_of_tasks_a_pod_waits_and_the_webhook_still_has_its_s
     until("it has another tether", tether, |now| !now.is_empty() && *now != before);
 
     limit("$((tasks + 16))");
-    let third = lab.create(&pod("third"));
+    let third = lab.create(&pod("third").on("node2"));
     third.await_log("slurm-shim", "near its limit of tasks");
     limit("max");
     third.await_start();

@@ -72,6 +72,7 @@ fn the_options_that_need_other_software_render_what_it_reads() {
         "image": { "pullSecrets": ["pull"] },
         "tls": { "certManager": on },
         "networkPolicy": on,
+        "agent": on,
         "monitoring": { "serviceMonitor": on, "prometheusRule": on, "dashboard": on },
     }));
     let objects: Vec<Value> = serde_saphyr::from_multiple(&text.unwrap()).unwrap();
@@ -127,6 +128,8 @@ fn the_options_that_need_other_software_render_what_it_reads() {
     let (monitor, service) = (&find("ServiceMonitor", NAME)["spec"], find("Service", NAME));
     assert_eq!(monitor["selector"]["matchLabels"], service["metadata"]["labels"]);
     assert_eq!(monitor["endpoints"][0]["path"], "/m");
+    let [monitor, agents] = ["PodMonitor", "DaemonSet"].map(|kind| &find(kind, &format!("{NAME}-agent"))["spec"]);
+    assert_eq!(monitor["selector"], agents["selector"]);
     assert_eq!(
         find("PrometheusRule", NAME)["spec"]["groups"][0]["rules"][0]["alert"],
         "SlurmInjectorDown"
@@ -147,13 +150,14 @@ fn clear_the_cluster(lab: &Lab) {
         webhook::settle();
         let admitted = || request("POST", "/api/v1/namespaces/default/pods?dryRun=All", &pod("probe").json).text;
         until("pods are injected again", admitted, |pod| pod.contains("slurm-shim"));
+        slurm_injector_tests::lab(&["install"]);
     });
     run("kubectl apply -f deploy/uninstall/job.yaml");
     run(&format!(
         "kubectl -n {NAME} wait --for condition=Complete job/{NAME}-uninstall --timeout 100s"
     ));
     run(
-        "kubectl delete --ignore-not-found -f deploy/uninstall -f deploy/webhooks.yaml -f deploy/app.yaml -f deploy/crds.yaml",
+        "kubectl delete --ignore-not-found -f deploy/uninstall -f deploy/agent.yaml -f deploy/webhooks.yaml -f deploy/app.yaml -f deploy/crds.yaml",
     );
 }
 
@@ -200,6 +204,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
 
     let mut values = with_login(json!({
         "ssh": { "enroll": true },
+        "agent": { "enabled": true, "nodeSelector": { "kubernetes.io/hostname": agent::NODE } },
         "networkPolicy": { "enabled": true },
         "monitoring": { "dashboard": { "enabled": true } },
         "settings": { "target-namespaces": "^swept-", "accounting": true, "accounting-ssh-user": "k8sadmin" },
@@ -224,6 +229,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     assert_eq!(sample.field("/metadata/labels/class"), "first");
     let association = || sacctmgr("association where user=chart-user format=account");
     until("Slurm has the user", association, |account| account == "chart-team");
+    until("the agent's node is labelled", agent::is_labelled, |is| *is);
     let node = sample.node();
     let waiter = lab.create(&pod("waiter").gpus(4).on(&node));
     waiter.await_annotation("state", "PENDING");
@@ -231,7 +237,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     // An upgrade to other images disturbs neither admission, nor the pods, nor what the webhook has registered.
     for (host, image) in ["node1", "node2"]
         .into_iter()
-        .flat_map(|host| [(host, "webhook"), (host, "shim")])
+        .flat_map(|host| [(host, "webhook"), (host, "shim"), (host, "agent")])
     {
         let source = format!("docker.io/{NAME}/{image}:{}", env!("CARGO_PKG_VERSION"));
         on(
@@ -248,7 +254,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     values["image"] = json!({ "registry": "lab.local/site", "tag": "next" });
     values["settings"]["log-format"] = "json".into();
     values["accounts"]["chart-team"]["description"] = "upgraded".into();
-    let replicas = || items(&format!("/api/v1/namespaces/{HOME}/pods")).len();
+    let replicas = || items(&format!("/api/v1/namespaces/{HOME}/pods?labelSelector=app={NAME}")).len();
     let refusals = refusals_during(&lab, || {
         helm(&away, &format!("upgrade {key}"), &values);
         until("the old replicas are gone", replicas, |count| *count == 2);
@@ -300,6 +306,8 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     let rest = run(&format!("kubectl get {kinds},accounts,users,podrules -A -o name"));
     assert!(!rest.contains(NAME), "{rest}");
     assert_eq!(association(), "chart-team");
+    let of_agent = || run(&format!("kubectl -n {HOME} get pods,configmaps -o name"));
+    until("nothing of the agent is left", of_agent, |rest| !rest.contains("agent"));
     until(
         "pods are plain again",
         || lab.dry_run(&pod("probe")),

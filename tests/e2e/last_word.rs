@@ -12,39 +12,57 @@ enum Cause {
     TimeLimit,
 }
 
+const NODES: [&str; 2] = ["node1", "node2"];
+
+/// Starts these pods on each node, the one with the agent and the one without, and queues a job for all of its GPUs.
+fn fill_the_nodes(lab: &Lab, specs: &[PodSpec], options: &str) -> (Vec<Pod>, [u32; 2]) {
+    let on_node = |node: &str| {
+        let create = |spec: &PodSpec| {
+            let name = format!("{}-{node}", spec.json["metadata"]["name"].as_str().unwrap());
+            let spec = spec.clone().merge(json!({ "metadata": { "name": name } }));
+            lab.create(&spec.gpus(4 / specs.len() as u32).on(node))
+        };
+        specs.iter().map(create).collect::<Vec<_>>()
+    };
+    let pods = NODES.map(on_node).concat();
+    pods.iter().for_each(|pod| drop(pod.await_start()));
+    let all_gone: Vec<_> = pods.iter().map(|pod| format!("! {}", pod.app_check())).collect();
+    let next = NODES.map(|node| {
+        lab.submit(
+            &format!("--nodelist {node} --gres gpu:4 {options}"),
+            &all_gone.join(" && "),
+        )
+    });
+    (pods, next)
+}
+
+fn ids(jobs: impl Iterator<Item = u32>) -> String {
+    jobs.map(|job| format!(" {job}")).collect()
+}
+
 /// Ends the jobs of a polite and a stubborn pod, which share a node's GPUs, with a job waiting for all of them.
 fn end_jobs(cause: Cause, words: &[&str]) {
     // Slurm may preempt more jobs than it needs to.
-    let lab = if matches!(cause, Cause::Preempt) {
-        Lab::alone()
-    } else {
-        Lab::one_node()
+    let (lab, options) = match cause {
+        Cause::Preempt => (Lab::alone(), "--hold --partition urgent"),
+        _ => (Lab::both_nodes(), ""),
     };
-    let pods = [pod("polite"), stubborn("stubborn")].map(|spec| lab.create(&spec.gpus(2).on(lab.node)));
-    pods.iter().for_each(|pod| drop(pod.await_start()));
-    let [a, b] = [&pods[0], &pods[1]].map(Pod::job);
-    let partition = if matches!(cause, Cause::Preempt) {
-        "urgent"
-    } else {
-        "main"
-    };
-    let next = lab.submit(
-        &format!("--nodelist {} --gres gpu:4 --partition {partition}", lab.node),
-        &format!("! {} && ! {}", pods[0].app_check(), pods[1].app_check()),
-    );
+    let (pods, next) = fill_the_nodes(&lab, &[pod("polite"), stubborn("stubborn")], options);
+    let jobs = ids(pods.iter().map(Pod::job));
     // A shim that gets no answer in 3 s has its pod evicted, and the kubelet then removes the logs.
-    let logs = pods.each_ref().map(|pod| {
+    let logs = pods.iter().map(|pod| {
         let command = format!("kubectl -n {} logs --follow {} -c main", lab.namespace, pod.name);
         std::thread::spawn(move || run(&command))
     });
+    let logs: Vec<_> = logs.collect();
     match cause {
-        Cause::Cancel => drop(run(&format!("scancel {a} {b}"))),
+        Cause::Cancel => drop(run(&format!("scancel {jobs}"))),
         Cause::TimeLimit => drop(run(&format!(
-            "for job in {a} {b}; do scontrol update job $job EndTime=now+2; done"
+            "for job in {jobs}; do scontrol update job $job EndTime=now+2; done"
         ))),
-        Cause::Preempt => {}
+        Cause::Preempt => drop(run(&format!("scontrol release {},{}", next[0], next[1]))),
     }
-    assert_no_overlap(&lab, next);
+    next.into_iter().for_each(|job| assert_no_overlap(&lab, job));
     for (pod, log) in pods.iter().zip(logs) {
         pod.await_phase("Failed");
         assert!(
@@ -84,26 +102,27 @@ fn the_time_limit_stops_the_pod_before_the_next_job_starts() {
 
 #[test]
 fn the_default_grace_period_fits_within_kill_wait_and_so_does_a_shim_that_stays_silent() {
-    let lab = Lab::one_node();
-    let [slow, silent] = ["slow", "silent"].map(|name| lab.create(&pod(name).app(App::Stubborn).gpus(2).on(lab.node)));
-    let jobs = [&slow, &silent].map(|pod| (pod.await_start(), pod.job()).1);
-    let next = lab.submit(
-        &format!("--nodelist {} --gres gpu:4", lab.node),
-        &format!("! {} && ! {}", slow.app_check(), silent.app_check()),
-    );
-    assert!(silent.signal(lab.node, "/slurm-shim", "STOP"));
-    run(&format!("scancel {} {}", jobs[0], jobs[1]));
-    assert_no_overlap(&lab, next);
+    let lab = Lab::both_nodes();
+    let (pods, next) = fill_the_nodes(&lab, &["slow", "silent"].map(|name| pod(name).app(App::Stubborn)), "");
+    for silent in pods.iter().filter(|pod| pod.name.starts_with("silent")) {
+        assert!(silent.signal(&silent.node(), "/slurm-shim", "STOP"));
+    }
+    run(&format!("scancel {}", ids(pods.iter().map(Pod::job))));
+    next.into_iter().for_each(|job| assert_no_overlap(&lab, job));
 }
 
 #[test]
 fn preemption_overlaps_no_stubborn_pod_whose_shim_stays_silent() {
     let lab = Lab::alone();
-    let silent = lab.create(&pod("silent").app(App::Stubborn).gpus(4).on("node1"));
-    silent.await_start();
-    assert!(silent.signal("node1", "/slurm-shim", "STOP"));
-    assert_no_overlap(&lab, successor(&lab, &silent, "--partition urgent"));
-    assert_eq!(silent.annotation("stopped"), "Preempted");
+    let (pods, next) = fill_the_nodes(&lab, &[pod("silent").app(App::Stubborn)], "--hold --partition urgent");
+    for silent in &pods {
+        assert!(silent.signal(&silent.node(), "/slurm-shim", "STOP"));
+    }
+    run(&format!("scontrol release {},{}", next[0], next[1]));
+    for (silent, next) in pods.iter().zip(next) {
+        assert_no_overlap(&lab, next);
+        assert_eq!(silent.annotation("stopped"), "Preempted");
+    }
 }
 
 #[test]

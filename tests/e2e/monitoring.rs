@@ -111,6 +111,43 @@ fn prometheus_sees_a_pods_life_and_answers_every_query_of_the_dashboard_and_the_
 }
 
 #[test]
+fn the_manuals_query_gives_dcgms_series_the_pod_that_holds_the_gpu() {
+    let lab = Lab::agent_node();
+    let nvidia_smi = "#!/bin/sh\nfor index in $(echo $SLURM_STEP_GPUS | tr , ' '); do echo \"GPU 0: A100 (UUID: GPU-a$index)\"; done";
+    // Only this node's jobs find it.
+    lab.afterwards(|| drop(on(agent::NODE, "umount /usr/local/bin")));
+    let install = "mount -t tmpfs -o mode=755 tmpfs /usr/local/bin && install /dev/stdin /usr/local/bin/nvidia-smi";
+    with_input(agent::NODE, install, nvidia_smi).unwrap();
+    lab.occupy(lab.node, 1);
+    let holder = lab.create(&pod("holder").gpus(1).on(lab.node));
+    assert_eq!(holder.await_start(), "GPU-a1");
+
+    let (manual, metrics) = (read("docs/monitoring.md"), agent::metrics());
+    let query = manual
+        .lines()
+        .find(|line| line.starts_with("DCGM_FI_DEV_GPU_UTIL"))
+        .unwrap();
+    let held = metrics.lines().find(|line| line.contains(&lab.namespace)).unwrap();
+    let dcgm = |index| json!({ "series": format!(r#"DCGM_FI_DEV_GPU_UTIL{{UUID="GPU-a{index}",namespace="gpu-operator",pod="exporter"}}"#), "values": "87" });
+    let joined = format!(r#"{{UUID="GPU-a1",namespace="{}",pod="holder"}}"#, lab.namespace);
+    let case = json!({ "tests": [{
+        "interval": "1m",
+        "input_series": [dcgm(0), dcgm(1), { "series": held.strip_suffix(" 1").unwrap(), "values": "1" }],
+        "promql_expr_test": [{ "expr": query, "eval_time": "0m", "exp_samples": [{ "labels": joined, "value": 87 }] }],
+    }] });
+    with_input(
+        "head",
+        "file=$(mktemp); cat >$file; /opt/prometheus/promtool test rules $file",
+        &case.to_string(),
+    )
+    .unwrap();
+    holder.delete();
+    until("the series has gone", agent::metrics, |text| {
+        !text.contains(&lab.namespace)
+    });
+}
+
+#[test]
 fn each_alert_fires_on_its_fault_and_on_no_other() {
     const CASES: &str = "tests/e2e/data/alerts.yaml";
     run(&format!("/opt/prometheus/promtool test rules {CASES}"));
@@ -130,7 +167,7 @@ fn the_manual_lists_every_metric() {
     let text = until("the leader has counted the jobs", look, |text| {
         text.contains("slurm_injector_jobs")
     });
-    let manual = read("docs/monitoring.md");
+    let (manual, text) = (read("docs/monitoring.md"), text + &agent::metrics());
     for line in text
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE slurm_injector_"))

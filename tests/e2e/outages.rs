@@ -5,31 +5,37 @@ use slurm_injector_tests::*;
 
 use crate::support::*;
 
-/// Three running pods: one to stay, one to lose its job or be deleted on node1, and one to be deleted.
+/// Running pods: one to stay on each kind of node, one to lose its job where no agent helps, and one to be deleted.
 struct Scene {
     lab: Lab,
     stays: Pod,
+    beside_agent: Pod,
     victim: Pod,
     leaves: Pod,
-    jobs: [u32; 3],
+    jobs: [u32; 4],
 }
 
 impl Scene {
     fn new(lab: Lab) -> Self {
         let specs = [
-            pod("stays").gpus(1).on("node2"),
-            stubborn("victim").gpus(4).on("node1"),
+            pod("stays").on("node2"),
+            stubborn("victim").gpus(4).on("node2"),
             pod("leaves"),
+            pod("beside-agent")
+                .gpus(1)
+                .on(agent::NODE)
+                .script("trap 'exit 0' TERM; echo started; sleep 600 & wait"),
         ];
         let pods = specs.map(|spec| lab.create(&spec));
         let jobs = pods.each_ref().map(|pod| {
             pod.await_start();
             pod.job()
         });
-        let [stays, victim, leaves] = pods;
+        let [stays, victim, leaves, beside_agent] = pods;
         Self {
             lab,
             stays,
+            beside_agent,
             victim,
             leaves,
             jobs,
@@ -37,7 +43,9 @@ impl Scene {
     }
 
     fn outlast_the_lease(&self) {
-        throughout(PAST_THE_LEASE, "the app runs", || self.stays.app_runs());
+        throughout(PAST_THE_LEASE, "the apps run", || {
+            self.stays.app_runs() && self.beside_agent.app_runs()
+        });
     }
 
     fn assert_recovered(&self) {
@@ -63,16 +71,19 @@ impl Scene {
         self.assert_recovered();
         // Each srun is two processes.
         let tethers = || run("pgrep --count --full '^srun .*[s]lurm-tether' || true");
-        until("the login host has one tether for each pod", tethers, |count| {
-            count == "8"
-        });
+        let needed = 2 + born.iter().filter(|pod| pod.node() != agent::NODE).count();
+        until(
+            "the login host has one tether for each pod without an agent",
+            tethers,
+            |count| *count == (2 * needed).to_string(),
+        );
     }
 }
 
 #[test]
 fn pods_outlive_sshd_and_a_job_cancelled_meanwhile_is_enforced_on_reconnecting() {
     let scene = Scene::new(Lab::alone());
-    let sacrificed = scene.lab.create(&pod("sacrificed"));
+    let sacrificed = scene.lab.create(&pod("sacrificed").on("node2"));
     sacrificed.await_start();
     scene.lab.stop("sshd");
     run(&format!("scancel {}", sacrificed.job()));
@@ -115,7 +126,7 @@ fn a_gang_outlives_slurmctld_even_if_it_loses_its_relay_meanwhile() {
 #[test]
 fn pods_outlive_a_black_hole_and_the_time_limit_holds_inside_it() {
     let scene = Scene::new(Lab::alone());
-    let limited = scene.lab.create(&pod("limited"));
+    let limited = scene.lab.create(&pod("limited").on("node2"));
     limited.await_start();
     let unlimited = limited.annotation("end");
     run(&format!("scontrol update job {} EndTime=now+20", limited.job()));
@@ -161,6 +172,9 @@ fn without_the_webhook_pods_run_on_and_only_labelled_ones_are_refused() {
     scene.outlast_the_lease();
     assert_no_overlap(lab, next);
     scene.assert_recovered();
+    // Its app exits with 0.
+    run(&format!("scancel {}", scene.jobs[3]));
+    scene.beside_agent.await_phase("Failed");
     webhook::scale(2);
     lab.create(&pod("born")).await_start();
     scene.victim.await_phase("Failed");
@@ -187,7 +201,7 @@ fn without_the_api_server_pods_run_on_and_preemption_still_overlaps_nothing() {
 fn pods_fail_over_to_a_second_login_host() {
     let lab = Lab::alone();
     use_both_login_hosts(&lab);
-    let moved = lab.create(&stubborn("moved").gpus(4).on("node1"));
+    let moved = lab.create(&stubborn("moved").gpus(4).on("node2"));
     moved.await_start();
     lab.stop("sshd");
     eventually("the tether is on the second host", || {

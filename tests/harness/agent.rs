@@ -15,11 +15,6 @@ pub fn is_labelled() -> bool {
     get(&format!("/api/v1/nodes/{NODE}"))["metadata"]["labels"][format!("{NAME}/slurm-agent")] == "true"
 }
 
-/// `ADDRESS:PORT`.
-pub fn address() -> String {
-    format!("{}:8081", pods()[0]["status"]["podIP"].as_str().unwrap())
-}
-
 pub fn metrics() -> String {
     let name = pods()[0]["metadata"]["name"].as_str().unwrap().to_owned();
     request(

@@ -43,11 +43,15 @@ fn work_outlasts_an_upgrade_by_manifests() {
 #[test]
 fn work_outlasts_an_upgrade_by_helm() {
     upgrade(|Version { deploy, registry }| {
-        let values = json!({
+        let mut values = json!({
             "image": { "registry": registry, "tag": "0" },
             "ssh": { "destination": DESTINATION, "enroll": true },
             "settings": { "accounting": true, "accounting-ssh-user": "k8sadmin", "accounting-namespaces": "accounting-*" },
         });
+        // It must leave the released pods alone, whether they run or wait.
+        if *deploy == NEXT.deploy {
+            values["agent"] = json!({ "enabled": true, "nodeSelector": { "kubernetes.io/hostname": agent::NODE } });
+        }
         let command = format!(
             "set -e; kubectl apply --server-side --force-conflicts -f {deploy}/crds.yaml </dev/null
             helm upgrade --install {NAME} {deploy}/chart -n {NAME} --create-namespace --wait --timeout 120s \

@@ -30,6 +30,7 @@ CARGO_TARGET_DIR=$PWD/target/mixed cargo check --manifest-path "$work/mixed/Carg
   --package kubectl-slurm --package k8s-slurm-injector --package slurm-injector-common
 
 cargo test --locked --workspace --test upgrade --no-run
+programs+=(slurm-agent)
 install -D -t "$work/next" "${programs[@]/#/${CARGO_TARGET_DIR:-target}/$debug/}"
 
 for way in manifests helm; do
@@ -39,5 +40,6 @@ for way in manifests helm; do
     tests/lab/lab image "lab.local/released/$image:0" "$released/Dockerfile.$image" $released/bin --build-arg BINARY=prebuilt
     tests/lab/lab image "lab.local/next/$image:0" "Dockerfile.$image" "$work/next" --build-arg BINARY=prebuilt
   done
+  tests/lab/lab image lab.local/next/agent:0 Dockerfile.agent "$work/next" --build-arg BINARY=prebuilt
   cargo test --locked --workspace --test upgrade -- "by_$way"
 done

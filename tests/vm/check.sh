@@ -10,9 +10,9 @@ export LAB=/var/tmp/lab
 declare -A POD_CGROUP=([cgroupfs]=kubepods [systemd]=kubepods.slice)
 # Emulated, the machine is too slow for several tests' pods at once, or for many tests. The demo shows a pod's life.
 if [[ $VM_ACCELERATOR == kvm ]]; then
-  threads=128 tests='main_job:: last_word::'
+  threads=128 tests='main_job:: last_word:: agent::'
 else
-  threads=1 tests=last_word::scancel
+  threads=1 tests='last_word::scancel agent::confinement agent::last_word::a_node agent::gpus::each'
 fi
 read -ra filters <<<"${VM_TESTS:-$tests sites::a_keeper_that_sees_no_other_process}"
 

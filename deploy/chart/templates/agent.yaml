@@ -1,5 +1,6 @@
 {{- with .Values.agent }}
 {{- if .enabled }}
+{{- $_ := required "agent.kubeletDir is missing: in place of --reuse-values, use --reset-then-reuse-values" .kubeletDir }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

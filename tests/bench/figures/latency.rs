@@ -8,6 +8,7 @@ use slurm_injector_tests::*;
 use crate::{median, report};
 
 const ROUNDS: usize = 7;
+pub const NODES: [(&str, &str); 2] = [("node1", "with the agent"), ("node2", "without")];
 
 pub fn uptime() -> f64 {
     first_number(&std::fs::read_to_string("/proc/uptime").unwrap())
@@ -59,10 +60,15 @@ fn let_the_kubelet_settle() {
 }
 
 pub fn start(lab: &Lab) {
+    NODES.into_iter().for_each(|(node, kind)| start_on(lab, node, kind));
+}
+
+fn start_on(lab: &Lab, node: &str, kind: &str) {
     let time = |name: String, shape: &dyn Fn(PodSpec) -> PodSpec| {
+        let name = format!("{node}-{name}");
         idle_a_while();
         let created = uptime();
-        let pod = lab.create(&shape(stamping(lab, &name, 600)));
+        let pod = lab.create(&shape(stamping(lab, &name, 600).on(node)));
         let seconds = stamp(lab, &name, "start") - created;
         pod.delete();
         pod.await_deleted();
@@ -77,9 +83,9 @@ pub fn start(lab: &Lab) {
     let (floors, ours) = (0..ROUNDS).map(round).unzip();
     let (floor, ours) = (median(floors), median(ours));
     report(
-        "Create to the app's start",
+        &format!("Create to the app's start, {kind}"),
         format!("{ours:.2} s, floor {floor:.2} s: {:.2}x", ours / floor),
-        "2x",
+        if node == agent::NODE { "1.3x" } else { "2x" },
     );
     let plain = median(
         (0..ROUNDS)
@@ -100,8 +106,13 @@ fn watch_job(job: u32) -> std::thread::JoinHandle<f64> {
 }
 
 pub fn end(lab: &Lab) {
+    NODES.into_iter().for_each(|(node, kind)| end_on(lab, node, kind));
+}
+
+fn end_on(lab: &Lab, node: &str, kind: &str) {
     let begin = |name: &str, seconds| {
-        let pod = lab.create(&stamping(lab, name, seconds).gpus(1));
+        let name = &format!("{node}-{name}");
+        let pod = lab.create(&stamping(lab, name, seconds).gpus(1).on(node));
         stamp(lab, name, "start");
         (pod.job(), pod)
     };
@@ -126,23 +137,35 @@ pub fn end(lab: &Lab) {
     };
     // What Slurm takes to free a plain job, and the kubelet to stop a plain pod by its deadline.
     let plain_job = |_| {
-        let job = lab.occupy("node1", 1);
+        let job = lab.occupy(node, 1);
         let freed = watch_job(job);
         let at = first_number(&run(&format!("cat /proc/uptime; scancel {job}")));
         freed.join().unwrap() - at
     };
     let plain_pod = |n| {
-        let pod = lab.create(&floor(stamping(lab, &format!("plain-{n}"), 600)));
+        let pod = lab.create(&floor(stamping(lab, &format!("{node}-plain-{n}"), 600).on(node)));
         stamp(lab, &pod.name, "start");
         let_the_kubelet_settle();
         let at = uptime();
         request("PATCH", &pod.path, &json!({ "spec": { "activeDeadlineSeconds": 1 } }));
         stamp(lab, &pod.name, "end") - at
     };
+    let batch_script = |n| {
+        let (name, dir) = (format!("{node}-batch-{n}"), format!("/lab/{}", lab.namespace));
+        run(&format!("chmod 777 {dir}"));
+        let script = format!(
+            "trap 'cat /proc/uptime >{dir}/{name}.end; kill $!; exit' TERM; cat /proc/uptime >{dir}/{name}.start; sleep 600 & wait"
+        );
+        let job = lab.submit(&format!("--nodelist {node} --gres gpu:1"), &script);
+        stamp(lab, &name, "start");
+        idle_a_while();
+        let at = first_number(&run(&format!("cat /proc/uptime; scancel {job}")));
+        stamp(lab, &name, "end") - at
+    };
     let of = |measure: &dyn Fn(usize) -> f64| median((0..5).map(measure).collect());
-    let (slurm, kubelet) = (of(&plain_job), of(&plain_pod));
+    let (slurm, kubelet, batch) = (of(&plain_job), of(&plain_pod), of(&batch_script));
     report(
-        "The app's exit to a free GPU, on deletion",
+        &format!("Exit to a free GPU, deleted, {kind}"),
         format!("{:.2} s, floor {slurm:.2} s", of(&deleted)),
         "1 s",
     );
@@ -153,7 +176,14 @@ pub fn end(lab: &Lab) {
     );
     report(
         "scancel to a polite app's end",
-        format!("{:.2} s, floor {kubelet:.2} s", of(&cancelled)),
-        "1.5 s",
+        format!(
+            "{:.2} s, a plain pod {kubelet:.2} s, a batch job {batch:.2} s",
+            of(&cancelled)
+        ),
+        if node == agent::NODE {
+            "a batch job's and 0.2 s"
+        } else {
+            "1.5 s"
+        },
     );
 }

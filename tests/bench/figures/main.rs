@@ -1,6 +1,7 @@
 //! `make bench`: each figure beside its floor from the same run. `ONLY=start,rpcs` picks some.
 
 mod admission;
+mod agent;
 mod latency;
 mod load;
 mod scale;
@@ -10,13 +11,15 @@ use slurm_injector_tests::{Lab, NAME, webhook};
 
 type Figure = (&'static str, fn(&Lab));
 
-const FIGURES: [Figure; 8] = [
+const FIGURES: [Figure; 10] = [
     ("idle", scale::idle),
     ("start", latency::start),
     ("end", latency::end),
     ("sweep", sweep::sweep),
     ("admission", admission::rates),
     ("crowd", scale::crowd),
+    ("creation", agent::creation),
+    ("agent", agent::full_node),
     ("rpcs", scale::rpcs),
     ("gated", scale::gated),
 ];

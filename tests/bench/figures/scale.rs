@@ -8,7 +8,7 @@ use slurm_injector_tests::*;
 use crate::latency::{floor, stamp, stamping, uptime};
 use crate::{median, report};
 
-fn megabytes(kib: u64) -> f64 {
+pub fn megabytes(kib: u64) -> f64 {
     kib as f64 * 1.024 / 1000.0
 }
 
@@ -17,7 +17,7 @@ fn webhook_memory() -> f64 {
 }
 
 /// From four clients at once.
-fn create_all(lab: &Lab, specs: &[PodSpec]) {
+pub fn create_all(lab: &Lab, specs: &[PodSpec]) {
     let path = &lab.path("api/v1", "pods");
     std::thread::scope(|scope| {
         for share in specs.chunks(specs.len().div_ceil(4)) {
@@ -30,7 +30,7 @@ fn create_all(lab: &Lab, specs: &[PodSpec]) {
     });
 }
 
-fn delete_all(lab: &Lab) {
+pub fn delete_all(lab: &Lab) {
     let pods = lab.path("api/v1", "pods");
     let left = || {
         request("DELETE", &pods, &serde_json::Value::Null);
@@ -108,12 +108,13 @@ pub fn crowd(lab: &Lab) {
     );
     let login = run("for pid in $(pgrep -u k8s); do grep -hs ^Pss: /proc/$pid/smaps_rollup; done; true");
     let sizes: Vec<u64> = login.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    let tethered = lab.pods().iter().filter(|pod| pod.node() != agent::NODE).count();
     let each = format!(
         "{:.1} MB in {} processes",
-        megabytes(sizes.iter().sum()) / 100.0,
-        sizes.len() / 100
+        megabytes(sizes.iter().sum()) / tethered as f64,
+        sizes.len() / tethered
     );
-    report("The login host, for each pod", each, "none");
+    report("The login host, for each pod with no agent", each, "none");
     delete_all(lab);
 }
 

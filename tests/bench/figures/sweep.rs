@@ -6,23 +6,40 @@ use slurm_injector_tests::*;
 use crate::latency::{self, uptime};
 use crate::{median, report};
 
-const TASKS: u32 = 32;
+/// For each GPU.
+const TASKS: u32 = 4;
 const SECONDS: u32 = 10;
 
 pub fn sweep(lab: &Lab) {
+    sweep_on(lab, None, "on both nodes", "1.3x");
+    for (node, kind) in latency::NODES {
+        sweep_on(lab, Some(node), kind, if node == agent::NODE { "1.2x" } else { "none" });
+    }
+}
+
+fn sweep_on(lab: &Lab, node: Option<&str>, kind: &str, target: &str) {
+    let gpus = if node.is_some() { 4 } else { 8 };
+    let (tasks, nodelist) = (
+        TASKS * gpus,
+        node.map(|node| format!("--nodelist {node}")).unwrap_or_default(),
+    );
     let began = uptime();
-    let array = lab.submit(&format!("--array 1-{TASKS} --gres gpu:1"), &format!("sleep {SECONDS}"));
+    let array = lab.submit(
+        &format!("--array 1-{tasks} --gres gpu:1 {nodelist}"),
+        &format!("sleep {SECONDS}"),
+    );
     run(&format!("while [[ $(squeue -h -j {array}) ]]; do sleep 0.25; done"));
     let floor = uptime() - began;
 
     let time = |name: &str, shape: fn(PodSpec) -> PodSpec, parallelism: u32| {
         let began = uptime();
         let task = shape(pod(name).script(&format!("date +%s; sleep {SECONDS}")));
-        lab.apply(&task.job(json!({ "completions": TASKS, "parallelism": parallelism })));
+        let task = node.into_iter().fold(task, PodSpec::on);
+        lab.apply(&task.job(json!({ "completions": tasks, "parallelism": parallelism })));
         lab.kubectl(&format!("wait --for condition=Complete job/{name} --timeout 10m"));
         uptime() - began
     };
-    let without_slurm = time("plain", latency::floor, 8);
+    let without_slurm = time("plain", latency::floor, gpus);
     lab.kubectl("delete job plain --cascade=foreground");
     report(
         "The sweep with an idle sidecar and no Slurm",
@@ -32,11 +49,11 @@ pub fn sweep(lab: &Lab) {
         ),
         "none",
     );
-    let ours = time("sweep", |task| task.gpus(1), 16);
+    let ours = time("sweep", |task| task.gpus(1), 2 * gpus);
     report(
-        "A sweep of 32 tasks of 10 s on 8 GPUs",
+        &format!("A sweep of {tasks} tasks of 10 s, {kind}"),
         format!("{ours:.1} s, floor {floor:.1} s: {:.2}x", ours / floor),
-        "1.3x",
+        target,
     );
 
     lab.await_no_jobs();
@@ -53,10 +70,11 @@ pub fn sweep(lab: &Lab) {
     let show = |seconds: Vec<f64>| {
         format!(
             "mean {:.1} s, median {} s",
-            seconds.iter().sum::<f64>() / f64::from(TASKS),
+            seconds.iter().sum::<f64>() / f64::from(tasks),
             median(seconds)
         )
     };
     report("A pod's idle GPU, before its app starts", show(before), "none");
     report("The same, after its app ends", show(after), "none");
+    lab.kubectl("delete job sweep --cascade=foreground");
 }

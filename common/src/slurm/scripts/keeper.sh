@@ -140,13 +140,19 @@ keep_every_node() {
       --ntasks-per-node=1 --cpus-per-task=1 --mpi=none --kill-on-bad-exit /bin/sh -c "$(cat "$0")"
     kill -ABRT $$
   } | end_when_all_are_idle &
+  # Slurm sends a signal either to the batch script or to the steps.
+  for name in $SIGNALS; do
+    # shellcheck disable=SC2064
+    trap "scancel --ctld --signal=$name $SLURM_JOB_ID" "$name"
+  done
   until wait; do :; done
 }
 
 keep_and_relay() {
   # After an outage the keepers are most likely there, and need their pulses first.
   [ -n "$outage" ] || start_keepers --input=none "$@" || return
-  while kill -0 $$ && echo; do sleep 0.5; done | srun --job-name=slurm-relay "$@" slurm-relay relay
+  # timeout takes srun out of our process group, where a signal for the app would end its step.
+  while kill -0 $$ && echo; do sleep 0.5; done | timeout 0 srun --job-name=slurm-relay "$@" slurm-relay relay
   return 1
 }
 
