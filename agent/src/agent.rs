@@ -279,8 +279,12 @@ impl Agent {
         let wrong = "the kubelet's directory has none of the node's pods".to_owned();
         self.problems.set(Problem::WrongKubeletDir, is_wrong.then_some(wrong));
         let unverified = self.pods.values().find(|pod| matches!(pod.grant, Grant::Unverified));
-        let unverified =
-            unverified.map(|pod| format!("another key signed the grant of {}/{}", pod.namespace, pod.name));
+        let unverified = unverified.map(|pod| {
+            format!(
+                "the grant of {}/{} is not signed for it by our key",
+                pod.namespace, pod.name
+            )
+        });
         self.problems.set(Problem::UnknownSignature, unverified);
     }
 

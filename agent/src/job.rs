@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::cgroup::{Cgroup, Hierarchy, Limits};
 use crate::container::{Container, is_users};
 use crate::keeper::{Keeper, Records};
-use crate::lifecycle::{Action, Facts, JobSight, Lifecycle};
+use crate::lifecycle::{Action, Facts, JobState, Lifecycle};
 use crate::socket::ShimSocket;
 use crate::steps::Steps;
 
@@ -27,7 +27,7 @@ pub struct Job {
     pub lifecycle: Lifecycle,
     keeper: Option<Keeper>,
     /// What the node showed when the keeper was last looked for.
-    without_keeper: JobSight,
+    without_keeper: JobState,
     limits: Option<Limits>,
     known_since: Instant,
     last_news: News,
@@ -51,7 +51,7 @@ impl Job {
             lifecycle: Lifecycle::new(&granted),
             granted,
             keeper: None,
-            without_keeper: JobSight::Unsure,
+            without_keeper: JobState::Unsure,
             limits: None,
             known_since: Instant::now(),
             last_news: News::Waiting,
@@ -61,10 +61,10 @@ impl Job {
 
     /// Whether someone waits for what the process table shows.
     pub fn needs_steps(&self, now: Instant) -> bool {
-        let may_be_succeeded = self.lifecycle.successor_age(now).is_some();
+        let may_have_successor = self.lifecycle.successor_age(now).is_some();
         match self.keeper {
-            Some(_) => may_be_succeeded && !self.granted.gpu_indexes.is_empty(),
-            None => may_be_succeeded || (!self.lifecycle.is_over() && now < self.known_since + FIRST_SEARCH),
+            Some(_) => may_have_successor && !self.granted.gpu_indexes.is_empty(),
+            None => may_have_successor || (!self.lifecycle.is_over() && now < self.known_since + FIRST_SEARCH),
         }
     }
 
@@ -75,11 +75,11 @@ impl Job {
     pub fn reconcile(&mut self, pod: &Target<'_>, steps: Option<&Steps>, now: Instant) {
         let records = self.look(steps);
         let job = match &records {
-            Some(records) => records.ending.map_or(JobSight::Running, JobSight::Ending),
+            Some(records) => records.ending.map_or(JobState::Running, JobState::Ending),
             None => self.without_keeper,
         };
         // Reading the cgroups can wait until something is amiss.
-        if job != JobSight::Running || !self.lifecycle.is_running() {
+        if job != JobState::Running || !self.lifecycle.is_running() {
             self.enforce(pod, job, steps, now);
         }
         for (name, age) in records.iter().flat_map(|records| &records.signals) {
@@ -95,18 +95,18 @@ impl Job {
         if let Some(steps) = steps.filter(|_| self.lacks_keeper()) {
             self.keeper = Keeper::find(steps, &self.granted);
             self.without_keeper = if steps.lacks(self.granted.id) {
-                JobSight::Gone
+                JobState::Gone
             } else {
-                JobSight::Unsure
+                JobState::Unsure
             };
         }
         let records = self.keeper.as_mut()?.look();
         if records.is_none() {
             // A gang's keepers are a step, which can die while the job runs on.
             self.without_keeper = if self.granted.has_several_nodes {
-                JobSight::Unsure
+                JobState::Unsure
             } else {
-                JobSight::Gone
+                JobState::Gone
             };
             self.keeper = None;
         }
@@ -121,13 +121,17 @@ impl Job {
             .partition(|container| self.granted.apps.contains(&container.name))
     }
 
-    fn enforce(&mut self, pod: &Target<'_>, job: JobSight, steps: Option<&Steps>, now: Instant) {
+    fn enforce(&mut self, pod: &Target<'_>, job: JobState, steps: Option<&Steps>, now: Instant) {
         let (apps, others) = self.running(pod);
         let facts = Facts {
             job,
             has_successor: steps.is_some_and(|steps| self.has_successor(steps, now)),
             apps_run: !apps.is_empty(),
             others_run: !others.is_empty(),
+            has_passed_gate: !apps.is_empty()
+                || others
+                    .iter()
+                    .any(|other| self.granted.init_containers.contains(&other.name)),
             shim_listens: pod.socket.is_some_and(ShimSocket::is_connected),
         };
         let Some(action) = self.lifecycle.step(facts, now) else {
@@ -179,7 +183,7 @@ impl Job {
         let signal = number
             .and_then(|number| Signal::from_named_raw(number.into()))
             .filter(|_| age < OLDEST_SIGNAL);
-        let (apps, _) = self.running(pod);
+        let apps = signal.map(|_| self.running(pod).0).unwrap_or_default();
         let waits_for_app = signal.is_some() && apps.is_empty();
         if waits_for_app || !self.keeper.as_ref().is_some_and(|keeper| keeper.take_signal(name)) {
             return;
@@ -236,10 +240,10 @@ impl Job {
             for (file, list) in &limits.cpuset {
                 pod.cgroups.set_cpuset(&container.cgroup, file, list)?;
             }
-            // Also each by itself, so that it can read its limit, and is the one that is killed for it.
+            // A container gets the limit too, and not only its pod, since runtimes such as the JVM size themselves by it.
             if is_users(&container.name) && !limits.memory.is_empty() {
                 pod.cgroups.lower_memory(&container.cgroup, limits, 0)?;
-                // Or it would hold its job with half an app, and nothing would say why.
+                // Kubernetes says OOMKilled only of a container that has exited.
                 if container.has_lost_a_process_for_memory(pod.cgroups) {
                     container.kill(pod.cgroups);
                 }

@@ -5,10 +5,11 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use common::api::agent::GrantedJob;
-use common::slurm::keeper::{BEAT_FILE, DIRECTORY, ENDING_FILE, POD_FILE, SIGNAL_FILE};
+use common::slurm::keeper::{BEAT_FILE, DIRECTORY, ENDING_FILE, POD_FILE, SIGNAL_FILE, recorded_signals};
 use procfs::process::Process;
 use procfs::{ProcError, ProcessCGroup};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
@@ -16,7 +17,7 @@ use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use crate::steps::Steps;
 
 /// A keeper makes a dozen.
-const MOST_FILES: usize = 256;
+const MOST_FILES: usize = 64;
 
 pub struct Keeper {
     /// It stays this process, whoever gets its number later.
@@ -25,13 +26,14 @@ pub struct Keeper {
     user_id: u32,
     /// Absent in the keeper's first moments, and for good with a keeper of the first release.
     directory: Option<File>,
+    path: PathBuf,
 }
 
 /// What a keeper has recorded, each with its age.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Records {
     pub ending: Option<Duration>,
-    pub signals: Vec<(String, Duration)>,
+    pub signals: Vec<(&'static str, Duration)>,
 }
 
 impl Keeper {
@@ -50,6 +52,7 @@ impl Keeper {
             prefix: format!("{DIRECTORY}{}.", job.id),
             user_id: job.user_id,
             directory: None,
+            path: PathBuf::new(),
         };
         keeper.follow_directory();
         keeper
@@ -81,20 +84,14 @@ impl Keeper {
     /// It is the keeper's working directory, which also leads into a job's private /tmp. A cleaner of /tmp makes the
     /// keeper move to a new one.
     fn follow_directory(&mut self) -> Option<()> {
-        let directory = self.process.open_relative("cwd").ok()?;
-        let now = directory.metadata().ok()?;
-        let known = self.directory.as_ref().and_then(|known| known.metadata().ok());
-        if known.is_some_and(|known| (known.dev(), known.ino()) == (now.dev(), now.ino())) {
-            return Some(());
+        // The name first: opening another task's directory could hang on its file system.
+        let path = self.process.cwd().ok()?;
+        if path != self.path && path.file_name()?.to_str()?.starts_with(&self.prefix) {
+            let directory = self.process.open_relative("cwd").ok()?;
+            self.directory = (directory.metadata().ok()?.uid() == self.user_id).then_some(directory);
+            self.path = path;
         }
-        let is_keepers = self
-            .process
-            .cwd()
-            .ok()?
-            .file_name()?
-            .to_str()?
-            .starts_with(&self.prefix);
-        (is_keepers && now.uid() == self.user_id).then(|| self.directory = Some(directory))
+        Some(())
     }
 
     fn records(&self) -> Option<Records> {
@@ -107,8 +104,8 @@ impl Keeper {
         records.ending = age(ENDING_FILE);
         for entry in Dir::read_from(directory).ok()?.take(MOST_FILES).flatten() {
             let name = entry.file_name().to_str().unwrap_or_default();
-            if let Some(signal) = name.strip_prefix(SIGNAL_FILE) {
-                records.signals.extend(age(name).map(|age| (signal.to_owned(), age)));
+            if let Some(signal) = recorded_signals().find(|signal| name.strip_prefix(SIGNAL_FILE) == Some(signal)) {
+                records.signals.extend(age(name).map(|age| (signal, age)));
             }
         }
         Some(records)

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use common::api::agent::{GrantedJob, News};
+use common::api::agent::{GrantedJob, KILL_MARGIN_SECONDS, News};
 use tokio::time::Instant;
 
-/// Of `KillWait`, what is kept for the killed processes to let go of their devices. A gang's keeper takes 2 s of it.
-const KILL_MARGIN: Duration = Duration::from_secs(5);
 /// For how long a gang's job may have no process on one of its nodes. Its keepers are started again in that time.
 const KEEPER_RESTART: Duration = Duration::from_secs(10);
 /// For how long the kubelet may take to remove a pod whose app and shim are done.
@@ -16,7 +14,7 @@ const SUCCESSOR_LEAD: Duration = Duration::from_secs(5);
 
 /// What the node shows of the job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum JobSight {
+pub enum JobState {
     /// It has no keeper here, and may yet be running.
     Unsure,
     Running,
@@ -28,12 +26,14 @@ pub enum JobSight {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Facts {
-    pub job: JobSight,
+    pub job: JobState,
     /// Another job has started on its GPUs.
     pub has_successor: bool,
     pub apps_run: bool,
     /// Any of the user's other containers: init, sidecar or ephemeral.
     pub others_run: bool,
+    /// A container runs that the shim lets start only once it has found the keeper.
+    pub has_passed_gate: bool,
     pub shim_listens: bool,
 }
 
@@ -81,7 +81,7 @@ pub struct Lifecycle {
 impl Lifecycle {
     pub fn new(job: &GrantedJob) -> Self {
         let kill_wait = Duration::from_secs(job.kill_wait_seconds);
-        let margin = KILL_MARGIN.min(kill_wait / 2);
+        let margin = Duration::from_secs(KILL_MARGIN_SECONDS.into()).min(kill_wait / 2);
         Self {
             phase: Phase::Waiting,
             grace: Duration::from_secs(job.grace_seconds).min(kill_wait - margin),
@@ -112,7 +112,8 @@ impl Lifecycle {
     }
 
     /// How young a job must be to count as a successor, while one would matter. A job's owner can make it name any
-    /// GPUs, so it counts only against a job that is over, and Slurm starts none on a node while it waits for one.
+    /// GPUs, so it counts only against a job that is over or has no process here.
+    /// Slurm starts none on a node while it waits for one.
     pub fn successor_age(&self, now: Instant) -> Option<Duration> {
         match self.phase {
             Phase::Missing { since } | Phase::Stopping { ended: since, .. } => Some(now - since + SUCCESSOR_LEAD),
@@ -135,7 +136,7 @@ impl Lifecycle {
                 job,
             ) => {
                 let idle_since = if facts.shim_listens { now } else { idle_since };
-                let is_late = matches!(job, JobSight::Ending(_)) && now - ended >= self.last_moment;
+                let is_late = matches!(job, JobState::Ending(_)) && now - ended >= self.last_moment;
                 if is_late || now - idle_since >= KUBELET_DELAY {
                     self.phase = Phase::Killed { news };
                     return Some(Action::KillPod);
@@ -147,20 +148,18 @@ impl Lifecycle {
                 };
             }
             (Phase::Killed { .. }, _) => {}
-            (_, JobSight::Running) => self.phase = Phase::Running,
-            (_, JobSight::Ending(age)) => return self.end(facts, now.checked_sub(age).unwrap_or(now), now),
-            // The grant can come before the batch script. An app starts only after it.
-            (Phase::Waiting, JobSight::Gone) if !facts.apps_run => {}
-            (Phase::Waiting, JobSight::Unsure) => {}
-            (Phase::Missing { since }, job) => {
-                let since = if job == JobSight::Gone { since } else { now };
+            (_, JobState::Running) => self.phase = Phase::Running,
+            (_, JobState::Ending(age)) => return self.end(facts, now.checked_sub(age).unwrap_or(now), now),
+            // The grant can come before the batch script.
+            (Phase::Waiting, JobState::Gone) if !facts.has_passed_gate => {}
+            (Phase::Waiting, JobState::Unsure) => {}
+            (Phase::Missing { since }, JobState::Gone) => {
                 if facts.has_successor || now - since >= self.keeper_restart {
                     return self.end(facts, since, now);
                 }
-                self.phase = Phase::Missing { since };
             }
-            (_, JobSight::Gone) if self.keeper_restart.is_zero() => return self.end(facts, now, now),
-            (Phase::Waiting | Phase::Running, _) => self.phase = Phase::Missing { since: now },
+            (_, JobState::Gone) if self.keeper_restart.is_zero() => return self.end(facts, now, now),
+            (Phase::Waiting | Phase::Running | Phase::Missing { .. }, _) => self.phase = Phase::Missing { since: now },
         }
         None
     }
@@ -184,7 +183,7 @@ impl Lifecycle {
 
     /// Sidecars get their SIGTERM after the apps have gone, as from the kubelet.
     fn go_on_stopping(&mut self, facts: Facts, ended: Instant, last_told: Action, now: Instant) -> Option<Action> {
-        let slurm_waits = matches!(facts.job, JobSight::Ending(_) | JobSight::Running) && !facts.has_successor;
+        let slurm_waits = matches!(facts.job, JobState::Ending(_) | JobState::Running) && !facts.has_successor;
         let action = match facts {
             Facts {
                 apps_run: false,
@@ -213,7 +212,7 @@ impl Lifecycle {
 #[cfg(test)]
 mod tests {
     use super::Action::*;
-    use super::JobSight::*;
+    use super::JobState::*;
     use super::*;
 
     const RUNS: Facts = Facts {
@@ -221,6 +220,7 @@ mod tests {
         has_successor: false,
         apps_run: true,
         others_run: false,
+        has_passed_gate: true,
         shim_listens: true,
     };
     const ENDING: Facts = Facts {
@@ -296,20 +296,30 @@ mod tests {
     }
 
     #[test]
-    fn what_another_job_says_of_its_gpus_does_nothing_to_a_job_that_runs() {
+    fn what_another_job_says_of_its_gpus_does_nothing_to_a_job_that_has_processes() {
+        for job in [Running, Unsure] {
+            let claimed = Facts {
+                job,
+                has_successor: true,
+                ..RUNS
+            };
+            assert_eq!(
+                actions(20, true, &[(0, RUNS), (1, claimed), (2, claimed), (3, claimed)]),
+                []
+            );
+        }
+    }
+
+    #[test]
+    fn a_new_agent_stops_an_init_container_whose_job_has_gone() {
+        let init = Facts {
+            apps_run: false,
+            others_run: true,
+            ..GONE
+        };
         assert_eq!(
-            actions(
-                20,
-                false,
-                &[(
-                    0,
-                    Facts {
-                        has_successor: true,
-                        ..RUNS
-                    }
-                ); 3]
-            ),
-            []
+            actions(20, false, &[(0, init), (0, init)]),
+            [(0, TerminateOthers), (0, Kill)]
         );
     }
 
@@ -318,6 +328,7 @@ mod tests {
         let unsure = Facts { job: Unsure, ..RUNS };
         let early = Facts {
             apps_run: false,
+            has_passed_gate: false,
             others_run: true,
             ..GONE
         };

@@ -73,8 +73,9 @@ impl Pod {
         matches!(self.grant, Grant::Awaited) && self.socket().is_some_and(ShimSocket::is_connected)
     }
 
+    /// Only a verified job is final. Any other result may come of a read that failed.
     pub fn read_grant(&mut self, settings: &Settings) {
-        if !matches!(self.grant, Grant::Awaited | Grant::Unverified) {
+        if self.job().is_some() {
             return;
         }
         self.grant = match self.directory.grant() {

@@ -22,7 +22,7 @@ impl Problem {
             Self::WrongKubeletDir => "Set agent.kubeletDir to the kubelet's --root-dir.",
             Self::NoSlurm => "Start slurmd. The agent needs hostPID, and slurmd must not run in a container.",
             Self::UnknownSignature => {
-                "Such a pod runs as on a node without the agent. If it is from before a reinstall, make it anew."
+                "The agent leaves it alone. If it is from before a reinstall, make it anew; if it is not injected, its grant is forged."
             }
             Self::DropsCdiDevices => "Upgrade containerd to 1.7.30, or to 2.1 or later.",
             Self::CannotConfine => {

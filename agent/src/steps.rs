@@ -3,11 +3,16 @@
 //! Anyone can give a process any name, so a step is a `slurmstepd` that is root's and is in no container. Its title has
 //! the job's id. Cgroups would not do: a site need not use them, and Slurm 26.05 does not name them by the id.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::time::Duration;
 
 use procfs::process::Process;
 use procfs::{Current, ProcError, ProcResult, Uptime};
+use rustix::io::Errno;
+
+/// More than a node has, MIG devices included. It bounds what a forged list can cost.
+const MOST_GPUS: usize = 256;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Step {
@@ -27,10 +32,11 @@ pub struct Steps {
 }
 
 impl Steps {
-    /// A process that cannot be read is an error, since a list that lacked it would read as a job that is gone.
+    /// It fails for want of memory or descriptors, since a list that lacked a step would read as a job that is gone.
+    /// Any other process that cannot be read is passed over: its owner can bring that about, as by its name.
     pub fn scan() -> ProcResult<Self> {
         let (mut found, mut children, mut titled) = (Self::default(), HashMap::<_, Vec<_>>::new(), Vec::new());
-        let mut look = |process: ProcResult<Process>| {
+        let mut look = |process: ProcResult<Process>| -> ProcResult<()> {
             let process = process?;
             let stat = process.stat()?;
             children.entry(stat.ppid).or_default().push(stat.pid);
@@ -48,8 +54,8 @@ impl Steps {
         };
         for process in procfs::process::all_processes()? {
             match look(process) {
-                Ok(()) | Err(ProcError::NotFound(_) | ProcError::Incomplete(_)) => {}
-                Err(error) => return Err(error),
+                Err(error) if is_shortage(&error) => return Err(error),
+                _ => {}
             }
         }
         let uptime = Uptime::current()?.uptime_duration();
@@ -85,21 +91,25 @@ impl Step {
     }
 
     /// Slurm's numbers for its GPUs, as it told the tasks. Nothing else on a node says which they are.
-    pub fn gpus(&self) -> BTreeSet<u32> {
+    pub fn gpus(&self) -> Vec<u32> {
         // A step inherits the batch script's variable, which is about another node.
-        let variable = if self.is_batch {
+        let variable = OsStr::new(if self.is_batch {
             "SLURM_JOB_GPUS"
         } else {
             "SLURM_STEP_GPUS"
-        };
-        let lists = self
+        });
+        let list = self
             .processes()
-            .filter_map(|task| task.environ().ok()?.remove(std::ffi::OsStr::new(variable)));
-        lists
-            .filter_map(|list| common::units::hostlist::indexes(list.to_str()?))
-            .flatten()
-            .collect()
+            .next()
+            .and_then(|task| task.environ().ok()?.remove(variable)?.into_string().ok());
+        let numbers = list.iter().flat_map(|list| list.split(',')).take(MOST_GPUS);
+        numbers.filter_map(|number| number.parse().ok()).collect()
     }
+}
+
+fn is_shortage(error: &ProcError) -> bool {
+    let errno = |error| Errno::from_io_error(error);
+    matches!(error, ProcError::Io(error, _) if matches!(errno(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)))
 }
 
 /// Debian adds `-wlm` to the names, and the kernel ` (deleted)` once an upgrade has replaced the file.
@@ -125,6 +135,10 @@ fn parse_title(title: &str) -> Option<(u32, bool)> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::os::unix::process::CommandExt;
+    use std::process::{Command, Stdio};
+
     use super::*;
 
     #[test]
@@ -148,6 +162,19 @@ mod tests {
                 None
             ]
         );
+    }
+
+    #[test]
+    fn a_process_that_takes_slurms_name_is_no_step_and_spoils_no_scan() {
+        for name in [r"slurmstepd", r"slurmd-\377", r"slurmstepd-\377"] {
+            let script = format!("printf '{name}' >/proc/$$/comm; echo; read -r _");
+            let mut shell = Command::new("sh");
+            let shell = shell.arg0("slurmstepd: [4000000000.batch]").args(["-c", &script]);
+            let mut impostor = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            impostor.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+            assert_eq!(Steps::scan().unwrap().of(4_000_000_000).count(), 0);
+            impostor.wait().unwrap();
+        }
     }
 
     fn steps(ages: &[(u32, u64)]) -> Steps {

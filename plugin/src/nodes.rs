@@ -65,7 +65,15 @@ pub async fn run(cluster: &Cluster, args: &NodesArgs) -> anyhow::Result<()> {
     let rows = head
         .into_iter()
         .chain(nodes.iter().flat_map(|node| rows(node, common::now())));
-    output::print(&Table::default().lay_out(rows.map(|row| row[..columns].to_vec())))
+    let has_agents = nodes.iter().any(|node| node.agent);
+    let shown = |row: [String; HEADS.len()]| {
+        let cells = HEADS.into_iter().zip(row).take(columns);
+        cells
+            .filter(|(head, _)| has_agents || *head != "AGENT")
+            .map(|(_, cell)| cell)
+            .collect()
+    };
+    output::print(&Table::default().lay_out(rows.map(shown)))
 }
 
 fn rows(node: &NodeView, now: Epoch) -> Vec<[String; HEADS.len()]> {

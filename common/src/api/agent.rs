@@ -20,6 +20,8 @@ pub const GRANT_FILE: &str = "signed-grant";
 /// In the shim's emptyDir. The shim sends the line [`BEAT`], and the agent lines of [`News`].
 pub const SOCKET_FILE: &str = "agent.sock";
 pub const BEAT: &str = "beat";
+/// Of `KillWait`, what the agent keeps for killed processes to let go of their devices. A gang's keeper takes 2 s of it.
+pub const KILL_MARGIN_SECONDS: u8 = 5;
 
 /// The answer to a heartbeat. The agent also sends it whenever it changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -59,6 +61,8 @@ pub struct GrantedJob {
     pub grace_seconds: u64,
     /// The names in the pod's `containers`.
     pub apps: Vec<String>,
+    /// The names in its `initContainers` that follow ours.
+    pub init_containers: Vec<String>,
     /// The number of the signal that the key `signal` names.
     pub warning_signal: Option<u8>,
     /// The extended resource that the GPUs stand for, such as `nvidia.com/gpu`.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Progress, Size};
 use crate::api::agent::GRANT_FILE;
 use crate::api::keys::{GATE, annotation};
-use crate::api::protocol::{POD_VOLUME, SHIM_CONTAINER, env};
+use crate::api::protocol::{POD_VOLUME, SHIM_CONTAINER, WAIT_CONTAINER, env};
 use crate::api::request::Request;
 use crate::slurm::JobName;
 use crate::{Epoch, api};
@@ -45,6 +45,8 @@ pub struct Pod {
     pub restarts_always: bool,
     /// The names in its `containers`.
     pub apps: Vec<String>,
+    /// The names in its `initContainers` that follow ours.
+    pub init_containers: Vec<String>,
     pub grace_seconds: u64,
     /// An agent on its node can read its grant. A pod that an earlier release injected or granted has none.
     pub has_signed_grant: bool,
@@ -150,6 +152,8 @@ impl Pod {
             .flatten()
             .find(|owner| owner.controller == Some(true));
         let annotations = meta.annotations.unwrap_or_default();
+        let init_names = spec.init_containers.iter().flatten().map(|init| &init.name);
+        let after_ours = init_names.skip_while(|name| *name != WAIT_CONTAINER);
         let grace_seconds = spec.termination_grace_period_seconds.unwrap_or_default();
         Some(Self {
             namespace: meta.namespace?,
@@ -160,6 +164,7 @@ impl Pod {
             request,
             marks: Annotations::read(&annotations),
             apps: spec.containers.iter().map(|app| app.name.clone()).collect(),
+            init_containers: after_ours.skip(1).cloned().collect(),
             grace_seconds: grace_seconds.try_into().unwrap_or_default(),
             has_signed_grant: annotations.contains_key(annotation::SIGNED_GRANT) && projects_grant(&spec),
             life,

@@ -23,6 +23,11 @@ pub const SUSPEND_SIGNAL: &str = "TSTP";
 pub const RELEASE_SIGNAL: &str = "URG";
 pub const OLD_RELEASE_SIGNAL: &str = "USR1";
 
+/// Those that the keeper records for the node's agent.
+pub fn recorded_signals() -> impl Iterator<Item = &'static str> {
+    PASSED_SIGNALS.into_iter().chain([SUBSTITUTE_SIGNAL, SUSPEND_SIGNAL])
+}
+
 /// The value of `sbatch --signal` that reaches the keepers: the batch script, or on several nodes a step.
 pub fn signal_option(warning: WarningSignal, nodes: u32) -> String {
     let flags = match (warning.overlaps_reservations, nodes > 1) {

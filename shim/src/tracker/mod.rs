@@ -65,7 +65,7 @@ pub enum Action {
 #[derive(Debug, PartialEq, Eq)]
 pub struct End {
     pub why: String,
-    /// Nothing if the webhook has stopped the pod already.
+    /// Nothing if the webhook has stopped a pod that never started.
     pub report: Option<Report>,
 }
 
@@ -102,7 +102,6 @@ pub struct JobTracker {
     annotations: Annotations,
     link: LinkState,
     agent: AgentState,
-    has_had_agent: bool,
     stop_on_suspend: bool,
     gate_is_open: bool,
     sbatch: Option<Answer>,
@@ -222,9 +221,7 @@ impl JobTracker {
             }
             (Some(News::Waiting), AgentState::Waiting { .. }) => {}
             (Some(News::Waiting), _) => self.agent = AgentState::Waiting { since: now },
-            (Some(News::Attached), _) => {
-                (self.agent, self.has_had_agent, self.last_answer) = (AgentState::Attached, true, now)
-            }
+            (Some(News::Attached), _) => (self.agent, self.last_answer) = (AgentState::Attached, now),
             (Some(News::Signalled), _) => self.queries_owed = QUERIES_AFTER_A_SIGNAL,
             (Some(News::Stopping | News::Stopped), _) => {
                 return vec![Action::End(End {
@@ -298,7 +295,7 @@ impl JobTracker {
             // The webhook may have left the app to the agent, and must hear if that fails.
             return match self.agent {
                 AgentState::Attached => vec![],
-                _ if self.has_had_agent => vec![self.end(why, None)],
+                _ if self.record.started => vec![self.end(why, None)],
                 _ => vec![Action::End(End { why, report: None })],
             };
         }

@@ -19,6 +19,11 @@ fn cores_of_job(job: u32) -> String {
     eventually("the job runs", || try_on(agent::NODE, &look))
 }
 
+fn are_disjoint(first: &str, second: &str) -> bool {
+    let [first, second] = [first, second].map(|list| common::units::hostlist::indexes(list).unwrap());
+    first.iter().all(|core| !second.contains(core))
+}
+
 /// It holds so many MiB, and then waits.
 fn hog(name: &str, mebibytes: u32) -> PodSpec {
     let script = format!(
@@ -46,7 +51,7 @@ fn a_pod_has_its_jobs_cores_and_memory_and_no_more_once_the_site_constrains_them
     )));
     let cores = pinned.await_start();
     assert_eq!(cores, cores_of_job(pinned.job()));
-    assert!(cores != batch_cores && cores != all, "{cores}, {batch_cores} and {all}");
+    assert!(are_disjoint(&cores, &batch_cores), "{cores}, {batch_cores} and {all}");
     pinned.delete();
 
     let greedy = lab.create(&hog("greedy", 600).key("mem", "64Mi"));
@@ -79,7 +84,7 @@ fn a_pod_has_its_jobs_cores_and_memory_and_no_more_once_the_site_constrains_them
         || cores_of(&bystander),
         |cores| *cores != all,
     );
-    assert_ne!(left, batch_cores);
+    assert!(are_disjoint(&left, &batch_cores), "{left} and {batch_cores}");
     run(&format!("scancel {batch}"));
     until("it has them back", || cores_of(&bystander), |cores| *cores == all);
 }

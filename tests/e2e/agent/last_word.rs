@@ -76,6 +76,12 @@ fn with_nothing_of_kubernetes_and_no_login_host_the_pod_still_goes_first() {
     );
     await_app(&lab, "stranded");
     let (job, next) = (pod.job(), locker(&lab, &["stranded"], 0.0));
+    let in_pod = format!(
+        "cat /proc/[0-9]*/cgroup 2>/dev/null | grep -c 'pod{}' || true",
+        pod.uid.replace('-', "[-_]")
+    );
+    let processes = || on(agent::NODE, &in_pod);
+    assert_ne!(processes(), "0");
     lab.afterwards(webhook::replace);
     for service in ["node1-kubelet", "node1-containerd", "apiserver", "sshd"] {
         lab.stop(service);
@@ -85,7 +91,7 @@ fn with_nothing_of_kubernetes_and_no_login_host_the_pod_still_goes_first() {
     run(&format!("scancel {job}"));
     assert_no_overlap(&lab, next);
     assert_eq!(app_log(&lab, "stranded"), "started\nterminated\n");
-    assert!(try_on(agent::NODE, &format!("grep -qs pod{} /proc/[0-9]*/cgroup", pod.uid)).is_err());
+    assert_eq!(processes(), "0");
 }
 
 #[test]

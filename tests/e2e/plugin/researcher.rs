@@ -120,7 +120,8 @@ fn a_researcher_follows_pods_from_the_queue_to_their_end() {
         format!("0,1 a100 batch:sim {batch} alice "),
         format!("2 a100 pod:{namespace}/first {job} k8s "),
     ];
-    assert_says(&table, &[&holders[0], &holders[1], "3 a100 free - - -\n"]);
+    let free = format!("3 a100 free - - -{}\n", if node == agent::NODE { " yes" } else { "" });
+    assert_says(&table, &[&holders[0], &holders[1], &free]);
     assert_eq!(table.lines().count(), 4, "{table}");
     assert_says(
         &try_slurm(&lab, &format!("doctor {me}")).unwrap_err(),

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use base64::Engine;
 
 use super::JobName;
-use super::keeper::{PASSED_SIGNALS, SUBSTITUTE_SIGNAL, SUSPEND_SIGNAL};
+use super::keeper::recorded_signals;
 use super::sbatch::Submission;
 use crate::Epoch;
 use crate::units::hostlist;
@@ -241,17 +241,10 @@ fn keeper_with_first_lease(site: &Site, seconds: u64) -> String {
     let script = script.set("SLEEP", &site.sleep_seconds().to_string());
     script
         .set("LINGER", if site.linger { "yes" } else { "" })
-        .set("SIGNALS", &recorded_signals())
+        .set("SIGNALS", &Vec::from_iter(recorded_signals()).join(" "))
         .include(PROCESSES)
         .include(KEEPER)
         .0
-}
-
-/// Those that the keeper records for the node's agent.
-fn recorded_signals() -> String {
-    [&PASSED_SIGNALS[..], &[SUBSTITUTE_SIGNAL, SUSPEND_SIGNAL]]
-        .concat()
-        .join(" ")
 }
 
 fn tether(timeout: &str, pod_uid: &str) -> String {

@@ -117,7 +117,7 @@ fn the_reapers_signal_ends_a_nap() {
 fn a_keeper_records_the_apps_signals_and_outlives_them() {
     let mut keeper = start("warned", &keeper(&site(300)), "sleep");
     let directory = std::path::PathBuf::from(format!("/proc/{}/cwd", keeper.id()));
-    for name in recorded_signals().split(' ') {
+    for name in recorded_signals() {
         signal(name, &[&keeper]);
         wait_until(name, || directory.join(format!("{SIGNAL_FILE}{name}")).exists());
     }

@@ -169,6 +169,7 @@ impl Grant {
             kill_wait_seconds: config.kill_wait_seconds.try_into().unwrap_or_default(),
             grace_seconds: self.pod.grace_seconds,
             apps: self.pod.apps.clone(),
+            init_containers: self.pod.init_containers.clone(),
             warning_signal: request.signal.map(|signal| signal.number),
             ..agent::GrantedJob::default()
         };

@@ -1,5 +1,6 @@
 //! The leader's loop: read the pods, read the queue, plan, act. One `squeue` serves any number of pods.
 
+mod agent_stop;
 mod grant;
 pub mod placement;
 pub mod plan;

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use common::Epoch;
 use common::api::request::Mode;
 use common::api::{REACTION_SECONDS, StopReason};
-use common::k8s::{Pod, PodState, Progress};
+use common::k8s::{Pod, Progress};
 use common::slurm::{ClusterInfo, Config, Job, Phase};
 use common::units::hostlist;
 
 use super::Stop;
+use super::agent_stop::{self, Rest, is_under_agent};
 use super::grant::Grant;
 use super::placement::{NO_ROOM, gang};
 use super::queue::Queue;
 use super::status::StatusUpdate;
-use super::stop::Method;
 use crate::k8s::NodeMap;
 
 /// Of `KillWait`, what is kept for the urgent stop of a pod that may have finished by itself.
@@ -96,8 +96,11 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
         if let Some(owner) = pod.owner() {
             by_job.entry((&pod.namespace, owner)).or_default().push(pod);
         }
-        let unfinished = Stop::unfinished(pod).filter(|stop| is_due(stop, pod, inputs));
-        plan.steps.extend(unfinished.map(|stop| Step::Stop(pod.clone(), stop)));
+        match agent_stop::rest(pod, inputs) {
+            Rest::Nothing => {}
+            Rest::Wait => plan.poll_rate = PollRate::Waiting,
+            Rest::Take(stop) => plan.steps.push(Step::Stop(pod.clone(), stop)),
+        }
     }
     plan.steps.extend(gang::assign_ranks(inputs.pods));
     for ((namespace, owner), members) in by_job {
@@ -113,26 +116,6 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
         plan.poll_rate = PollRate::Imminent;
     }
     plan
-}
-
-/// Whether the pod's node has an agent, and that knows the pod's job.
-fn is_under_agent(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
-    pod.has_signed_grant && pod.node.as_ref().is_some_and(|node| inputs.nodes.has_agent(node))
-}
-
-/// Whether to take the remaining steps of a stop now.
-fn is_due(stop: &Stop, pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
-    if stop.method(pod) != Method::Deadline || !is_under_agent(pod, inputs) {
-        return pod.life == PodState::Live;
-    }
-    let jobs =
-        (pod.marks.user.as_ref().zip(pod.owner())).and_then(|(user, owner)| inputs.queue.jobs_of(user, owner).ok());
-    match pod.life {
-        PodState::Live => !jobs.into_iter().flatten().any(Job::is_completing),
-        // An app that exits with 0 on the agent's SIGTERM has not succeeded.
-        PodState::Ending => true,
-        PodState::Finished => false,
-    }
 }
 
 /// What Slurm now says of a pod that was stopped on its shim's word, if that is more than "cancelled or ended".

@@ -75,7 +75,8 @@ fn end(script: Script, Orphan { job, is_duplicate }: &Orphan, was_told: bool) ->
     if *is_duplicate || job.phase() != Phase::Running {
         return script.ask("end", ["scancel", &id]);
     }
-    // A keeper that has not left may be of the first release. Any other would pass that signal on, had it come first.
+    // A keeper of the first release needs the old signal. A new keeper would pass that on to the app, unless it has had
+    // the new one before.
     let signals = [Some(RELEASE_SIGNAL), was_told.then_some(OLD_RELEASE_SIGNAL)];
     signals.into_iter().flatten().fold(script, |script, signal| {
         let (signal, batch) = (

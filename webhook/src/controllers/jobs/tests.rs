@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::Epoch;
+use common::api::StopReason;
+use common::api::keys::node::AGENT;
 use common::api::request::{Gang, Mode};
 use common::k8s::{Annotations, Node, Pod, PodState};
 use common::slurm::{ClusterInfo, Config, Job, JobName};
@@ -11,7 +13,7 @@ use common::slurm::{ClusterInfo, Config, Job, JobName};
 use super::plan::{PlanInputs, Step, plan};
 use super::queue::Queue;
 use super::reaper::orphans;
-use super::{shortest_pause, steady_period};
+use super::{Stop, shortest_pause, steady_period};
 use crate::k8s::{Items, NodeMap};
 
 fn job(id: u32, state: &str) -> Job {
@@ -91,6 +93,7 @@ fn planned(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
                 name.into(),
                 Arc::new(Node {
                     name: name.into(),
+                    labels: [(AGENT.into(), "true".into())].into(),
                     ..Node::default()
                 }),
             )
@@ -305,5 +308,50 @@ fn a_quiet_queue_is_read_less_often_as_far_as_kill_wait_allows() {
     assert_eq!(
         [(0, 30), (99, 30), (99, 300), (99, 22), (99, 5)].map(seconds),
         [7, 18, 18, 10, 7]
+    );
+}
+
+#[test]
+fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
+    let preempted = [Job {
+        preempted: true,
+        ..job(7, "COMPLETING")
+    }];
+    let stop = |pod: &Pod, jobs: &[Job], now| {
+        planned(std::slice::from_ref(pod), Ok(jobs), now)
+            .into_iter()
+            .find_map(|step| match step {
+                Step::Stop(_, stop) => Some(stop),
+                _ => None,
+            })
+    };
+    let whole = Stop::after(&preempted[0], StopReason::Preempted);
+    assert_eq!(
+        stop(&granted(), &preempted, 0),
+        Some(whole.clone()),
+        "its grant is not signed"
+    );
+    let mut pod = Pod {
+        has_signed_grant: true,
+        grace_seconds: 20,
+        ..granted()
+    };
+    assert_eq!(stop(&pod, &preempted, 0), Some(whole.left_to_agent()));
+
+    (pod.marks.stopped, pod.marks.user) = (Some("Preempted".into()), Some("k8s".into()));
+    let rest = Stop::unfinished(&pod).unwrap();
+    assert_eq!(stop(&pod, &preempted, 23), None);
+    assert_eq!(stop(&pod, &preempted, 24), Some(rest.clone().urgent()));
+    assert_eq!(stop(&pod, &[job(7, "PREEMPTED")], 1), Some(rest.clone()));
+    assert_eq!(
+        stop(
+            &Pod {
+                life: PodState::Ending,
+                ..pod
+            },
+            &preempted,
+            1
+        ),
+        Some(rest)
     );
 }

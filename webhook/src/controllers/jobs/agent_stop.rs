@@ -1,0 +1,63 @@
+//! Decides for how long the stop of a pod is left to its node's agent.
+
+use common::Epoch;
+use common::api::REACTION_SECONDS;
+use common::api::agent::KILL_MARGIN_SECONDS;
+use common::k8s::{Pod, PodState};
+
+use super::Stop;
+use super::plan::PlanInputs;
+use super::stop::Method;
+
+/// After the agent's time to kill, for a gang's keeper to learn of the end and for the shim to report.
+const REPORT_SECONDS: Epoch = 4;
+
+/// What to do about a pod that is marked as stopped.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Rest {
+    Nothing,
+    /// The agent is at work.
+    Wait,
+    Take(Stop),
+}
+
+/// Whether the pod's node is labelled as having an agent, and that could read the pod's grant.
+pub fn is_under_agent(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
+    pod.has_signed_grant && pod.node.as_ref().is_some_and(|node| inputs.nodes.has_agent(node))
+}
+
+pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
+    let Some(stop) = Stop::unfinished(pod) else {
+        return Rest::Nothing;
+    };
+    let is_agents = stop.method(pod) == Method::Deadline && is_under_agent(pod, inputs);
+    match pod.life {
+        PodState::Live if is_agents && let Some(ended) = completes_since(pod, inputs) => {
+            // The label does not prove that the agent acts, and the shim may be silent too.
+            match inputs.now >= ended + agents_seconds(pod, inputs.config.kill_wait_seconds) {
+                true => Rest::Take(stop.urgent()),
+                false => Rest::Wait,
+            }
+        }
+        PodState::Live => Rest::Take(stop),
+        // An app that exits with 0 on the agent's SIGTERM has not succeeded.
+        PodState::Ending if is_agents => Rest::Take(stop),
+        PodState::Ending | PodState::Finished => Rest::Nothing,
+    }
+}
+
+fn completes_since(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
+    let jobs = inputs.queue.jobs_of(pod.marks.user.as_ref()?, pod.owner()?).ok()?;
+    jobs.iter()
+        .find(|job| job.is_completing())
+        .map(|job| inputs.queue.ended_at(job))
+}
+
+/// An urgent stop loses the pod's logs, so even a pod with a short grace period is left for as long as is safe.
+fn agents_seconds(pod: &Pod, kill_wait: Epoch) -> Epoch {
+    let grace = Epoch::try_from(pod.grace_seconds).unwrap_or(Epoch::MAX);
+    grace
+        .min(kill_wait - Epoch::from(KILL_MARGIN_SECONDS))
+        .max(kill_wait - REACTION_SECONDS)
+        + REPORT_SECONDS
+}
