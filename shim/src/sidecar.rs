@@ -27,9 +27,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const AFTER_A_REFUSAL: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
 /// How long the webhook has to stop a pod whose job is over, before the shim turns to the kubelet.
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(3);
-/// For how long after SIGTERM the shim still tries to have a pod failed whose app the agent stopped. That covers an
-/// eviction by a kubelet that is set as we ask.
-const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(25);
+/// For how long after SIGTERM the shim still tries to have a pod failed whose app the agent stopped.
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(20);
 /// The kubelet may allow only 2 s. What is not released by then falls to the reaper and the keeper.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(1800);
 

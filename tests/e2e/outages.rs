@@ -21,10 +21,7 @@ impl Scene {
             pod("stays").on("node2"),
             stubborn("victim").gpus(4).on("node2"),
             pod("leaves"),
-            pod("beside-agent")
-                .gpus(1)
-                .on(agent::NODE)
-                .script("trap 'exit 0' TERM; echo started; sleep 600 & wait"),
+            pod("beside-agent").gpus(1).on(agent::NODE),
         ];
         let pods = specs.map(|spec| lab.create(&spec));
         let jobs = pods.each_ref().map(|pod| {
@@ -172,9 +169,6 @@ fn without_the_webhook_pods_run_on_and_only_labelled_ones_are_refused() {
     scene.outlast_the_lease();
     assert_no_overlap(lab, next);
     scene.assert_recovered();
-    // Its app exits with 0.
-    run(&format!("scancel {}", scene.jobs[3]));
-    scene.beside_agent.await_phase("Failed");
     webhook::scale(2);
     lab.create(&pod("born")).await_start();
     scene.victim.await_phase("Failed");

@@ -95,6 +95,27 @@ fn with_nothing_of_kubernetes_and_no_login_host_the_pod_still_goes_first() {
 }
 
 #[test]
+fn a_keeper_that_is_blind_leaves_the_app_its_time_all_the_same() {
+    let lab = Lab::alone();
+    let hide = |hidepid: u32, mode: u32| {
+        let cgroups = format!("find /sys/fs/cgroup -maxdepth 2 -name 'kubepods*' -exec chmod {mode} {{}} +");
+        on(
+            agent::NODE,
+            &format!("mount -o remount,hidepid={hidepid} /proc && {cgroups}"),
+        );
+    };
+    lab.afterwards(move || hide(0, 755));
+    hide(2, 700);
+    let script = "trap 'sleep 2; echo saved; exit 1' TERM; echo started; sleep 600 & wait";
+    let pod = lab.create(&pod("unseen").script(script).gpus(4).on(agent::NODE));
+    pod.await_start();
+    let next = lab.submit("--nodelist node1 --gres gpu:4", "true");
+    run(&format!("scancel {}", pod.job()));
+    lab.await_job(next, "COMPLETED");
+    assert_eq!(pod.log("main"), "started\nsaved\n");
+}
+
+#[test]
 fn a_node_that_is_set_down_and_resumed_overlaps_by_half_a_second_at_most() {
     let lab = Lab::alone();
     let pod = lab.create(&locking(&lab, "downed").gpus(4));

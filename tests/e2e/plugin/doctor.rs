@@ -120,15 +120,15 @@ fn faults_of_the_site_are_each_named_with_a_fix() {
         "mount -o remount,hidepid=2 /proc && find /sys/fs/cgroup -maxdepth 2 -name kubepods -exec chmod 700 {} +";
     let _mend = breaking(
         &lab,
-        "node1",
+        "node2",
         hide,
         &hide.replace("hidepid=2", "hidepid=0").replace("700", "755"),
     );
     // Old replicas may remember the short KillWait, or still be unready.
     webhook::replace();
     assert_says(
-        &failures(&lab, "--node node1", &["keeper"]),
-        &["a job on node1 cannot see", "hidepid"],
+        &failures(&lab, "--node node2", &["keeper"]),
+        &["a job on node2 cannot see", "hidepid"],
     );
 }
 

@@ -29,9 +29,10 @@ fn start(job: &str, script: &str, waits_for: &str) -> Child {
         ("SLURM_JOB_ID", format!("{job}{}", std::process::id())),
         ("SLURM_JOB_NUM_NODES", "1".into()),
     ];
-    let mut shell = Command::new("sh");
+    // A shell cannot trap a signal that its parent ignores, as under nohup.
+    let mut shell = Command::new("env");
     shell
-        .args(["-c", script])
+        .args(["--default-signal", "sh", "-c", script])
         .envs(job)
         .process_group(0)
         .stdin(Stdio::piped())

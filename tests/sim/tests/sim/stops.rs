@@ -99,6 +99,8 @@ fn a_stop_waits_for_no_squeue_and_its_reason_follows() {
         let victim = cluster.create(pod("victim").gpus(4)).await;
         victim.await_start().await;
         cluster.slurm().squeue_delay = Duration::from_secs(25);
+        // For an squeue that is already on its way.
+        tokio::time::sleep(Duration::from_secs(1)).await;
         cluster
             .slurm()
             .sbatch("--partition=urgent --nodelist=node1 --gres=gpu:4");
