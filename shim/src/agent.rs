@@ -51,8 +51,13 @@ impl AgentLink {
         None
     }
 
-    /// Returns once the agent has stopped the app, or will not.
-    pub async fn wait_for_stop(&mut self) {
-        while let Some(News::Attached | News::Signalled | News::Stopping) = self.hear().await {}
+    /// Returns when the app has gone, or the agent has. Tells whether it was the app.
+    pub async fn wait_for_stop(&mut self) -> bool {
+        loop {
+            match self.hear().await {
+                Some(News::Attached | News::Signalled | News::Stopping) => {}
+                last => return last == Some(News::Stopped),
+            }
+        }
     }
 }

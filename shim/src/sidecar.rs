@@ -27,8 +27,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const AFTER_A_REFUSAL: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
 /// How long the webhook has to stop a pod whose job is over, before the shim turns to the kubelet.
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(3);
-/// For how long after SIGTERM the shim still tries to have a pod failed whose app the agent stopped.
-const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(20);
+/// For how long the shim holds up the job's end, to have a pod failed whose app the agent has stopped.
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The kubelet may allow only 2 s. What is not released by then falls to the reaper and the keeper.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(1800);
 
@@ -130,21 +130,12 @@ impl Sidecar {
     async fn stop_the_pod(&mut self, end: &End, request: &Request) -> anyhow::Result<()> {
         self.set_gate(false)?;
         info!("{}. Stopping the pod.", end.why);
-        if let Some(report) = &end.report {
-            self.have_the_pod_stopped(report).await?;
+        match (&end.report, self.agent.take()) {
+            (Some(Report::Stopping { job }), Some(agent)) => self.report_the_agents_stop(agent, *job).await?,
+            (Some(report), _) => self.have_the_pod_stopped(report).await?,
+            (None, _) => {}
         }
         let Record { job, started, .. } = self.tracker.record();
-        // The webhook has left the app to the agent, and takes the last step when it hears that that is over.
-        if let (Some(agent), Some(Report::Stopping { job })) = (&mut self.agent, &end.report) {
-            agent.wait_for_stop().await;
-            self.have_the_pod_stopped(&Report::Ending {
-                job: *job,
-                reason: None,
-            })
-            .await?;
-            self.has_job = false;
-        }
-        self.agent = None;
         // A pod that never started may stay with its reason, and the reaper may be unable to see its job.
         if job.is_some() && !started {
             self.release(request).await;
@@ -343,6 +334,31 @@ impl Sidecar {
                 None
             }
         })
+    }
+
+    /// The webhook records the stop at once, and takes its last step when the agent is done. An eviction would only cut
+    /// the app's time short and lose its logs, so there is none unless the agent fails.
+    async fn report_the_agents_stop(&mut self, mut agent: AgentLink, job: u32) -> anyhow::Result<()> {
+        self.has_job = false;
+        self.backoff.reset();
+        let (stopping, ending) = (Report::Stopping { job }, Report::Ending { job, reason: None });
+        let first = report_until_heard(&self.webhook, &stopping, &mut self.backoff, &mut self.user_log);
+        let (heard, has_stopped) = tokio::join!(timeout(WEBHOOK_TIMEOUT, first), agent.wait_for_stop());
+        if !has_stopped {
+            return self.have_the_pod_stopped(&ending).await;
+        }
+        let rest = async {
+            for report in heard.is_err().then_some(&stopping).into_iter().chain([&ending]) {
+                report_until_heard(&self.webhook, report, &mut self.backoff, &mut self.user_log).await;
+            }
+        };
+        let mut rest = std::pin::pin!(rest);
+        if timeout(LAST_REPORT_TIMEOUT, &mut rest).await.is_err() {
+            // The agent leaves the shim alive while it is connected, and Slurm waits for that.
+            drop(agent);
+            rest.await;
+        }
+        Ok(())
     }
 
     async fn have_the_pod_stopped(&mut self, report: &Report) -> anyhow::Result<()> {

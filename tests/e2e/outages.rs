@@ -169,6 +169,12 @@ fn without_the_webhook_pods_run_on_and_only_labelled_ones_are_refused() {
     scene.outlast_the_lease();
     assert_no_overlap(lab, next);
     scene.assert_recovered();
+    run(&format!("scancel {}", scene.jobs[3]));
+    lab.await_job(scene.jobs[3], "CANCELLED");
+    assert!(
+        scene.beside_agent.log("main").ends_with("terminated\n"),
+        "it was evicted, or got no SIGTERM"
+    );
     webhook::scale(2);
     lab.create(&pod("born")).await_start();
     scene.victim.await_phase("Failed");
