@@ -1,10 +1,12 @@
 //! A container that has started.
 
+use std::time::Duration;
+
 use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::cgroup::{CPUS, Cgroup, Cores, Hierarchy, parse_cores};
-use crate::nri;
+use crate::{nri, steps};
 
 #[derive(Debug)]
 pub struct Container {
@@ -38,6 +40,10 @@ impl Container {
     pub fn main_process(&self, cgroups: &Hierarchy) -> Option<Pid> {
         self.main_process
             .filter(|pid| cgroups.processes(&self.cgroup).contains(pid))
+    }
+
+    pub fn age(&self, cgroups: &Hierarchy) -> Option<Duration> {
+        steps::age_of(self.main_process(cgroups)?.as_raw_pid()).ok()
     }
 
     pub fn signal(&self, cgroups: &Hierarchy, signal: Signal) {

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use common::api::agent::{GrantedJob, News};
-use common::slurm::keeper::{PASSED_SIGNALS, SUBSTITUTE_SIGNAL, SUSPEND_SIGNAL};
-use common::units::signal;
+use common::slurm::keeper::SUSPEND_SIGNAL;
 use rustix::process::Signal;
 use tokio::time::Instant;
 
@@ -12,13 +11,12 @@ use crate::cgroup::{Cgroup, Hierarchy, Limits};
 use crate::container::{Container, is_users};
 use crate::keeper::{Keeper, Records};
 use crate::lifecycle::{Action, Facts, JobState, Lifecycle};
+use crate::signals::{self, Delivery};
 use crate::socket::ShimSocket;
 use crate::steps::Steps;
 
 /// For how long after the grant the keeper is looked for at the shortest pause.
 const FIRST_SEARCH: Duration = Duration::from_secs(5);
-/// A signal that came while no agent or no app ran is dropped at this age.
-const OLDEST_SIGNAL: Duration = Duration::from_secs(60);
 /// What the shim and the sandbox may use beyond the job's memory.
 const OVERHEAD_BYTES: u64 = 8 << 20;
 
@@ -176,29 +174,24 @@ impl Job {
     }
 
     fn pass_on(&self, pod: &Target<'_>, name: &str, age: Duration) {
-        let number = match name {
-            SUBSTITUTE_SIGNAL => self.granted.warning_signal.filter(|it| !is_passed(*it)),
-            _ => signal::number(name).filter(|it| is_passed(*it)),
-        };
-        let signal = number
-            .and_then(|number| Signal::from_named_raw(number.into()))
-            .filter(|_| age < OLDEST_SIGNAL);
-        let apps = signal.map(|_| self.running(pod).0).unwrap_or_default();
-        let waits_for_app = signal.is_some() && apps.is_empty();
-        if waits_for_app || !self.keeper.as_ref().is_some_and(|keeper| keeper.take_signal(name)) {
+        let (apps, _) = self.running(pod);
+        let app_age = apps.iter().filter_map(|app| app.age(pod.cgroups)).max();
+        let delivery = signals::delivery(name, age, self.granted.warning_signal, app_age);
+        if delivery == Delivery::Wait || !self.keeper.as_ref().is_some_and(|keeper| keeper.take_signal(name)) {
             return;
         }
-        if let Some(signal) = signal {
-            tracing::info!(
+        let job = self.granted.id;
+        match (delivery, pod.socket) {
+            (Delivery::Send(number), _) if let Some(signal) = Signal::from_named_raw(number.into()) => {
+                tracing::info!(pod.namespace, pod.name, "Passing signal {number} of job {job} on");
+                apps.iter().for_each(|app| app.signal(pod.cgroups, signal));
+            }
+            (_, Some(socket)) if name == SUSPEND_SIGNAL => socket.tell(News::Signalled),
+            _ => tracing::info!(
                 pod.namespace,
                 pod.name,
-                "Passing signal {} of job {} on",
-                signal.as_raw(),
-                self.granted.id
-            );
-            apps.iter().for_each(|app| app.signal(pod.cgroups, signal));
-        } else if let Some(socket) = pod.socket.filter(|_| name == SUSPEND_SIGNAL) {
-            socket.tell(News::Signalled);
+                "Dropping SIG{name} of job {job}: no app was there for it"
+            ),
         }
     }
 
@@ -251,8 +244,4 @@ impl Job {
         }
         pod.cgroups.lower_memory(pod.cgroup, limits, OVERHEAD_BYTES)
     }
-}
-
-fn is_passed(number: u8) -> bool {
-    signal::name(number).is_some_and(|name| PASSED_SIGNALS.contains(&name))
 }

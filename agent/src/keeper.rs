@@ -12,7 +12,7 @@ use common::api::agent::GrantedJob;
 use common::slurm::keeper::{BEAT_FILE, DIRECTORY, ENDING_FILE, POD_FILE, SIGNAL_FILE, recorded_signals};
 use procfs::process::Process;
 use procfs::{ProcError, ProcessCGroup};
-use rustix::fs::{AtFlags, Dir, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 
 use crate::steps::Steps;
 
@@ -97,7 +97,9 @@ impl Keeper {
     fn records(&self) -> Option<Records> {
         let (directory, mut records) = (self.directory.as_ref()?, Records::default());
         let age = |name: &str| {
-            let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+            let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok();
+            // A directory could not be removed, and would count again at each look.
+            let stat = stat.filter(|stat| !FileType::from_raw_mode(stat.st_mode).is_dir())?;
             let written = Duration::new(stat.st_mtime.try_into().ok()?, stat.st_mtime_nsec.try_into().ok()?);
             Some(std::time::UNIX_EPOCH.elapsed().ok()?.saturating_sub(written))
         };

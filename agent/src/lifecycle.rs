@@ -8,7 +8,7 @@ use tokio::time::Instant;
 /// For how long a gang's job may have no process on one of its nodes. Its keepers are started again in that time.
 const KEEPER_RESTART: Duration = Duration::from_secs(10);
 /// For how long the kubelet may take to remove a pod whose app and shim are done.
-const KUBELET_DELAY: Duration = Duration::from_secs(3);
+const KUBELET_DELAY: Duration = Duration::from_secs(5);
 /// A job that started this long before the end was seen may still have been given the pod's GPUs.
 const SUCCESSOR_LEAD: Duration = Duration::from_secs(5);
 
@@ -369,12 +369,12 @@ mod tests {
         let history = [
             (0, reporting),
             (5, reporting),
-            (7, done),
-            (8, done),
             (9, done),
-            (10, ENDING),
+            (10, done),
+            (11, done),
+            (12, ENDING),
         ];
-        assert_eq!(actions(20, false, &history), [(8, KillPod), (10, Kill)]);
+        assert_eq!(actions(20, false, &history), [(10, KillPod), (12, Kill)]);
         assert_eq!(
             actions(20, false, &[0, 27, 28].map(|second| (second, reporting))),
             [(28, KillPod)]

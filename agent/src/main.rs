@@ -14,6 +14,7 @@ mod nri;
 mod pod;
 mod problem;
 mod settings;
+mod signals;
 mod socket;
 mod steps;
 mod volumes;

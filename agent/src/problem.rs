@@ -18,7 +18,9 @@ pub enum Problem {
 impl Problem {
     pub fn fix(self) -> &'static str {
         match self {
-            Self::NoRuntime => "If that lasts, turn NRI on in the runtime's configuration, and check agent.nriDir.",
+            Self::NoRuntime => {
+                "The runtime must have NRI on, with nri.sock in the DaemonSet's volume `nri`. Keep the agent off other nodes by a nodeSelector."
+            }
             Self::WrongKubeletDir => "Set agent.kubeletDir to the kubelet's --root-dir.",
             Self::NoSlurm => "Start slurmd. The agent needs hostPID, and slurmd must not run in a container.",
             Self::UnknownSignature => {

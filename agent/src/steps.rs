@@ -62,7 +62,7 @@ impl Steps {
         let steps = titled.into_iter().map(|(pid, started, (job, is_batch))| Step {
             job,
             is_batch,
-            age: uptime.saturating_sub(Duration::from_millis(started * 1000 / procfs::ticks_per_second())),
+            age: uptime.saturating_sub(since_boot(started)),
             tasks: children.remove(&pid).unwrap_or_default(),
         });
         found.steps = steps.collect();
@@ -105,6 +105,15 @@ impl Step {
         let numbers = list.iter().flat_map(|list| list.split(',')).take(MOST_GPUS);
         numbers.filter_map(|number| number.parse().ok()).collect()
     }
+}
+
+pub fn age_of(pid: i32) -> ProcResult<Duration> {
+    let started = since_boot(Process::new(pid)?.stat()?.starttime);
+    Ok(Uptime::current()?.uptime_duration().saturating_sub(started))
+}
+
+fn since_boot(ticks: u64) -> Duration {
+    Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }
 
 fn is_shortage(error: &ProcError) -> bool {

@@ -116,12 +116,15 @@ fn the_reapers_signal_ends_a_nap() {
 
 #[test]
 fn a_keeper_records_the_apps_signals_and_outlives_them() {
-    let mut keeper = start("warned", &keeper(&site(300)), "sleep");
+    let mut keeper = start("warned", &keeper(&site(300)).replace("SLEEP=10", "SLEEP=90"), "sleep");
     let directory = std::path::PathBuf::from(format!("/proc/{}/cwd", keeper.id()));
     for name in recorded_signals() {
         signal(name, &[&keeper]);
         wait_until(name, || directory.join(format!("{SIGNAL_FILE}{name}")).exists());
     }
+    std::fs::remove_dir_all(directory.read_link().unwrap()).unwrap();
+    signal("USR1", &[&keeper]);
+    wait_until("it is in a new directory", || directory.join("signal.USR1").exists());
     signal("TERM", &[&keeper]);
     assert!(keeper.wait().unwrap().success());
 }

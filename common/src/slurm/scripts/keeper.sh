@@ -5,7 +5,7 @@
 
 # keep ON_STATE IS_THE_END: runs the first command with "idle" or "busy". The second tells what a SIGTERM meant.
 keep() {
-  signalled='' silence=$((LEASE - FIRST_LEASE)) released='' alarm='' sleeper=''
+  signalled='' silence=$((LEASE - FIRST_LEASE)) released='' alarm='' sleeper='' unrecorded=''
   trap 'signalled=yes; wake' TERM
   trap 'released=yes; wake' URG
   trap '' PIPE
@@ -17,6 +17,8 @@ keep() {
   done
   until [ -n "$signalled" ] && signalled='' && "$2"; do
     make_state_dir
+    [ -z "$unrecorded" ] || true >"signal.$unrecorded"
+    unrecorded=
     remember_pods
     if [ -e "$state_dir/beat" ]; then
       rm -f "$state_dir/beat"
@@ -41,7 +43,7 @@ keep() {
 
 # For the node's agent to pass on. After its SIGURG the reaper also sends SIGUSR1, for keepers of the first release.
 record_signal() {
-  [ -n "$released" ] || true >"signal.$1"
+  [ -n "$released" ] || true >"signal.$1" || { unrecorded=$1 && wake; }
 }
 
 # Also makes again what a cleaner of /tmp has removed. The agent finds it as our working directory.
