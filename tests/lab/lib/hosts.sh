@@ -2,8 +2,8 @@
 # A host is a process 1 in namespaces of its own. When that process dies, the kernel ends the rest of the host.
 
 INSIDE=/opt/repo/tests/lab/inside
-# Nothing of the caller's environment, such as a proxy or a KUBECONFIG, applies in the lab.
-CLEAN_ENV=(/usr/bin/env -i HOME=/root USER=root LANG=C.UTF-8 "TERM=${TERM:-dumb}" KUBECONFIG=/lab/admin.kubeconfig
+# Nothing of the caller's environment, such as a proxy, a KUBECONFIG or an ignored signal, applies in the lab.
+CLEAN_ENV=(/usr/bin/env -i --default-signal HOME=/root USER=root LANG=C.UTF-8 "TERM=${TERM:-dumb}" KUBECONFIG=/lab/admin.kubeconfig
   PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/opt/kubernetes/bin)
 
 # Sets PID to the host's process 1. A stale number may be another process's by now, hence the look at its root.
