@@ -73,9 +73,9 @@ impl Steps {
         self.steps.iter().filter(move |step| step.job == job)
     }
 
-    /// Whether it is certain that the job has no step here.
+    /// Whether it is certain that the job has no task here. A `slurmstepd` can outlast its tasks by seconds.
     pub fn lacks(&self, job: u32) -> bool {
-        self.sees_slurmd && !self.has_untitled && self.of(job).next().is_none()
+        self.sees_slurmd && !self.has_untitled && self.of(job).all(|step| step.tasks.is_empty())
     }
 
     /// The steps of the jobs that came to this node within that time.
@@ -191,7 +191,7 @@ mod tests {
             job,
             is_batch: false,
             age: Duration::from_secs(seconds),
-            tasks: Vec::new(),
+            tasks: vec![1],
         };
         Steps {
             steps: ages.iter().map(step).collect(),
@@ -205,6 +205,13 @@ mod tests {
         let steps = steps(&[(1, 600), (1, 0), (2, 1)]);
         let new: Vec<_> = steps.of_new_jobs(Duration::from_secs(5)).map(|step| step.job).collect();
         assert_eq!(new, [2]);
+    }
+
+    #[test]
+    fn a_step_whose_tasks_were_killed_is_no_sign_of_its_job() {
+        let mut aborted = steps(&[(1, 60)]);
+        aborted.steps[0].tasks.clear();
+        assert!(aborted.lacks(1));
     }
 
     #[test]

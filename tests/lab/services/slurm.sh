@@ -78,12 +78,13 @@ run_slurmd() {
   for i in 0 1 2 3; do [[ -e /run/gpu/nvidia$i ]] || mknod -m 666 /run/gpu/nvidia$i c 120 $i; done
   # On cgroup v2, slurmd refuses a cgroup that holds a process from outside the host, as init.scope does.
   if runs_systemd "$HOSTNAME"; then
-    exec systemd-run --scope --collect --property Delegate=yes slurmd -D
+    exec systemd-run --scope --collect --property Delegate=yes env --default-signal slurmd -D
   elif cgroup_v2; then
     mkdir -p /sys/fs/cgroup/system.slice/slurmd.service
     echo 0 >/sys/fs/cgroup/system.slice/slurmd.service/cgroup.procs
   fi
-  exec slurmd -D
+  # A shell starts a background job with SIGINT ignored, and Slurm 26.05 would pass that on to jobs.
+  exec env --default-signal slurmd -D
 }
 ready_slurmd() { listening 6818 && scontrol show slurmd; }
 stop_slurmd() { terminate "$1"; }
