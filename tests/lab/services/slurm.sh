@@ -80,8 +80,8 @@ run_slurmd() {
   if runs_systemd "$HOSTNAME"; then
     exec systemd-run --scope --collect --property Delegate=yes env --default-signal slurmd -D
   elif cgroup_v2; then
-    mkdir -p /sys/fs/cgroup/system.slice/slurmd.service
-    echo 0 >/sys/fs/cgroup/system.slice/slurmd.service/cgroup.procs
+    # A new one each time, since the last has handed its controllers down and takes no process.
+    echo 0 >"$(mktemp -d --suffix .service /sys/fs/cgroup/system.slice/slurmd-XXXX)/cgroup.procs"
   fi
   # A shell starts a background job with SIGINT ignored, and Slurm 26.05 would pass that on to jobs.
   exec env --default-signal slurmd -D
