@@ -129,8 +129,12 @@ fn a_node_that_is_set_down_and_resumed_overlaps_by_half_a_second_at_most() {
 #[test]
 fn so_does_a_slurmctld_that_has_lost_its_state() {
     let lab = Lab::alone();
-    // As from a backup. With no file at all, Slurm 26.05 does not start.
-    run("cp /lab/slurm/job_state /tmp");
+    // With no file at all Slurm 26.05 does not start, so it gets the one that it saves now, of an empty queue.
+    let needs_a_file = run("slurmctld -V").contains(" 26.");
+    if needs_a_file {
+        restart(&["slurmctld"]);
+        run("cp /lab/slurm/job_state /tmp");
+    }
     let member = |name| {
         locking(&lab, name)
             .gpus(2)
@@ -150,8 +154,11 @@ fn so_does_a_slurmctld_that_has_lost_its_state() {
     restore_afterwards(&lab, "/etc/slurm/slurm.conf", || restart(&["slurmctld"]));
     lab.stop("slurmctld");
     run(&format!(
-        "mv /tmp/job_state /lab/slurm; echo FirstJobId=$(({last} + 1)) >>/etc/slurm/slurm.conf"
+        "rm /lab/slurm/job_state*; echo FirstJobId=$(({last} + 1)) >>/etc/slurm/slurm.conf"
     ));
+    if needs_a_file {
+        run("mv /tmp/job_state /lab/slurm");
+    }
     lab.start("slurmctld");
     assert_no_overlap(&lab, locker(&lab, &here, 0.5));
     pods.iter().for_each(|pod| pod.await_phase("Failed"));
