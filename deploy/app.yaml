@@ -205,6 +205,27 @@ rules:
     resources: [pods/log, pods/proxy]
     verbs: [get]
 ---
+# For `kubectl slurm enroll` and `history`. Any pod can reach this port too, and the webhook checks each call itself.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: k8s-slurm-injector-caller
+  namespace: k8s-slurm-injector
+rules:
+  - apiGroups: [""]
+    resources: [services/proxy]
+    resourceNames: ["https:k8s-slurm-injector:shims"]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: k8s-slurm-injector-caller
+  namespace: k8s-slurm-injector
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: k8s-slurm-injector-caller }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated" }
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

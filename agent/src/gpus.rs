@@ -1,7 +1,7 @@
 //! The node's names for a granted GPU: its CDI device, and its UUID.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Deserialize;
 
@@ -74,23 +74,12 @@ fn vendor(name: &str) -> &str {
 /// `gpu` is the grant's name for it: a UUID already, or an index.
 pub fn uuid(resource: &str, gpu: &str) -> Option<String> {
     match gpu.parse() {
-        Ok(index) if vendor(resource) == "nvidia.com" => uuid_by_index("/proc/driver/nvidia/gpus".as_ref(), index),
+        Ok(index) if vendor(resource) == "nvidia.com" => {
+            common::nvidia::list("/".as_ref()).into_iter().nth(index)?.uuid
+        }
         Ok(_) => None,
         Err(_) => Some(gpu.to_owned()),
     }
-}
-
-/// The driver numbers its GPUs in the order of their PCI addresses, which name the directories.
-fn uuid_by_index(driver: &Path, index: usize) -> Option<String> {
-    let mut gpus: Vec<_> = fs::read_dir(driver).ok()?.flatten().map(|entry| entry.path()).collect();
-    gpus.sort();
-    let text = fs::read_to_string(gpus.get(index)?.join("information")).ok()?;
-    Some(
-        text.lines()
-            .find_map(|line| line.strip_prefix("GPU UUID:"))?
-            .trim()
-            .to_owned(),
-    )
 }
 
 #[cfg(test)]
@@ -144,23 +133,6 @@ mod tests {
         assert_eq!(
             [names("example.com/fpga", "0"), names("nvidia.com/gpu", "GPU-c")],
             [None, None]
-        );
-    }
-
-    #[test]
-    fn an_index_counts_by_pci_address() {
-        let driver = tempfile::tempdir().unwrap();
-        for (address, uuid) in [("0000:b1:00.0", "GPU-late"), ("0000:07:00.0", "GPU-early")] {
-            fs::create_dir(driver.path().join(address)).unwrap();
-            fs::write(
-                driver.path().join(address).join("information"),
-                format!("Model: x\nGPU UUID: \t {uuid}\n"),
-            )
-            .unwrap();
-        }
-        assert_eq!(
-            [1, 2].map(|index| uuid_by_index(driver.path(), index)),
-            [Some("GPU-late".into()), None]
         );
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use common::api::Outcome;
 use common::api::agent::{GrantedJob, News};
 use common::slurm::keeper::SUSPEND_SIGNAL;
 use rustix::process::Signal;
@@ -12,7 +13,7 @@ use crate::container::{Container, is_users};
 use crate::keeper::{Keeper, Records};
 use crate::lifecycle::{Action, Facts, JobState, Lifecycle};
 use crate::signals::{self, Delivery};
-use crate::socket::ShimSocket;
+use crate::socket::{Inbox, ShimSocket};
 use crate::steps::Steps;
 
 /// For how long after the grant the keeper is looked for at the shortest pause.
@@ -72,6 +73,10 @@ impl Job {
 
     pub fn reconcile(&mut self, pod: &Target<'_>, steps: Option<&Steps>, now: Instant) {
         let records = self.look(steps);
+        let inbox = pod.socket.map(ShimSocket::take_inbox).unwrap_or_default();
+        if inbox.outcome.is_some_and(Outcome::is_early_stop) && !self.granted.restarts_always {
+            self.lifecycle.stop_early(now);
+        }
         let job = match &records {
             Some(records) => records.ending.map_or(JobState::Running, JobState::Ending),
             None => self.without_keeper,
@@ -86,7 +91,7 @@ impl Job {
         if let Some(keeper) = &self.keeper {
             keeper.hold(self.lifecycle.is_running() || pod.cgroups.has_tasks(pod.cgroup));
         }
-        self.answer_shim(pod);
+        self.answer_shim(pod, &inbox);
     }
 
     fn look(&mut self, steps: Option<&Steps>) -> Option<Records> {
@@ -158,7 +163,7 @@ impl Job {
             Action::Kill => "killed the user's containers",
             Action::KillPod => "killed what the kubelet has left of the pod",
         };
-        tracing::info!(pod.namespace, pod.name, "Job {} is over: {what}", self.granted.id);
+        tracing::info!(pod.namespace, pod.name, "Job {} ends: {what}", self.granted.id);
     }
 
     fn has_successor(&self, steps: &Steps, now: Instant) -> bool {
@@ -195,15 +200,22 @@ impl Job {
         }
     }
 
-    fn answer_shim(&mut self, pod: &Target<'_>) {
+    fn answer_shim(&mut self, pod: &Target<'_>, inbox: &Inbox) {
         let Some(socket) = pod.socket else { return };
-        let (keeper, has_beat) = (self.keeper.as_ref().filter(|it| it.has_directory()), socket.take_beat());
+        let keeper = self.keeper.as_ref().filter(|it| it.has_directory());
+        if keeper
+            .zip(inbox.outcome)
+            .and_then(|(keeper, outcome)| keeper.record(pod.uid, outcome))
+            .is_some()
+        {
+            socket.tell(News::Recorded);
+        }
         let news = self
             .lifecycle
             .end_news()
             .unwrap_or(keeper.map_or(News::Waiting, |_| News::Attached));
         let has_changed = std::mem::replace(&mut self.last_news, news) != news;
-        if has_beat || (has_changed && socket.is_connected()) {
+        if inbox.has_beat || (has_changed && socket.is_connected()) {
             keeper.inspect(|keeper| keeper.beat(pod.uid));
             socket.tell(news);
         }

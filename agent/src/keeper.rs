@@ -4,15 +4,18 @@
 //! is followed, and no file that exists is opened.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use common::api::Outcome;
 use common::api::agent::GrantedJob;
-use common::slurm::keeper::{BEAT_FILE, DIRECTORY, ENDING_FILE, POD_FILE, SIGNAL_FILE, recorded_signals};
+use common::slurm::keeper::{BEAT_FILE, DIRECTORY, ENDING_FILE, OUTCOME_FILE, POD_FILE, SIGNAL_FILE, recorded_signals};
 use procfs::process::Process;
 use procfs::{ProcError, ProcessCGroup};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::steps::Steps;
 
@@ -126,12 +129,20 @@ impl Keeper {
         self.create(BEAT_FILE);
     }
 
+    /// Only a pod's first outcome counts. A wrong process, if the keeper has just gone, takes no harm from SIGCONT.
+    pub fn record(&self, pod_uid: &str, outcome: Outcome) -> Option<()> {
+        let mut file = self.create(&format!("{OUTCOME_FILE}{pod_uid}"))?;
+        file.write_all(format!("{outcome}\n").as_bytes()).ok()?;
+        kill_process(Pid::from_raw(self.process.pid)?, Signal::CONT).ok()
+    }
+
     /// It fails if the file is there already, or the directory is not. The next heartbeat tries again.
-    fn create(&self, name: &str) -> Option<()> {
+    fn create(&self, name: &str) -> Option<File> {
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = rustix::fs::openat(self.directory.as_ref()?, name, flags, Mode::RUSR | Mode::WUSR).ok()?;
         // A tether must be able to write it later.
-        std::os::unix::fs::fchown(file, Some(self.user_id), None).ok()
+        std::os::unix::fs::fchown(&file, Some(self.user_id), None).ok()?;
+        Some(file.into())
     }
 
     /// While the directory is locked the keeper stays, even where it cannot see the pod's processes.

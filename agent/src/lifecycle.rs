@@ -55,6 +55,10 @@ enum Phase {
     Missing {
         since: Instant,
     },
+    /// The app has had SIGTERM, and the job still runs.
+    Saving {
+        last_told: Action,
+    },
     Stopping {
         ended: Instant,
         last_told: Action,
@@ -73,6 +77,10 @@ enum Phase {
 pub struct Lifecycle {
     phase: Phase,
     grace: Duration,
+    /// As much of it as is left after the job's end.
+    grace_after_end: Duration,
+    /// When the pod was asked to stop, if that was before its job's end.
+    asked_at: Option<Instant>,
     /// After the end, when nothing of the pod may be left.
     last_moment: Duration,
     keeper_restart: Duration,
@@ -84,7 +92,9 @@ impl Lifecycle {
         let margin = Duration::from_secs(KILL_MARGIN_SECONDS.into()).min(kill_wait / 2);
         Self {
             phase: Phase::Waiting,
-            grace: Duration::from_secs(job.grace_seconds).min(kill_wait - margin),
+            grace: Duration::from_secs(job.grace_seconds),
+            grace_after_end: Duration::from_secs(job.grace_seconds).min(kill_wait - margin),
+            asked_at: None,
             last_moment: kill_wait - margin / 2,
             keeper_restart: if job.has_several_nodes {
                 KEEPER_RESTART
@@ -95,18 +105,25 @@ impl Lifecycle {
     }
 
     pub fn is_running(&self) -> bool {
-        self.phase == Phase::Running
+        self.phase == Phase::Running && self.asked_at.is_none()
+    }
+
+    /// The app is to have its SIGTERM now, and its whole grace period for as long as the job runs.
+    pub fn stop_early(&mut self, now: Instant) {
+        if !self.is_over() {
+            self.asked_at.get_or_insert(now);
+        }
     }
 
     pub fn is_over(&self) -> bool {
         self.end_news().is_some()
     }
 
-    /// For the shim, once the job is over.
+    /// For the shim, once the pod is being stopped.
     pub fn end_news(&self) -> Option<News> {
         match self.phase {
             Phase::Waiting | Phase::Running | Phase::Missing { .. } => None,
-            Phase::Stopping { .. } => Some(News::Stopping),
+            Phase::Saving { .. } | Phase::Stopping { .. } => Some(News::Stopping),
             Phase::Stopped { news, .. } | Phase::Killed { news } => Some(news),
         }
     }
@@ -124,7 +141,17 @@ impl Lifecycle {
     pub fn step(&mut self, facts: Facts, now: Instant) -> Option<Action> {
         let users_run = facts.apps_run || facts.others_run;
         match (self.phase, facts.job) {
-            (Phase::Stopping { ended, last_told }, _) => return self.go_on_stopping(facts, ended, last_told, now),
+            (Phase::Stopping { ended, last_told }, _) => {
+                return self.go_on_stopping(facts, Some(ended), last_told, now);
+            }
+            (Phase::Saving { last_told }, job) => {
+                let ended = match job {
+                    JobState::Running => None,
+                    JobState::Ending(age) => Some(now.checked_sub(age).unwrap_or(now)),
+                    JobState::Unsure | JobState::Gone => Some(now),
+                };
+                return self.go_on_stopping(facts, ended, last_told, now);
+            }
             // It was created while the runtime could not ask us.
             (Phase::Stopped { .. } | Phase::Killed { .. }, _) if users_run => return Some(Action::Kill),
             (
@@ -148,64 +175,66 @@ impl Lifecycle {
                 };
             }
             (Phase::Killed { .. }, _) => {}
+            (_, JobState::Running) if self.asked_at.is_some() => return self.end(facts, None, now),
             (_, JobState::Running) => self.phase = Phase::Running,
-            (_, JobState::Ending(age)) => return self.end(facts, now.checked_sub(age).unwrap_or(now), now),
+            (_, JobState::Ending(age)) => return self.end(facts, Some(now.checked_sub(age).unwrap_or(now)), now),
             // The grant can come before the batch script.
             (Phase::Waiting, JobState::Gone) if !facts.has_passed_gate => {}
             (Phase::Waiting, JobState::Unsure) => {}
             (Phase::Missing { since }, JobState::Gone) => {
                 if facts.has_successor || now - since >= self.keeper_restart {
-                    return self.end(facts, since, now);
+                    return self.end(facts, Some(since), now);
                 }
             }
-            (_, JobState::Gone) if self.keeper_restart.is_zero() => return self.end(facts, now, now),
+            (_, JobState::Gone) if self.keeper_restart.is_zero() => return self.end(facts, Some(now), now),
             (Phase::Waiting | Phase::Running | Phase::Missing { .. }, _) => self.phase = Phase::Missing { since: now },
         }
         None
     }
 
-    fn end(&mut self, facts: Facts, ended: Instant, now: Instant) -> Option<Action> {
-        let first = match facts {
-            Facts { apps_run: true, .. } => Some(Action::TerminateApps),
-            Facts { others_run: true, .. } => Some(Action::TerminateOthers),
-            _ => None,
-        };
-        self.phase = match first {
-            Some(last_told) => Phase::Stopping { ended, last_told },
-            None => Phase::Stopped {
-                ended,
-                idle_since: now,
-                news: News::Ended,
-            },
-        };
-        first
+    /// `ended` is when the job did, if it has.
+    fn end(&mut self, facts: Facts, ended: Option<Instant>, now: Instant) -> Option<Action> {
+        match facts {
+            Facts { apps_run: true, .. } => self.tell(Action::TerminateApps, ended),
+            Facts { others_run: true, .. } => self.tell(Action::TerminateOthers, ended),
+            _ => self.finish(News::Ended, ended, now),
+        }
     }
 
     /// Sidecars get their SIGTERM after the apps have gone, as from the kubelet.
-    fn go_on_stopping(&mut self, facts: Facts, ended: Instant, last_told: Action, now: Instant) -> Option<Action> {
+    fn go_on_stopping(
+        &mut self,
+        facts: Facts,
+        ended: Option<Instant>,
+        last_told: Action,
+        now: Instant,
+    ) -> Option<Action> {
         let slurm_waits = matches!(facts.job, JobState::Ending(_) | JobState::Running) && !facts.has_successor;
-        let action = match facts {
-            Facts {
-                apps_run: false,
-                others_run: false,
-                ..
-            } => {
-                self.phase = Phase::Stopped {
-                    ended,
-                    idle_since: now,
-                    news: News::Stopped,
-                };
-                return None;
-            }
-            _ if !slurm_waits || now - ended >= self.grace || last_told == Action::Kill => Action::Kill,
-            Facts { apps_run: false, .. } if last_told == Action::TerminateApps => Action::TerminateOthers,
-            _ => return None,
-        };
-        self.phase = Phase::Stopping {
+        let is_out_of_time = ended.is_some_and(|ended| !slurm_waits || now - ended >= self.grace_after_end)
+            || self.asked_at.is_some_and(|asked| now - asked >= self.grace);
+        match (facts.apps_run, facts.others_run) {
+            (false, false) => self.finish(News::Stopped, ended, now),
+            _ if is_out_of_time || last_told == Action::Kill => self.tell(Action::Kill, ended),
+            (false, true) if last_told == Action::TerminateApps => self.tell(Action::TerminateOthers, ended),
+            _ => self.tell(last_told, ended).and(None),
+        }
+    }
+
+    fn tell(&mut self, last_told: Action, ended: Option<Instant>) -> Option<Action> {
+        self.phase = ended.map_or(Phase::Saving { last_told }, |ended| Phase::Stopping {
             ended,
-            last_told: action,
+            last_told,
+        });
+        Some(last_told)
+    }
+
+    fn finish(&mut self, news: News, ended: Option<Instant>, now: Instant) -> Option<Action> {
+        self.phase = Phase::Stopped {
+            ended: ended.unwrap_or(now),
+            idle_since: now,
+            news,
         };
-        Some(action)
+        None
     }
 }
 
@@ -249,6 +278,34 @@ mod tests {
         let history = [0, 1, 9, 10, 24, 25].map(|second| (second, ENDING));
         assert_eq!(actions(10, false, &history)[..2], [(0, TerminateApps), (10, Kill)]);
         assert_eq!(actions(3600, false, &history), [(0, TerminateApps), (25, Kill)]);
+    }
+
+    #[test]
+    fn an_early_stop_gives_the_whole_grace_period_and_one_sigterm_unless_the_job_ends_first() {
+        let stopped_early = |history: &[(u64, Facts)]| {
+            let job = GrantedJob {
+                kill_wait_seconds: 30,
+                grace_seconds: 100,
+                ..GrantedJob::default()
+            };
+            let (mut lifecycle, start) = (Lifecycle::new(&job), Instant::now());
+            lifecycle.stop_early(start);
+            let step = |(second, facts): &(u64, Facts)| {
+                Some((*second, lifecycle.step(*facts, start + Duration::from_secs(*second))?))
+            };
+            Vec::from_iter([(0, RUNS)].iter().chain(history).filter_map(step))
+        };
+        let killed_at = |second| [(0, TerminateApps), (second, Kill)];
+        assert_eq!(stopped_early(&[(99, RUNS), (100, RUNS)]), killed_at(100));
+        assert_eq!(
+            stopped_early(&[(10, ENDING), (34, ENDING), (35, ENDING)]),
+            killed_at(35)
+        );
+        assert_eq!(
+            stopped_early(&[(90, ENDING), (99, ENDING), (100, ENDING)]),
+            killed_at(100)
+        );
+        assert_eq!(stopped_early(&[(10, GONE)]), killed_at(10));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What the webhook, the shim, the agent and the plugin share. Only `ssh` and `k8s::Pod::patch` do I/O.
+//! What the webhook, the shim, the agent and the plugin share. Only `ssh`, `nvidia` and `k8s::Pod::patch` do I/O.
 
 pub mod api;
 pub mod backoff;
@@ -6,6 +6,7 @@ pub mod clock;
 mod compat;
 #[cfg(feature = "k8s")]
 pub mod k8s;
+pub mod nvidia;
 pub mod slurm;
 pub mod ssh;
 pub mod text;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::{doctor, nodes, queue, render, why};
+use crate::{doctor, enroll, history, nodes, queue, render, why};
 
 /// Shows Slurm's side of pods, and checks an installation of k8s-slurm-injector.
 #[derive(Debug, Parser)]
@@ -29,6 +29,10 @@ pub enum Command {
     Nodes(nodes::NodesArgs),
     /// Says what a pod waits for, or why it ended.
     Why(why::WhyArgs),
+    /// Lists a namespace's past pods, with their results and what they used.
+    History(history::HistoryArgs),
+    /// Prints the line of authorized_keys by which a user lets pods run as them.
+    Enroll(enroll::EnrollArgs),
     /// Prints the injected pod and its sbatch line, and creates nothing.
     Render(render::RenderArgs),
     /// Checks the installation, and gives the fix for each failure.

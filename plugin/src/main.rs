@@ -4,6 +4,8 @@ mod cli;
 mod cluster;
 mod complete;
 mod doctor;
+mod enroll;
+mod history;
 mod nodes;
 mod output;
 mod pods;
@@ -49,6 +51,8 @@ async fn run(Cli { command, target }: Cli) -> anyhow::Result<ExitCode> {
         Command::Queue(options) => queue::run(&cluster, &options).await?,
         Command::Nodes(options) => nodes::run(&cluster, &options).await?,
         Command::Why(options) => why::run(&cluster, &options).await?,
+        Command::History(options) => history::run(&cluster, &options).await?,
+        Command::Enroll(options) => enroll::run(&cluster, &options).await?,
         Command::Render(options) => render::run(&cluster, &options).await?,
         Command::Doctor(options) => return doctor::run(&cluster, &options).await,
     }

@@ -1,10 +1,10 @@
 //! `nodes`: a row for each holder of a node's GPUs.
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use common::Epoch;
 use common::api::inspection::{GpuView, NodeView, Question};
 
-use crate::cluster::{Cluster, describe};
+use crate::cluster::Cluster;
 use crate::output::{self, Listing, Table, span};
 use crate::webhook::{self, Replica};
 
@@ -41,13 +41,7 @@ pub struct NodesArgs {
 }
 
 pub async fn run(cluster: &Cluster, args: &NodesArgs) -> anyhow::Result<()> {
-    let answer = webhook::ask(cluster, Replica::Any, Question::Nodes).await;
-    let mut nodes: Vec<NodeView> = answer.map_err(|error| match describe(error) {
-        why if why.contains("no endpoints") => {
-            anyhow!("no replica of the webhook is ready: see `kubectl slurm doctor`")
-        }
-        why => anyhow!(why),
-    })?;
+    let mut nodes: Vec<NodeView> = webhook::ask(cluster, Replica::Any, Question::Nodes).await?;
     let is_called = |node: &NodeView, name: &String| node.name == *name || node.kubernetes_name.as_ref() == Some(name);
     if let Some(name) = args
         .nodes

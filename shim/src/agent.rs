@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use common::api::Outcome;
 use common::api::agent::{BEAT, News};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
@@ -44,18 +45,33 @@ impl AgentLink {
                 }
                 _ = self.heartbeat.tick() => {
                     self.unanswered += 1;
-                    self.lines.get_mut().write_all(format!("{BEAT}\n").as_bytes()).await.ok()?;
+                    self.send(BEAT).await?;
                 }
             }
         }
         None
     }
 
+    async fn send(&mut self, line: &str) -> Option<()> {
+        self.lines
+            .get_mut()
+            .write_all(format!("{line}\n").as_bytes())
+            .await
+            .ok()
+    }
+
+    /// Returns when the keeper has it. Other news is dropped meanwhile, and comes again with the next heartbeat.
+    pub async fn record(&mut self, outcome: Outcome) -> Option<()> {
+        self.send(&outcome.to_line()).await?;
+        while self.hear().await? != News::Recorded {}
+        Some(())
+    }
+
     /// Returns when the app has gone, or the agent has. Tells whether it was the app.
     pub async fn wait_for_stop(&mut self) -> bool {
         loop {
             match self.hear().await {
-                Some(News::Attached | News::Signalled | News::Stopping) => {}
+                Some(News::Attached | News::Signalled | News::Recorded | News::Stopping) => {}
                 last => return last == Some(News::Stopped),
             }
         }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use common::api::protocol::env;
+use common::api::request::Request;
 use common::ssh;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::io::AsyncReadExt;
@@ -62,10 +63,11 @@ pub async fn run() -> anyhow::Result<()> {
 async fn run_sidecar() -> anyhow::Result<()> {
     let termination = termination()?;
     let variable = |name| std::env::var(name).with_context(|| format!("{name} is not set: the webhook sets it"));
-    let request = serde_json::from_str(&variable(env::REQUEST)?).context("cannot read the pod's request")?;
+    let request: Request = serde_json::from_str(&variable(env::REQUEST)?).context("cannot read the pod's request")?;
     let ip = variable(env::WEBHOOK_IP).ok().and_then(|ip| ip.parse().ok());
     let webhook = webhook::Https::new(variable(env::WEBHOOK)?, ip, &variable(env::AUTHORITY)?)?;
-    let sidecar = Sidecar::new(Arc::new(webhook), Arc::new(ssh::Tcp), Box::<pod::Mounted>::default())?;
+    let volumes = Box::new(pod::Mounted::new(request.user.is_some()));
+    let sidecar = Sidecar::new(Arc::new(webhook), Arc::new(ssh::Tcp), volumes)?;
     sidecar.run(&request, termination).await
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use common::api::Outcome;
 use common::api::protocol::{Credentials, CredentialsResponse, Proof};
 use common::slurm::reply::{Message, Reader};
 use common::slurm::script::{SessionCommand, silence_timeout_seconds};
@@ -26,19 +27,22 @@ pub struct SshAccess {
 pub enum Fetched {
     Access(Box<SshAccess>),
     NoJob(String),
+    /// No session is needed before the grant.
+    Later,
 }
 
 impl SshAccess {
     pub async fn fetch(webhook: &Arc<dyn Webhook>, key: &Arc<PrivateKey>) -> anyhow::Result<Fetched> {
         let mut key = key.clone();
         let mut response = webhook.credentials(key.public_key().to_openssh()?).await?;
-        if matches!(&response, CredentialsResponse::Credentials(credentials) if credentials.needs_ecdsa) {
+        if matches!(&response, Some(CredentialsResponse::Credentials(credentials)) if credentials.needs_ecdsa) {
             key = ssh::generate_ecdsa_key()?.into();
             response = webhook.credentials(key.public_key().to_openssh()?).await?;
         }
         let credentials = match response {
-            CredentialsResponse::Credentials(credentials) => credentials,
-            CredentialsResponse::NoJob(why) => return Ok(Fetched::NoJob(why)),
+            Some(CredentialsResponse::Credentials(credentials)) => credentials,
+            Some(CredentialsResponse::NoJob(why)) => return Ok(Fetched::NoJob(why)),
+            None => return Ok(Fetched::Later),
         };
         let (identity, command) = match &credentials.proof {
             // sshd runs the certificate's forced command, whatever we ask for.
@@ -136,15 +140,21 @@ impl Link {
 
     pub async fn release(&mut self) -> anyhow::Result<()> {
         self.send(SessionCommand::Release).await?;
+        self.await_answer("release").await.context("scancel failed")
+    }
+
+    /// Needs the tether.
+    pub async fn record(&mut self, outcome: Outcome) -> anyhow::Result<()> {
+        self.session.send_line(&outcome.to_line()).await?;
+        self.await_answer("outcome").await
+    }
+
+    async fn await_answer(&mut self, tag: &str) -> anyhow::Result<()> {
         loop {
             if let Message::Answer(answer) = self.hear().await?
-                && answer.tag == "release"
+                && answer.tag == tag
             {
-                return answer
-                    .result()
-                    .map(drop)
-                    .map_err(anyhow::Error::msg)
-                    .context("scancel failed");
+                return answer.result().map(drop).map_err(anyhow::Error::msg);
             }
         }
     }

@@ -3,13 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use common::Epoch;
-use common::api::agent::SOCKET_FILE;
+use common::api::Outcome;
+use common::api::agent::{GRANT_FILE, SOCKET_FILE, SignedGrant};
 use common::api::keys::{PREFIX, annotation};
 use common::api::protocol::{POD_DIR, STATE_DIR, STATE_LIMIT_BYTES};
 use serde::{Deserialize, Serialize};
 
+use crate::devices;
 use crate::gate::{self, OpenGate};
 
 /// All that the sidecar does with the volumes. A simulation replaces it.
@@ -30,10 +32,33 @@ pub trait Volumes: Send {
 }
 
 /// The volumes where the kubelet mounts them.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Mounted {
     watch: AnnotationsWatch,
     gate: Option<OpenGate>,
+    /// The GPUs' UUIDs come from the login of the job's owner, who can make that say anything.
+    doubts_uuids: bool,
+}
+
+impl Mounted {
+    pub fn new(doubts_uuids: bool) -> Self {
+        Self {
+            watch: AnnotationsWatch::default(),
+            gate: None,
+            doubts_uuids,
+        }
+    }
+}
+
+fn check_uuids() -> anyhow::Result<()> {
+    let text = fs::read_to_string(Path::new(POD_DIR).join(GRANT_FILE)).unwrap_or_default();
+    let job = SignedGrant::read_unverified(&text).and_then(|grant| grant.job);
+    ensure!(
+        job.is_none_or(|job| devices::bear_out(&job, &common::nvidia::list("/".as_ref()))),
+        "The job's owner names other GPUs than those that the driver has at the granted indexes, so the pod does not \
+         start. Check that user's login scripts, and that gres.conf lists all of the node's GPUs"
+    );
+    Ok(())
 }
 
 impl Volumes for Mounted {
@@ -54,6 +79,9 @@ impl Volumes for Mounted {
     }
 
     fn set_gate(&mut self, open: bool) -> anyhow::Result<()> {
+        if open && self.doubts_uuids {
+            check_uuids()?;
+        }
         self.gate = open.then(|| gate::open(Path::new(STATE_DIR))).transpose()?;
         Ok(())
     }
@@ -80,7 +108,10 @@ pub struct Annotations {
     pub start: String,
     pub end: Option<Epoch>,
     pub granted: Option<String>,
+    pub warning: String,
     pub stopped: bool,
+    /// Present if the pod was stopped while its job still ran. Its time is not known.
+    pub early_stop: Option<Outcome>,
 }
 
 /// Reads the annotations again only when they have changed.
@@ -133,7 +164,10 @@ impl Annotations {
             start: read(annotation::START),
             end: read(annotation::END).parse().ok().map(jiff::Timestamp::as_second),
             granted: Some(read(annotation::GRANTED)).filter(|granted| !granted.is_empty()),
+            warning: read(annotation::WARNING),
             stopped: !read(annotation::STOPPED).is_empty(),
+            early_stop: Outcome::of_early_stop(&read(annotation::STOPPED), 0)
+                .filter(|_| read(annotation::STATE) == "RUNNING"),
         }
     }
 }

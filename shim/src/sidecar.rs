@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use common::api::Outcome;
 use common::api::agent::News;
 use common::api::protocol::{KEEPER_IS_BLIND, Report};
 use common::api::request::Request;
@@ -31,6 +32,9 @@ const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(3);
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The kubelet may allow only 2 s. What is not released by then falls to the reaper and the keeper.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(1800);
+/// For how long the job's devices may wait for word of how the pod ended.
+const OUTCOME_TIMEOUT: Duration = Duration::from_millis(450);
+const RECORD_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Sidecar {
     webhook: Arc<dyn Webhook>,
@@ -48,12 +52,15 @@ pub struct Sidecar {
     agent: Option<AgentLink>,
     gate_is_open: bool,
     has_job: bool,
+    /// The keeper has the pod's outcome, and ends the job by itself.
+    is_recorded: bool,
 }
 
 enum TaskResult {
     Dialled(Box<SshAccess>, anyhow::Result<Box<Link>>),
     Renewed(Box<SshAccess>),
     NoJob(String),
+    Postponed,
     NoAccess(anyhow::Error),
     HandedOver,
 }
@@ -76,6 +83,7 @@ impl Sidecar {
             agent: None,
             gate_is_open: false,
             has_job: true,
+            is_recorded: false,
             webhook,
             transport,
             volumes,
@@ -232,9 +240,21 @@ impl Sidecar {
                 tokio::spawn(async move { webhook.report(&report).await });
             }
             Action::OpenGate => self.set_gate(true)?,
+            Action::Record(outcome) => self.record(outcome).await,
             Action::End(_) => {}
         }
         Ok(None)
+    }
+
+    async fn record(&mut self, outcome: Outcome) {
+        let record = async {
+            match (&mut self.agent, &mut self.link) {
+                (Some(agent), _) if self.tracker.has_agent() => agent.record(outcome).await.is_some(),
+                (_, Some(link)) if self.tracker.has_tether() => link.record(outcome).await.is_ok(),
+                _ => false,
+            }
+        };
+        self.is_recorded = timeout(RECORD_TIMEOUT, record).await.unwrap_or(false);
     }
 
     fn reopen(&mut self, why: &anyhow::Error) -> Input {
@@ -277,6 +297,7 @@ impl Sidecar {
             let mut access = match (fetched, old) {
                 (Ok(Fetched::Access(access)), _) | (_, Some(access)) => access,
                 (Ok(Fetched::NoJob(why)), None) => return TaskResult::NoJob(why),
+                (Ok(Fetched::Later), None) => return TaskResult::Postponed,
                 (Err(error), None) => return TaskResult::NoAccess(error),
             };
             let link = access.open(&*transport).await.map(Box::new);
@@ -285,10 +306,11 @@ impl Sidecar {
     }
 
     fn renew_if_due(&mut self) {
-        let due = self
-            .access
-            .as_ref()
-            .is_some_and(|access| access.credentials.renew_at <= common::now());
+        // A pod can start beside an agent with no credentials, and needs some if the agent goes.
+        let due = match &self.access {
+            Some(access) => access.credentials.renew_at <= common::now(),
+            None => self.gate_is_open,
+        };
         if due && self.tasks.is_empty() {
             let (webhook, key) = (self.webhook.clone(), self.key.clone());
             self.tasks.spawn(async move {
@@ -326,6 +348,7 @@ impl Sidecar {
                 None
             }
             TaskResult::HandedOver => None,
+            TaskResult::Postponed => Some(Input::Postponed),
             TaskResult::NoAccess(error) => Some(self.reopen(&error)),
             TaskResult::NoJob(why) => {
                 info!("{why}.");
@@ -375,20 +398,41 @@ impl Sidecar {
         Ok(())
     }
 
+    /// Has the job end as the pod did, or else cancels it.
     async fn release(&mut self, request: &Request) {
-        // A gang's job ends with its last member, and the reaper sees to that.
-        if !self.has_job || request.gang.is_some() {
+        if !self.has_job {
             return;
         }
-        let record = self.tracker.record();
+        let (record, deadline) = (self.tracker.record(), Instant::now() + RELEASE_TIMEOUT);
+        // A gang's job ends with its last member, and the reaper sees to that. So no device waits for one member.
+        if request.gang.is_some() {
+            return self.record_outcome(RELEASE_TIMEOUT - RECORD_TIMEOUT).await;
+        }
         if let Err(error) = self.volumes.save(Record {
             released: true,
             ..record
         }) {
             warn!("{error:#}");
         }
+        self.record_outcome(OUTCOME_TIMEOUT).await;
+        match record.job {
+            Some(job) if self.is_recorded => info!("Released job {job}."),
+            job => self.cancel(job, deadline).await,
+        }
+    }
+
+    async fn record_outcome(&mut self, limit: Duration) {
+        let reaches_keeper = self.tracker.has_agent() || self.tracker.has_tether();
+        if reaches_keeper
+            && !self.is_recorded
+            && let Ok(Some(outcome)) = timeout(limit, self.webhook.outcome()).await
+        {
+            self.record(outcome).await;
+        }
+    }
+
+    async fn cancel(&mut self, job: Option<u32>, deadline: Instant) {
         let Some(access) = &mut self.access else { return };
-        let deadline = Instant::now() + RELEASE_TIMEOUT;
         // Many queued pods can be deleted at once. While the webhook answers, its reaper spares each of them a login.
         if self.tracker.has_hung_up_in_the_queue()
             && let Ok(Ok(_)) = timeout(RELEASE_TIMEOUT / 2, SshAccess::fetch(&self.webhook, &self.key)).await
@@ -408,7 +452,7 @@ impl Sidecar {
                 .await
                 .context("no answer in time")
                 .flatten(),
-            record.job,
+            job,
         ) {
             (Ok(()), Some(job)) => {
                 self.has_job = false;

@@ -1,4 +1,4 @@
-//! The shim's two calls to the webhook.
+//! The shim's calls to the webhook.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,7 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use async_trait::async_trait;
 use bytes::Bytes;
-use common::api::protocol::{CREDENTIALS_PATH, CredentialsRequest, CredentialsResponse, REPORT_PATH, Report};
+use common::api::Outcome;
+use common::api::protocol::{
+    CREDENTIALS_PATH, CredentialsRequest, CredentialsResponse, OUTCOME_PATH, REPORT_PATH, Report,
+};
 use common::text::one_line;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::StatusCode;
@@ -30,10 +33,18 @@ pub trait Webhook: Send + Sync {
 }
 
 impl dyn Webhook {
-    pub(crate) async fn credentials(&self, public_key: String) -> anyhow::Result<CredentialsResponse> {
+    /// Nothing while the shim needs no session.
+    pub(crate) async fn credentials(&self, public_key: String) -> anyhow::Result<Option<CredentialsResponse>> {
         let request = serde_json::to_vec(&CredentialsRequest { public_key })?;
-        let body = success(self.post(CREDENTIALS_PATH, request).await?)?;
-        serde_json::from_slice(&body).context("cannot read the webhook's answer")
+        match self.post(CREDENTIALS_PATH, request).await? {
+            (StatusCode::CONFLICT, _) => Ok(None),
+            answer => serde_json::from_slice(&success(answer)?).context("cannot read the webhook's answer"),
+        }
+    }
+
+    /// Nothing if the pod did not end by itself, or the webhook cannot tell.
+    pub(crate) async fn outcome(&self) -> Option<Outcome> {
+        serde_json::from_slice(&self.post(OUTCOME_PATH, Vec::new()).await.and_then(success).ok()?).ok()?
     }
 
     /// A report that Slurm does not bear out has been heard too, and is not worth repeating.

@@ -146,7 +146,7 @@ fn jobs_queue_run_and_end_alike() {
     both.await_state(&second, "PENDING", Some("Resources"));
     both.command(&second, "scontrol uhold ID");
     both.command(&first, "scancel --signal=URG --ctld --batch ID");
-    both.await_state(&first, "COMPLETED", None);
+    both.await_state(&first, "CANCELLED", None);
     both.await_state(&second, "PENDING", Some("JobHeldUser"));
     both.command(&second, "scontrol release ID");
     both.await_state(&second, "RUNNING", None);
@@ -206,7 +206,7 @@ fn a_keeper_outlasts_its_lease_and_a_preemption_only_while_its_pod_has_processes
             job,
         );
     }
-    both.await_state(&lapsed, "COMPLETED", None);
+    both.await_state(&lapsed, "CANCELLED", None);
     both.await_state(&kept, "RUNNING", None);
 
     let options = "--partition=urgent --nodelist=node1 --gres=gpu:4";

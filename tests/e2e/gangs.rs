@@ -88,7 +88,7 @@ fn no_srun_in_a_gangs_job_can_take_a_keeper_with_it() {
     });
     assert_eq!(keepers().each_ref().map(first), before);
     pods.iter().for_each(Pod::delete);
-    lab.await_job(job, "COMPLETED");
+    lab.await_job(job, "CANCELLED");
     assert!(
         ["node1", "node2"]
             .iter()

@@ -117,7 +117,7 @@ fn a_gang_outlives_slurmctld_even_if_it_loses_its_relay_meanwhile() {
     throughout(PAST_THE_LEASE, "the apps run", || members.iter().all(Pod::app_runs));
     assert_eq!(lab.job_field(job, "JobState"), "RUNNING");
     members.iter().for_each(Pod::delete);
-    lab.await_job(job, "COMPLETED");
+    lab.await_job(job, "CANCELLED");
 }
 
 #[test]

@@ -98,3 +98,20 @@ pub fn stubborn(name: &str) -> PodSpec {
         .app(App::Stubborn)
         .spec(json!({ "terminationGracePeriodSeconds": 4 }))
 }
+
+/// Fields of the job's record, once the job has ended.
+pub fn accounted(job: u32, fields: &str) -> String {
+    let row = || run(&format!("sacct -XnP --jobs {job} --format End,{fields}"));
+    let row = until("the job's end is in sacct", row, |row| row.starts_with("20"));
+    row.split_once('|').unwrap().1.to_owned()
+}
+
+/// Gives these users the role `edit` in the test's namespace.
+pub fn let_edit(lab: &Lab, users: &[&str]) {
+    for user in users {
+        lab.kubectl(&format!("create rolebinding {user} --clusterrole edit --user {user}"));
+        eventually("the role holds", || {
+            lab.try_kubectl(&format!("auth can-i create pods --as {user}"))
+        });
+    }
+}

@@ -177,7 +177,7 @@ impl Lab {
         items(&self.path("api/v1", "events")).iter().map(line).collect()
     }
 
-    fn handle(&self, pod: &Value) -> Pod {
+    pub fn handle(&self, pod: &Value) -> Pod {
         let [name, uid] = ["name", "uid"].map(|field| pod["metadata"][field].as_str().unwrap().to_owned());
         Pod {
             path: format!("{}/{name}", self.path("api/v1", "pods")),

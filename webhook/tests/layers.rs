@@ -32,7 +32,7 @@ const COMMON: Layers = &[
     &["api"],
     &["ssh"],
     &["units"],
-    &["backoff", "clock", "text"],
+    &["backoff", "clock", "nvidia", "text"],
 ];
 /// Files that only gather other modules.
 const UNLAYERED: [&str; 3] = ["main", "controllers", "compat"];

@@ -17,7 +17,7 @@ pub const PORT: u16 = 8081;
 pub const STATUS_PATH: &str = "/status";
 /// In the shim's projected volume.
 pub const GRANT_FILE: &str = "signed-grant";
-/// In the shim's emptyDir. The shim sends the line [`BEAT`], and the agent lines of [`News`].
+/// In the shim's emptyDir. The shim sends [`BEAT`] or an [`Outcome`](super::Outcome), and the agent lines of [`News`].
 pub const SOCKET_FILE: &str = "agent.sock";
 pub const BEAT: &str = "beat";
 /// Of `KillWait`, what the agent keeps for killed processes to let go of their devices. A gang's keeper takes 2 s of it.
@@ -32,12 +32,14 @@ pub enum News {
     Attached,
     /// Slurm may have suspended the job.
     Signalled,
-    /// The job is over, and the agent has sent the user's containers SIGTERM.
+    /// The job is over or about to be, and the agent has sent the user's containers SIGTERM.
     Stopping,
     /// The same, and they have gone.
     Stopped,
     /// The job is over, and none of the user's containers ran.
     Ended,
+    /// The keeper has the outcome.
+    Recorded,
 }
 
 /// The webhook's word on one pod. It reaches the node in an annotation, so an agent needs no API server.
@@ -58,7 +60,10 @@ pub struct GrantedJob {
     /// Its keepers are a step, and not the batch script.
     pub has_several_nodes: bool,
     pub kill_wait_seconds: u64,
+    /// As the pod asked for it, whatever admission made of it.
     pub grace_seconds: u64,
+    /// Such a pod is stopped by deleting it, so the kubelet sends it SIGTERM.
+    pub restarts_always: bool,
     /// The names in the pod's `containers`.
     pub apps: Vec<String>,
     /// The names in its `initContainers` that follow ours.
@@ -94,6 +99,11 @@ impl GrantSigner {
 }
 
 impl SignedGrant {
+    /// For the shim, which can trust its own pod's annotations.
+    pub fn read_unverified(text: &str) -> Option<Self> {
+        serde_json::from_str(text.split_once(' ')?.1).ok()
+    }
+
     /// Nothing, unless this key signed it for this pod.
     pub fn verify(text: &str, public_key: &str, pod_uid: &str) -> Option<Self> {
         let (signature, json) = text.split_once(' ')?;

@@ -12,6 +12,9 @@ pub const TOKEN_HEADER: &str = "x-slurm-injector-token";
 /// Neither the API server nor the shims' API accepts it.
 pub const AUDIENCE: &str = "k8s-slurm-injector/inspection";
 
+/// Answers with the public key of the users' authority, and needs no token. It takes the parameter `user`.
+pub const ENROLL_PATH: &str = "/v1/enroll";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Question {
     Nodes,

@@ -119,6 +119,8 @@ pub mod annotation {
     pub const GRANTED: &str = "k8s-slurm-injector/granted";
     /// The same for the node's agent: a [`SignedGrant`](crate::api::agent::SignedGrant).
     pub const SIGNED_GRANT: &str = "k8s-slurm-injector/signed-grant";
+    /// That the job is about to be preempted or to reach its time limit, in words.
+    pub const WARNING: &str = "k8s-slurm-injector/warning";
     /// Why the pod can no longer have a job, in one word.
     pub const STOPPED: &str = "k8s-slurm-injector/stopped";
     /// The Kubernetes node that Slurm picked.
@@ -146,6 +148,7 @@ pub mod annotation {
             END,
             GRANTED,
             SIGNED_GRANT,
+            WARNING,
             STOPPED,
             PINNED,
             PINNED_AT,

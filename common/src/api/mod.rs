@@ -1,13 +1,16 @@
 //! The names and messages that users and our other programs rely on.
 
 pub mod agent;
+pub mod history;
 pub mod inspection;
 pub mod keys;
 pub mod minicluster;
+mod outcome;
 pub mod protocol;
 pub mod request;
 mod stop_reason;
 
+pub use outcome::{Cause, Outcome};
 pub use stop_reason::StopReason;
 
 /// The name of the Deployment, the Service and the lease, and the start of every other name of ours.
@@ -25,6 +28,8 @@ pub const VENDORS_GPUS: [&str; 6] = [
 ];
 /// The part of `KillWait` that goes to hearing of a job's end, and to the kubelet acting on it.
 pub const REACTION_SECONDS: i64 = 10;
+/// What the API server gives a pod that names no grace period.
+pub const DEFAULT_GRACE_SECONDS: i64 = 30;
 /// The variables from which the vendors' container runtimes read devices.
 pub const NVIDIA_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const AMD_VARIABLE: &str = "AMD_VISIBLE_DEVICES";

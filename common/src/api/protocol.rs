@@ -1,6 +1,6 @@
 //! What passes between the webhook and a shim.
 //!
-//! Shims outlive webhook releases. Within `/v1` a field may be added with a default, and a kind of report.
+//! Shims outlive webhook releases. Within `/v1` a field may be added with a default, a kind of report, and a call.
 //! Nothing else may change.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,8 +11,11 @@ use crate::Epoch;
 use crate::ssh::Endpoint;
 
 pub const PORT: u16 = 8444;
+/// It answers 409 while the shim needs no session, since the webhook submits the job and it has not been granted.
 pub const CREDENTIALS_PATH: &str = "/v1/credentials";
 pub const REPORT_PATH: &str = "/v1/report";
+/// Answers with the pod's [`Outcome`](super::Outcome), or with null.
+pub const OUTCOME_PATH: &str = "/v1/outcome";
 /// The audience of the pod's token. The API server itself does not accept it.
 pub const AUDIENCE: &str = "k8s-slurm-injector";
 
@@ -20,7 +23,7 @@ pub const SHIM_CONTAINER: &str = "slurm-shim";
 pub const WAIT_CONTAINER: &str = "slurm-wait";
 pub const POD_VOLUME: &str = "slurm-shim-pod";
 pub const STATE_VOLUME: &str = "slurm-shim-state";
-/// A projected volume: the token, the signed grant, and one file for each annotation in `SHIM_ANNOTATIONS`.
+/// A projected volume: the token, the signed grant, the warning, and one file for each annotation in `SHIM_ANNOTATIONS`.
 pub const POD_DIR: &str = "/slurm-injector/pod";
 /// An emptyDir that outlives the shim's restarts.
 pub const STATE_DIR: &str = "/slurm-injector/state";

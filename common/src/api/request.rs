@@ -1,12 +1,12 @@
 //! What a pod asks of Slurm. Admission works it out and stores it in the shim's env, which no one can edit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::keys::annotation;
+use super::keys::{Key, annotation};
 use crate::text::count;
 use crate::units::signal::WarningSignal;
 use crate::units::{Gres, duration};
@@ -64,6 +64,21 @@ pub struct Request {
     pub gang: Option<Gang>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<WarningSignal>,
+    /// The Slurm user that a rule's `runAs` names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The names of the keys that a rule enforces.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub enforced: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grace: Option<CappedGrace>,
+}
+
+/// A grace period that admission has cut, in seconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CappedGrace {
+    pub asked: u32,
+    pub cap: u32,
 }
 
 /// An `sbatch` option whose value we pass on as it is.
@@ -139,6 +154,10 @@ impl Request {
         self.gpus.iter().map(|gpus| &gpus.gres).chain(&self.gres)
     }
 
+    pub fn is_enforced(&self, key: Key) -> bool {
+        self.enforced.contains(key.name())
+    }
+
     /// Whether it names this partition, or names none.
     pub fn may_use_partition(&self, name: &str) -> bool {
         let names = self.partition.as_deref();
@@ -176,6 +195,7 @@ impl fmt::Display for Request {
                 .iter()
                 .map(|gang| format!("in gang {} of {}", gang.name, gang.size)),
         );
+        parts.extend(self.user.iter().map(|user| format!("as {user}")));
         f.write_str(&parts.join(", "))
     }
 }

@@ -4,6 +4,7 @@ pub mod bypass;
 pub mod fit;
 pub mod json;
 mod node;
+mod outcome;
 mod pod;
 mod progress;
 mod size;

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::core::v1::{NodeSelectorTerm, ObjectReference, PodSpec, PodStatus, Toleration};
+use k8s_openapi::api::core::v1::{NodeSelectorTerm, ObjectReference, PodSpec, Toleration};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::{Progress, Size};
+use super::{Progress, Size, outcome};
+use crate::api::Outcome;
 use crate::api::agent::GRANT_FILE;
 use crate::api::keys::{GATE, annotation};
 use crate::api::protocol::{POD_VOLUME, SHIM_CONTAINER, WAIT_CONTAINER, env};
@@ -34,6 +35,8 @@ pub struct Pod {
     pub marks: Annotations,
     pub life: PodState,
     pub progress: Progress,
+    /// Present once its containers have done their work, unless it was deleted.
+    pub outcome: Option<Outcome>,
     /// What it takes of its node in Kubernetes.
     pub size: Size,
     pub node: Option<String>,
@@ -86,6 +89,7 @@ pub struct Annotations {
     pub start: Option<Epoch>,
     pub end: Option<Epoch>,
     pub granted: bool,
+    pub warning: Option<String>,
     pub stopped: Option<String>,
     pub pinned_at: Option<Epoch>,
     pub gang_id: Option<String>,
@@ -108,6 +112,7 @@ impl Annotations {
             start: time(annotation::START),
             end: time(annotation::END),
             granted: annotations.contains_key(annotation::GRANTED),
+            warning: text(annotation::WARNING),
             stopped: text(annotation::STOPPED),
             pinned_at: time(annotation::PINNED_AT),
             gang_id: text(annotation::GANG_ID),
@@ -138,9 +143,10 @@ impl Pod {
         })?;
         let request = serde_json::from_str(shim_variable(&spec, env::REQUEST)?).ok()?;
         let name = meta.name?;
+        let outcome = outcome::read(&spec, &status);
         let life = match status.phase.as_deref() {
             Some("Succeeded" | "Failed") => PodState::Finished,
-            _ if meta.deletion_timestamp.is_some() || work_is_done(&spec, &status) => PodState::Ending,
+            _ if meta.deletion_timestamp.is_some() || outcome.is_some() => PodState::Ending,
             _ => PodState::Live,
         };
         let mut inits = status.init_container_statuses.iter().flatten();
@@ -160,6 +166,7 @@ impl Pod {
             uid: meta.uid?,
             created: meta.creation_timestamp.map_or(0, |time| time.0.as_second()),
             progress: Progress::read(&spec, &status, &request),
+            outcome: outcome.filter(|_| meta.deletion_timestamp.is_none()),
             size: Size::of_pod(&spec),
             request,
             marks: Annotations::read(&annotations),
@@ -189,6 +196,11 @@ impl Pod {
         }
     }
 
+    /// Its job's owner, if it has a job or a rule has named one.
+    pub fn slurm_user(&self) -> Option<&String> {
+        self.marks.user.as_ref().or(self.request.user.as_ref())
+    }
+
     /// The name that people see: the gang's or the pod's.
     pub fn title(&self) -> &str {
         self.request.gang.as_ref().map_or(&self.name, |gang| &gang.name)
@@ -200,6 +212,13 @@ impl Pod {
             installation,
             self.owner()?,
         ))
+    }
+
+    /// The grace period that it asked for, whatever admission made of that.
+    pub fn asked_grace_seconds(&self) -> u64 {
+        self.request
+            .grace
+            .map_or(self.grace_seconds, |grace| grace.asked.into())
     }
 
     /// Whether it may have processes that need the job, now or later.
@@ -288,28 +307,5 @@ impl Constraints {
             tolerations: spec.tolerations.unwrap_or_default(),
             claims: spec.volumes.into_iter().flatten().filter_map(claim).collect(),
         })
-    }
-}
-
-/// The phase follows only when the shim has gone too, and by then the shim has cancelled the job.
-fn work_is_done(spec: &PodSpec, status: &PodStatus) -> bool {
-    let exit_code = |container: &core::ContainerStatus| Some(container.state.as_ref()?.terminated.as_ref()?.exit_code);
-    let codes: Vec<_> = status.container_statuses.iter().flatten().map(exit_code).collect();
-    let is_sidecar = |name: &str| {
-        spec.init_containers
-            .iter()
-            .flatten()
-            .any(|init| init.name == name && init.restart_policy.is_some())
-    };
-    let mut inits = status
-        .init_container_statuses
-        .iter()
-        .flatten()
-        .filter(|init| !is_sidecar(&init.name));
-    match spec.restart_policy.as_deref() {
-        _ if codes.is_empty() => false,
-        Some("Never") => codes.iter().all(Option::is_some) || inits.any(|init| exit_code(init).is_some_and(|c| c != 0)),
-        Some("OnFailure") => codes.iter().all(|code| *code == Some(0)),
-        _ => false,
     }
 }

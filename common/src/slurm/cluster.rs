@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::partition::over_time_minutes;
-use super::{Partition, features, field, list, number};
+use super::{DefaultMemory, Partition, features, field, list, number};
 use crate::Epoch;
 use crate::api::request::{Request, SlurmOption};
 use crate::units::Gres;
@@ -44,6 +44,12 @@ pub struct Config {
     pub over_time_minutes: u32,
     /// Whether a partition's tier decides which job preempts which.
     pub preempts_by_partition: bool,
+    pub can_preempt: bool,
+    /// Whether accounting keeps a job's comment.
+    pub stores_comments: bool,
+    /// The UID of `SlurmUser`.
+    pub slurm_uid: Option<u32>,
+    pub default_memory: DefaultMemory,
 }
 
 impl Config {
@@ -63,6 +69,10 @@ impl Config {
             kill_wait_seconds: setting("KillWait")?.parse::<u16>().ok()?.into(),
             over_time_minutes: setting("OverTimeLimit").and_then(over_time_minutes).unwrap_or(0),
             preempts_by_partition: setting("PreemptType").is_some_and(|kind| kind.ends_with("partition_prio")),
+            can_preempt: setting("PreemptType").is_some_and(|kind| kind != "(null)" && !kind.ends_with("none")),
+            stores_comments: setting("AccountingStoreFlags").is_some_and(|flags| flags.contains("job_comment")),
+            slurm_uid: setting("SlurmUser").and_then(|user| user.split(['(', ')']).nth(1)?.parse().ok()),
+            default_memory: DefaultMemory::parse(setting),
         })
     }
 

@@ -10,6 +10,8 @@ pub const BEAT_FILE: &str = "beat";
 pub const POD_FILE: &str = "pod.";
 /// The keeper makes it when the job has ended.
 pub const ENDING_FILE: &str = "ending";
+/// Followed by a pod's UID. It holds an [`Outcome`](crate::api::Outcome), and SIGCONT has the keeper read it.
+pub const OUTCOME_FILE: &str = "outcome.";
 /// Followed by the name of a signal that the keeper has had.
 pub const SIGNAL_FILE: &str = "signal.";
 

@@ -3,6 +3,7 @@
 mod allocation;
 mod cluster;
 mod features;
+pub mod history;
 mod job;
 pub mod keeper;
 mod occupancy;
@@ -10,12 +11,16 @@ mod partition;
 pub mod reply;
 pub mod sbatch;
 pub mod script;
+mod terms;
+mod user;
 
 pub use allocation::{Allocation, device_names, probe_missed_some};
 pub use cluster::{ClusterInfo, Config, Node, NodeIndex};
 pub use job::{Job, JobName, Phase};
 pub use occupancy::{Gpu, Holder, Occupancy};
-pub use partition::Partition;
+pub use partition::{DefaultMemory, Partition};
+pub use terms::Terms;
+pub use user::{Account, AdminLevel};
 
 #[doc(hidden)]
 pub use crate::compat::slurm::*;

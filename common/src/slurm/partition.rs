@@ -19,9 +19,51 @@ pub struct Partition {
     /// Its own `OverTimeLimit`, if it has one.
     pub over_time_minutes: Option<u32>,
     pub most_minutes: u64,
+    pub default_memory: DefaultMemory,
     most_nodes: u32,
     accounts: Access,
     qos: Access,
+}
+
+/// What a job gets that asks for no memory, in MiB.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct DefaultMemory {
+    per_gpu: Option<u64>,
+    per_cpu: Option<u64>,
+    per_node: Option<u64>,
+}
+
+impl DefaultMemory {
+    pub(super) fn parse<'a>(setting: impl Fn(&str) -> Option<&'a str>) -> Self {
+        let amount = |text: Option<&str>| text?.parse().ok().filter(|mib| *mib > 0);
+        let mut defaults = setting("JobDefaults").into_iter().flat_map(|list| list.split(','));
+        Self {
+            per_gpu: amount(defaults.find_map(|entry| entry.strip_prefix("DefMemPerGPU="))),
+            per_cpu: amount(setting("DefMemPerCPU")),
+            per_node: amount(setting("DefMemPerNode")),
+        }
+    }
+
+    /// A partition's, where it sets none, is the cluster's.
+    #[must_use]
+    pub fn or(self, cluster: Self) -> Self {
+        Self {
+            per_gpu: self.per_gpu.or(cluster.per_gpu),
+            ..if self.per_cpu.or(self.per_node).is_some() {
+                self
+            } else {
+                cluster
+            }
+        }
+    }
+
+    /// Nothing if that is the whole node's.
+    pub fn mib_for(self, request: &Request) -> Option<u64> {
+        let times = |each: Option<u64>, count: u64| each?.checked_mul(count).filter(|mib| *mib > 0);
+        times(self.per_gpu, request.gpu_count())
+            .or(times(self.per_cpu, request.cpus()))
+            .or(self.per_node)
+    }
 }
 
 /// A partition's `Allow…` and `Deny…` lists of one kind. An empty one has no effect.
@@ -78,6 +120,7 @@ impl Partition {
             most_minutes: field(line, "MaxTime")
                 .and_then(duration::parse)
                 .map_or(u64::MAX, |time| time.as_secs() / 60),
+            default_memory: DefaultMemory::parse(|key| field(line, key)),
             most_nodes: number(line, "MaxNodes").unwrap_or(u32::MAX),
             accounts: Access::parse(line, "AllowAccounts", "DenyAccounts"),
             qos: Access::parse(line, "AllowQos", "DenyQos"),

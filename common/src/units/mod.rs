@@ -8,4 +8,4 @@ pub mod quantity;
 pub mod signal;
 
 pub use gres::Gres;
-pub use names::{is_label_key, is_label_value, is_name, is_namespace, is_record_name};
+pub use names::{is_label_key, is_label_value, is_login_name, is_name, is_namespace, is_record_name};

@@ -9,6 +9,14 @@ pub fn is_name(text: &str) -> bool {
             .all(|byte| byte.is_ascii_alphanumeric() || b"._-+@".contains(&byte))
 }
 
+/// Whether pods could run under this login name. Slurm's commands take digits alone for a UID.
+pub fn is_login_name(text: &str) -> bool {
+    text.len() <= 64
+        && is_word(text, |c| c.is_ascii_alphanumeric() || c == '_', ".-@")
+        && !text.contains("..")
+        && !text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 /// Whether the text can name an account, a QOS, a partition, a reservation, a licence or a workload key. Slurm takes
 /// nearly any text for those. With `=` a name could pass for another field in what `scontrol` prints, and `a,b`
 /// or `a; b` is a list.

@@ -1902,7 +1902,9 @@ spec:
                     nullable: true
                     type: array
                   userLabel:
-                    description: A label that names the user for whom a notebook's controller made the pod.
+                    description: >-
+                      A label or an annotation that names the user for whom a notebook's controller
+                      made the pod.
                     nullable: true
                     properties:
                       creators:
@@ -1911,7 +1913,9 @@ spec:
                           type: string
                         type: array
                       key:
-                        description: Such as opendatahub.io/user.
+                        description: >-
+                          Such as opendatahub.io/user. Where the label is missing or hashed, the
+                          annotation of this key is read.
                         type: string
                     required:
                     - creators
@@ -1949,6 +1953,25 @@ spec:
                     description: With true, a pod is injected unless it opts out. With false, it is not injected.
                     nullable: true
                     type: boolean
+                  runAs:
+                    description: >-
+                      Submits the job as the pod's own user. A pod whose user this does not map is
+                      refused.
+                    nullable: true
+                    properties:
+                      names:
+                        additionalProperties:
+                          type: string
+                        description: Slurm's user for each of these users. It beats stripSuffix.
+                        nullable: true
+                        type: object
+                      stripSuffix:
+                        description: >-
+                          A user whose name ends so is the Slurm user that the rest names. An empty one
+                          takes names as they are.
+                        nullable: true
+                        type: string
+                    type: object
                 type: object
               tolerations:
                 description: Added to pods and to Deployments' templates, beside their own.

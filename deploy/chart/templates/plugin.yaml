@@ -46,3 +46,24 @@ rules:
   - apiGroups: [""]
     resources: [pods/log, pods/proxy]
     verbs: [get]
+---
+# For `kubectl slurm enroll` and `history`. Any pod can reach this port too, and the webhook checks each call itself.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: k8s-slurm-injector-caller
+  namespace: {{ .Release.Namespace }}
+rules:
+  - apiGroups: [""]
+    resources: [services/proxy]
+    resourceNames: ["https:k8s-slurm-injector:shims"]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: k8s-slurm-injector-caller
+  namespace: {{ .Release.Namespace }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: k8s-slurm-injector-caller }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated" }

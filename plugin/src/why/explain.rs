@@ -320,7 +320,12 @@ impl Case<'_> {
         let explanation = Explanation::new(summary)
             .with(stuck)
             .with(self.grant())
-            .with(left.map(|left| format!("Its time limit runs out in {}", span(left))))
+            .with(
+                marks
+                    .warning
+                    .clone()
+                    .or(left.map(|left| format!("Its time limit runs out in {}", span(left)))),
+            )
             .with(
                 self.shim_problem()
                     .map(|problem| format!("Its shim has trouble, which stops no pod: {problem}")),
@@ -374,9 +379,9 @@ impl Case<'_> {
             ))
         } else {
             let who = match (&pod.gated, &pod.node) {
-                (Some(_), _) => "the webhook to submit its job",
                 (None, None) => "kube-scheduler to pick its node",
-                (None, Some(_)) => "its shim to submit its job",
+                (None, Some(_)) if pod.request.user.is_none() => "its shim to submit its job",
+                _ => "the webhook to submit its job",
             };
             Explanation::new(format!("Pod {name} waits for {who}")).advise(DOCTOR)
         };

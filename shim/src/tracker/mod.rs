@@ -1,9 +1,9 @@
 //! Decides what the shim does next, from what it has heard. No I/O and no clock.
 
 use common::Epoch;
-use common::api::StopReason;
 use common::api::agent::News;
 use common::api::protocol::Report;
+use common::api::{Outcome, StopReason};
 use common::slurm::reply::{Answer, Message};
 use common::slurm::script::SessionCommand;
 use common::slurm::{Job, sbatch};
@@ -31,6 +31,8 @@ pub enum Input {
         over_time_seconds: Epoch,
     },
     Closed,
+    /// The webhook submits the job, and gives no credentials before the grant.
+    Postponed,
     Heard(Message),
     /// Nothing when the node's agent has gone.
     Agent(Option<News>),
@@ -59,6 +61,8 @@ pub enum Action {
     /// Tell the webhook, and go on.
     Report(Report),
     OpenGate,
+    /// Tell the keeper. An agent also takes it as the word to stop the app.
+    Record(Outcome),
     End(End),
 }
 
@@ -135,6 +139,14 @@ impl JobTracker {
         self.link == LinkState::HungUp && !self.record.started
     }
 
+    pub fn has_agent(&self) -> bool {
+        self.agent == AgentState::Attached
+    }
+
+    pub fn has_tether(&self) -> bool {
+        self.link == LinkState::Attached
+    }
+
     pub fn step(&mut self, input: Input, now: Epoch) -> Vec<Action> {
         let mut actions = match input {
             Input::Opened {
@@ -156,6 +168,8 @@ impl JobTracker {
                 self.link = LinkState::Down;
                 vec![]
             }
+            Input::Postponed if self.is_granted() => vec![Action::Reopen("the webhook does not see the grant".into())],
+            Input::Postponed => vec![self.hang_up()],
             Input::Heard(message) => self.hear(message, now),
             Input::Agent(news) => self.hear_agent(news, now),
             Input::Tick(annotations) => self.see(annotations, now),
@@ -209,7 +223,10 @@ impl JobTracker {
     }
 
     fn hear_agent(&mut self, news: Option<News>, now: Epoch) -> Vec<Action> {
-        let ended = StopReason::Ended.describe(self.job());
+        let ended = match self.annotations.early_stop {
+            Some(_) => self.annotations.reason.clone(),
+            None => StopReason::Ended.describe(self.job()),
+        };
         match (news, self.agent) {
             (None, before) => {
                 self.agent = AgentState::Away;
@@ -230,6 +247,7 @@ impl JobTracker {
                 })];
             }
             (Some(News::Ended), _) => return vec![self.end(ended, None)],
+            (Some(News::Recorded), _) => {}
         }
         vec![]
     }
@@ -291,20 +309,16 @@ impl JobTracker {
     fn see(&mut self, annotations: Annotations, now: Epoch) -> Vec<Action> {
         let before = std::mem::replace(&mut self.annotations, annotations);
         if self.annotations.stopped {
-            let why = self.annotations.reason.clone();
-            // The webhook may have left the app to the agent, and must hear if that fails.
-            return match self.agent {
-                AgentState::Attached => vec![],
-                _ if self.record.started => vec![self.end(why, None)],
-                _ => vec![Action::End(End { why, report: None })],
-            };
+            return self.see_stop(!before.stopped, now);
         }
         if self.annotations.end != before.end {
             self.time_limit = self.annotations.end;
         }
         let news =
             user_log::waiting(&self.annotations).filter(|news| Some(news) != user_log::waiting(&before).as_ref());
-        let mut actions: Vec<_> = news.map(Action::Log).into_iter().collect();
+        let warning = &self.annotations.warning;
+        let warning = (!warning.is_empty() && *warning != before.warning).then(|| format!("{warning}."));
+        let mut actions: Vec<_> = news.into_iter().chain(warning).map(Action::Log).collect();
         // A job that the leader does not see is left to its shim to cancel.
         let is_seen = self.annotations.job.is_some();
         let has_idled = matches!(self.link, LinkState::Found { since } if now - since >= IDLE_SESSION_SECONDS);
@@ -343,6 +357,19 @@ impl JobTracker {
             }
         }
         actions
+    }
+
+    fn see_stop(&self, is_new: bool, now: Epoch) -> Vec<Action> {
+        let why = self.annotations.reason.clone();
+        let early = self.annotations.early_stop.filter(|_| is_new && self.record.started);
+        let end = match self.agent {
+            // The webhook may have left the app to the agent, and must hear if that fails.
+            AgentState::Attached => None,
+            _ if self.record.started => Some(self.end(why, None)),
+            _ => Some(Action::End(End { why, report: None })),
+        };
+        let record = early.map(|outcome| Action::Record(Outcome { at: now, ..outcome }));
+        record.into_iter().chain(end).collect()
     }
 
     /// The gate opens only when the kubelet has seen the grant and the keeper is known to be on the node.

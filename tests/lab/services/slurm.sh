@@ -31,6 +31,7 @@ PreemptMode=CANCEL
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=head
 AccountingStorageTRES=gres/gpu
+AccountingStoreFlags=job_comment
 AccountingStorageEnforce=associations,limits,qos
 NodeName=node1 CPUs=64 RealMemory=64000 Gres=$node1_gres Features=fast
 NodeName=node2 CPUs=64 RealMemory=64000 Gres=gpu:a100:4 Features=fast

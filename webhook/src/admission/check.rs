@@ -47,9 +47,8 @@ pub fn too_long(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<Strin
     })
 }
 
-/// Only an agent passes signals on. The pod's node affinity is not looked at.
-pub fn signal_without_agent(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
-    request.signal?;
+/// How many of the nodes that the pod may use have the agent, and how many do not. Its affinity is not looked at.
+pub fn count_agents(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> (usize, usize) {
     let spec = &pod["spec"];
     let named = request.node.as_deref().or(spec["nodeName"].as_str());
     let is_selected = |node: &&Arc<Node>| {
@@ -58,8 +57,14 @@ pub fn signal_without_agent(pod: &Value, request: &Request, inputs: &AdmissionIn
             && entries(&spec["nodeSelector"]).all(|(name, value)| node.labels.get(name).is_some_and(|it| value == it))
     };
     let (with, without): (Vec<_>, Vec<_>) = inputs.nodes.values().filter(is_selected).partition(|it| it.has_agent());
+    (with.len(), without.len())
+}
+
+/// Only an agent passes signals on.
+pub fn signal_without_agent(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+    request.signal?;
     let key = Key::Signal.qualified();
-    match (with.len(), without.len()) {
+    match count_agents(pod, request, inputs) {
         (0, _) => Some(format!(
             "{key} does nothing: it needs the node agent, and no node that the pod may use has one"
         )),

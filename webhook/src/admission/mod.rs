@@ -94,7 +94,10 @@ pub fn decide_within(range: &LimitRange, review: &AdmissionRequest, inputs: &Adm
             policy::change(review, inputs)
         }
         ("Pod", "UPDATE", _) | ("Binding", "CREATE", _) => policy::change(review, inputs),
-        ("PodRule", "CREATE" | "UPDATE", "") => policy::rule(review, inputs),
+        ("PodRule", "CREATE" | "UPDATE", "") => {
+            warnings.extend(policy::shared_logins(&review.object, inputs));
+            policy::rule(review, inputs)
+        }
         ("MiniCluster", "CREATE" | "UPDATE", "") => {
             policy::minicluster(&mut edited, review, inputs);
             Ok(())

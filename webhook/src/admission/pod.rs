@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
-use super::inject::{self, affinity, undo};
+use super::inject::{self, affinity, grace, memory, undo};
 use super::policy::{self, MatchedRules, guard};
 use super::{AdmissionInputs, AdmissionRequest, Denial, check};
 use crate::k8s::LimitRange;
@@ -37,7 +37,7 @@ pub fn admit(
         Keys::of_pod(pod),
         had_shim || is_targeted(pod, &review.namespace, inputs),
     );
-    let Some(request) = request_of(pod, &keys, &matched, by_default, inputs, warnings)? else {
+    let Some(mut request) = request_of(pod, &keys, &matched, by_default, inputs, warnings)? else {
         return Ok(());
     };
     guard::add_toleration(pod, inputs.settings);
@@ -45,6 +45,7 @@ pub fn admit(
         .keys(pod, &keys, inputs.settings, &mut Vec::new())
         .get(Key::Ntasks)
         .is_some();
+    memory::enforce(pod, &mut request, inputs, warnings);
     inject::inject(pod, &request, sets_ntasks, &earlier, range, inputs, warnings);
     Ok(())
 }
@@ -90,11 +91,14 @@ pub fn request_of(
     let keys = matched.keys(pod, keys, inputs.settings, warnings);
     let mut request = request::build(pod, &keys, inputs.settings, warnings).map_err(Denial::Invalid)?;
     matched.check_request(&request, &keys)?;
+    matched.record_in(&mut request)?;
+    request.grace = grace::to_be_capped(pod, inputs);
     guard::check_injected(pod, matched.namespace, inputs.settings)?;
     check::against_slurm(&mut request, inputs)?;
     affinity::check_size(pod, &request, inputs)?;
     warnings.extend(conflicts(pod).chain(check::too_long(&request, inputs)));
     warnings.extend(check::signal_without_agent(pod, &request, inputs));
+    warnings.extend(grace::warning(pod, &request, inputs));
     let bound_to = text(&pod["spec"]["nodeName"]);
     match &request.node {
         Some(node) if !bound_to.is_empty() && node != bound_to => Err(Denial::Invalid(format!(

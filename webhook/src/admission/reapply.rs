@@ -9,7 +9,7 @@ use common::api::keys::annotation;
 use common::units::quantity::Quantity;
 use serde_json::Value;
 
-use super::inject::{affinity, environment, grace, undo};
+use super::inject::{affinity, environment, grace, memory, undo};
 use super::{AdmissionInputs, AdmissionRequest, policy};
 use crate::config::{GpuResource, Settings};
 use crate::podspec::json::{self, containers, list, text};
@@ -30,6 +30,9 @@ pub fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs: &Admis
     if !grace::is_too_long(old, inputs) {
         grace::cap(pod, inputs, &mut Vec::new());
     }
+    if inputs.settings.enforce_memory {
+        memory::restore(json::make(pod, &["spec"]), &old["spec"]);
+    }
     let [old, original] = [old, &original].map(|pod| {
         containers(pod)
             .map(|container| (text(&container["name"]), container))
@@ -40,6 +43,9 @@ pub fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs: &Admis
         if let (Some(old), Some(original)) = (old.get(name), original.get(name)) {
             restore_gpus(container, old, original, inputs.settings);
             restore_variables(container, old, original, inputs.settings);
+            if inputs.settings.enforce_memory {
+                memory::restore(container, old);
+            }
         }
     }
 }

@@ -58,6 +58,7 @@ pub fn build(pod: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<S
         options: reader.options(),
         gang: reader.gang(pod),
         signal: reader.read(Key::Signal, WarningSignal::parse),
+        ..Request::default()
     };
     reader.settle_mode(&mut request, text(&spec["nodeName"]));
     if reader.problems.is_empty() {

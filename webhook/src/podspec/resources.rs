@@ -27,7 +27,7 @@ pub fn quantity(value: &Value) -> Option<Quantity> {
     }
 }
 
-fn is_sidecar(init_container: &Value) -> bool {
+pub fn is_sidecar(init_container: &Value) -> bool {
     init_container["restartPolicy"] == "Always"
 }
 

@@ -1,6 +1,7 @@
 //! The PodRule type, and which rules match a pod. Admission applies them.
 
 pub(crate) mod rule;
+pub(crate) mod run_as;
 pub(crate) mod selector;
 mod set;
 pub(crate) mod spec;

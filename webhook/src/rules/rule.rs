@@ -10,6 +10,7 @@ use common::units::{is_label_key, is_label_value, is_namespace};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::run_as::{self, RunAs};
 use super::selector::{Labels, Selector};
 use super::spec::{self, LabelSelector, Match, Operator, PodRuleSpec, Scalar, Toleration};
 use super::who::Who;
@@ -36,10 +37,15 @@ pub struct Rule {
     pub inject: Option<bool>,
     pub defaults: BTreeMap<Key, String>,
     pub enforce: BTreeMap<Key, String>,
+    pub run_as: Option<RunAs>,
     pub limits: Option<Limits>,
 }
 
 impl Rule {
+    pub(crate) fn asks_who(&self) -> bool {
+        self.who.is_some() || self.run_as.is_some()
+    }
+
     /// The rule that `MATCH_LABEL_KEY` and its five companions define.
     pub fn of_environment(settings: &Settings) -> anyhow::Result<Option<Self>> {
         let Some(spec) = settings.rules.rule_spec() else {
@@ -80,6 +86,7 @@ impl Rule {
             inject: slurm.inject,
             defaults: reader.keys("slurm.defaults", slurm.defaults),
             enforce: reader.keys("slurm.enforce", slurm.enforce),
+            run_as: slurm.run_as.map(|run_as| reader.run_as(run_as)),
             limits: spec.limits.map(|limits| reader.limits(limits)),
         };
         reader.check_whole(&rule);
@@ -175,15 +182,43 @@ impl Reader<'_> {
             members: self.names("match.members", written.members).into_iter().collect(),
             ..Who::default()
         };
-        let is_anyone = who == Who::default();
         if let Some(label) = written.user_label {
             self.require(is_label_key(&label.key), "match.userLabel.key", &label.key, LABEL_KEY);
             who.creators = self.names("match.userLabel.creators", Some(label.creators));
             who.label = Some(label.key);
-            let problem = "spec.match.userLabel has no one to compare with: add users, groups or members";
-            self.problems.extend(is_anyone.then(|| problem.to_owned()));
         }
-        (!is_anyone).then_some(who)
+        (who != Who::default()).then_some(who)
+    }
+
+    fn run_as(&mut self, written: spec::RunAs) -> RunAs {
+        let (suffix, names) = (written.strip_suffix, written.names.unwrap_or_default());
+        if suffix.is_none() && names.is_empty() {
+            self.problems
+                .push("spec.slurm.runAs maps no one: add stripSuffix or names".into());
+        }
+        let text = suffix.as_deref().unwrap_or_default();
+        self.require(
+            text == text.trim(),
+            "slurm.runAs.stripSuffix",
+            text,
+            "text with no space around it",
+        );
+        for (user, login) in &names {
+            let is_plain = !user.is_empty() && user == user.trim();
+            self.require(
+                is_plain,
+                "slurm.runAs.names has a key that",
+                user,
+                "a name with no space around it",
+            );
+            if let Some(why) = run_as::objection(login, self.settings) {
+                let (user, login) = (one_line(user), one_line(login));
+                self.problems.push(format!(
+                    "spec.slurm.runAs.names.{user} is {login:?}, which {why}: name an ordinary user"
+                ));
+            }
+        }
+        RunAs { suffix, names }
     }
 
     fn tolerations(&mut self, tolerations: Vec<Toleration>) -> Vec<Toleration> {
@@ -297,6 +332,10 @@ impl Reader<'_> {
                     "spec.labels.{key} is what spec.match asks the pod to bring: use another"
                 ));
             }
+        }
+        if user_label.is_some() && rule.who.as_ref().is_some_and(Who::is_anyone) && rule.run_as.is_none() {
+            self.problems
+                .push("spec.match.userLabel has no one to compare with: add users, groups or members".into());
         }
         if rule.defaults.contains_key(&Key::Injection) {
             self.problems

@@ -4,9 +4,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::selector::View;
-use super::who::Names;
+use serde_json::Value;
+
+use super::selector::{View, labels_of};
+use super::who::{Names, User};
 use super::{Creator, Members, Rule, Rules};
+use crate::config::Settings;
 use crate::k8s::Items;
 
 #[derive(Debug, Default)]
@@ -74,20 +77,22 @@ impl<'a> NamespaceRules<'a> {
     }
 
     pub fn asks_who(&self) -> bool {
-        self.covering.iter().any(|rule| rule.who.is_some())
+        self.covering.iter().any(|rule| rule.asks_who())
     }
 
     /// The rules that match, the winner first.
     ///
     /// Of the labels that rules own, a rule sees those that the rules before it gave, and never the pod's own.
-    pub fn matching<'l>(&self, mut labels: View<'l>, creator: &Creator) -> Vec<&'a Rule>
+    pub fn matching<'l>(&self, mut labels: View<'l>, annotations: &Value, creator: &Creator) -> Vec<&'a Rule>
     where
         'a: 'l,
     {
         labels.retain(|key, _| self.owner_of(key).is_none());
         let mut found = Vec::new();
         for rule in self.covering.iter().copied() {
-            if rule.who.iter().all(|who| who.matches(creator, &labels)) && rule.pod_selector.matches(&labels) {
+            if rule.who.iter().all(|who| who.matches(creator, &labels, annotations))
+                && rule.pod_selector.matches(&labels)
+            {
                 found.push(rule);
                 for (key, value) in &rule.labels {
                     labels.entry(key).or_insert(value);
@@ -95,6 +100,26 @@ impl<'a> NamespaceRules<'a> {
             }
         }
         found
+    }
+
+    /// The pod's Slurm user by the first of its rules that has `runAs`, or why it has none.
+    pub fn slurm_user(
+        &self,
+        rules: &[&Rule],
+        pod: &Value,
+        creator: &Creator,
+        settings: &Settings,
+    ) -> Option<Result<String, String>> {
+        let (rule, run_as) = rules.iter().find_map(|rule| Some((rule, rule.run_as.as_ref()?)))?;
+        let (labels, annotations) = (labels_of(pod), &pod["metadata"]["annotations"]);
+        let user = rule.who.as_ref().map_or(User::Authenticated(creator), |who| {
+            who.user(creator, &labels, annotations)
+        });
+        Some(
+            run_as
+                .map(user, &self.covering, settings)
+                .map_err(|why| format!("PodRule {}: {why}", rule.name)),
+        )
     }
 
     /// Those of these rules that still exist, the winner first.

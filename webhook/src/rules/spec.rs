@@ -48,14 +48,14 @@ pub struct Match {
     pub groups: Option<Vec<String>>,
     /// Users who count as members of groups.
     pub members: Option<Vec<String>>,
-    /// A label that names the user for whom a notebook's controller made the pod.
+    /// A label or an annotation that names the user for whom a notebook's controller made the pod.
     pub user_label: Option<UserLabel>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UserLabel {
-    /// Such as opendatahub.io/user.
+    /// Such as opendatahub.io/user. Where the label is missing or hashed, the annotation of this key is read.
     pub key: String,
     /// The label is believed only if one of these users made the pod or its workload.
     pub creators: Vec<String>,
@@ -103,7 +103,7 @@ pub struct Toleration {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Slurm {
     /// With true, a pod is injected unless it opts out. With false, it is not injected.
     pub inject: Option<bool>,
@@ -111,6 +111,17 @@ pub struct Slurm {
     pub defaults: Option<BTreeMap<String, Scalar>>,
     /// Keys that beat the pod's own.
     pub enforce: Option<BTreeMap<String, Scalar>>,
+    /// Submits the job as the pod's own user. A pod whose user this does not map is refused.
+    pub run_as: Option<RunAs>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct RunAs {
+    /// A user whose name ends so is the Slurm user that the rest names. An empty one takes names as they are.
+    pub strip_suffix: Option<String>,
+    /// Slurm's user for each of these users. It beats stripSuffix.
+    pub names: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::selector::View;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// Who made a pod, as the API server authenticated them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,11 +30,27 @@ pub fn encode(name: &str) -> String {
     })
 }
 
+/// Nothing unless [`encode`] could have made the label.
+pub fn decode(label: &str) -> Option<String> {
+    let mut parts = label.split('-');
+    let mut bytes = Vec::from(parts.next()?);
+    for part in parts {
+        let (code, rest) = part.split_at_checked(2)?;
+        bytes.push(u8::from_str_radix(code, 16).ok()?);
+        bytes.extend(rest.bytes());
+    }
+    String::from_utf8(bytes).ok().filter(|name| encode(name) == label)
+}
+
+/// KubeSpawner puts it before the hash of a name that a label cannot hold.
+const HASH_MARK: &str = "---";
+
 #[derive(Debug, Clone, Copy)]
 pub enum User<'a> {
     Authenticated(&'a Creator),
     /// By the value of a label, which is the name encoded or plain.
     Labelled(&'a str),
+    Annotated(&'a str),
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -56,6 +73,7 @@ impl Names {
     fn contain(&self, user: User<'_>) -> bool {
         match user {
             User::Authenticated(creator) => self.plain.contains(&creator.username),
+            User::Annotated(name) => self.plain.contains(name),
             User::Labelled(label) => self.encoded.contains(label) || self.plain.contains(label),
         }
     }
@@ -75,14 +93,28 @@ pub struct Who {
 }
 
 impl Who {
-    pub fn matches(&self, creator: &Creator, labels: &View<'_>) -> bool {
-        let label = self
+    /// It is there only to say who a pod's user is.
+    pub fn is_anyone(&self) -> bool {
+        self.users.plain.is_empty() && self.groups.is_empty() && self.members.plain.is_empty()
+    }
+
+    pub fn user<'a>(&self, creator: &'a Creator, labels: &View<'a>, annotations: &'a Value) -> User<'a> {
+        let Some(key) = self
             .label
             .as_deref()
-            .filter(|_| self.creators.contains(&creator.username));
-        let user = label
-            .and_then(|key| labels.get(key))
-            .map_or(User::Authenticated(creator), |l| User::Labelled(l));
+            .filter(|_| self.creators.contains(&creator.username))
+        else {
+            return User::Authenticated(creator);
+        };
+        match (labels.get(key), annotations[key].as_str()) {
+            (label, Some(name)) if label.is_none_or(|label| label.contains(HASH_MARK)) => User::Annotated(name),
+            (Some(label), _) => User::Labelled(label),
+            (None, _) => User::Authenticated(creator),
+        }
+    }
+
+    pub fn matches(&self, creator: &Creator, labels: &View<'_>, annotations: &Value) -> bool {
+        let user = self.user(creator, labels, annotations);
         let by_request =
             || matches!(user, User::Authenticated(_)) && creator.groups.iter().any(|group| self.groups.contains(group));
         let is_member =
@@ -100,5 +132,11 @@ mod tests {
     fn a_name_is_lower_cased_and_each_special_byte_is_a_dash_and_its_code() {
         assert_eq!(encode("mary-jo@example.edu"), "mary-2djo-40example-2eedu");
         assert_eq!(encode("IAM#Zoë_1"), "iam-23zo-c3-ab-5f1");
+    }
+
+    #[test]
+    fn only_an_encoded_name_is_decoded() {
+        assert_eq!(decode("mary-2djo-40example-2eedu").unwrap(), "mary-jo@example.edu");
+        assert_eq!(["mary-jo", "a-62", "a-", "a-é"].map(decode), [None, None, None, None]);
     }
 }

@@ -138,6 +138,7 @@ async fn read(slurm: &Slurm, before: Option<&Snapshot>) -> anyhow::Result<Snapsh
             let config = Config::parse(get("config")?).context("cannot read the output of `scontrol show config`")?;
             for partition in &mut info.partitions {
                 partition.is_preemptible &= config.preempts_by_partition;
+                partition.default_memory = partition.default_memory.or(config.default_memory);
             }
             Snapshot {
                 info,

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use common::ssh::{self, CertificateTerms, Endpoint, Identity, Login, PrivateKey, Transport};
+use common::ssh::{self, CertificateTerms, Connection, Endpoint, Identity, Login, PrivateKey, Transport};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ use crate::k8s::{Entries, State};
 const STORED: &str = "forced-command";
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// Every login shell reads these two alike. A banner may lack its last newline.
-const OWN_COMMAND: &str = "echo; echo ksi own; env";
+pub(super) const OWN_COMMAND: &str = "echo; echo ksi own; env";
 const REQUESTED_COMMAND: &str = "echo; echo ksi requested";
 /// bash runs what `BASH_ENV` names before any command. The second gets through where every name does.
 const VARIABLES: [(&str, &str); 2] = [("BASH_ENV", "/nonexistent/ksi"), ("LD_KSI_PROBE", "/nonexistent/ksi")];
@@ -120,17 +120,17 @@ pub async fn prove(transport: &dyn Transport, login: &Login, host: &Endpoint, id
             needs_ecdsa: false,
         });
     };
-    let (status, output) = connection
-        .start_with(&VARIABLES, REQUESTED_COMMAND)
-        .await?
-        .finish("", TIMEOUT)
-        .await?;
-    let result =
-        CheckResult::of(status, &output).ok_or_else(|| ssh::Error::Lost(format!("{host} turns logins away")))?;
     Ok(Proof {
-        result,
+        result: check(&connection, host).await?,
         needs_ecdsa: taken > 0,
     })
+}
+
+/// For a connection whose certificate has [`OWN_COMMAND`].
+pub(super) async fn check(connection: &Connection, host: &Endpoint) -> Result<CheckResult, ssh::Error> {
+    let session = connection.start_with(&VARIABLES, REQUESTED_COMMAND).await?;
+    let (status, output) = session.finish("", TIMEOUT).await?;
+    CheckResult::of(status, &output).ok_or_else(|| ssh::Error::Lost(format!("{host} turns logins away")))
 }
 
 /// By `USER@HOST`.

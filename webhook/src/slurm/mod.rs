@@ -5,6 +5,7 @@ mod enrolment;
 pub(crate) mod forced_command;
 mod hosts;
 mod logins;
+pub(crate) mod owners;
 mod pool;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ pub use logins::{Logins, SshLogin, key_in};
 use parking_lot::Mutex;
 pub use pool::ConnectionPool;
 
+use self::owners::Owners;
 use crate::k8s::State;
 use crate::readiness::Readiness;
 
@@ -33,6 +35,7 @@ pub struct Slurm {
     pub logins: Arc<Logins>,
     pub hosts: Arc<Hosts>,
     pub cache: ClusterCache,
+    pub(crate) owners: Owners,
     pools: Mutex<Vec<Arc<ConnectionPool>>>,
 }
 
@@ -42,6 +45,7 @@ impl Slurm {
         let hosts = Arc::new(Hosts::over(transport, settings.endpoints(), logins.clone(), state));
         Self {
             site: settings.site(),
+            owners: Owners::new(hosts.clone()),
             logins,
             hosts,
             cache: ClusterCache::default(),
@@ -57,6 +61,7 @@ impl Slurm {
                 self.pools.lock().retain(|pool| {
                     pool.close_idle() > 0 || Arc::strong_count(pool) > 1 || pool.recent_refusal().is_some()
                 });
+                self.owners.close_idle();
             }
         };
         tokio::join!(
@@ -69,6 +74,12 @@ impl Slurm {
 
     pub fn script(&self) -> Script {
         Script::new(&self.site)
+    }
+
+    pub(crate) fn stores_comments(&self) -> bool {
+        self.cache
+            .last()
+            .is_some_and(|snapshot| snapshot.config.stores_comments)
     }
 
     /// The one pool of connections for this user and key.

@@ -17,8 +17,8 @@ use crate::metrics::{METRICS, SshFailure};
 const CONNECTIONS: usize = 3;
 /// Under `PerSourcePenalties` each refused login counts 5 s against our address, and 15 s block it. Replicas may share one.
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(20);
-const IDLE: Duration = Duration::from_secs(90);
-const TIMEOUT: Duration = Duration::from_secs(120);
+pub(super) const IDLE: Duration = Duration::from_secs(90);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct ConnectionPool {
     login: SshLogin,

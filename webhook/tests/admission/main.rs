@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod golden;
+mod memory;
 mod pods;
 mod policies;
 mod properties;

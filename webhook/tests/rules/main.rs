@@ -5,6 +5,7 @@ mod creators;
 mod guard;
 mod limits;
 mod matching;
+mod run_as;
 mod slurm;
 mod validation;
 

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use base64::Engine;
 
-use super::JobName;
 use super::keeper::recorded_signals;
 use super::sbatch::Submission;
+use super::{JobName, Terms, history};
 use crate::Epoch;
 use crate::units::hostlist;
 
@@ -17,11 +17,13 @@ const PRELUDE: &str = include_str!("../scripts/prelude.sh");
 const LINES: &str = include_str!("../scripts/lines.sh");
 const QUEUE: &str = include_str!("../scripts/queue.sh");
 const PROCESSES: &str = include_str!("../scripts/processes.sh");
+const ACCOUNTING: &str = include_str!("../scripts/accounting.sh");
 const KEEPER: &str = include_str!("../scripts/keeper.sh");
 const TETHER: &str = include_str!("../scripts/tether.sh");
 const SESSION: &str = include_str!("../scripts/session.sh");
 const INSPECT: &str = include_str!("../scripts/inspect.sh");
 const PROBE: &str = include_str!("../scripts/probe.sh");
+const OWNERS: &str = include_str!("../scripts/owners.sh");
 const ENROLL: &str = include_str!("../scripts/enroll.sh");
 
 /// The command that reads a [`Script::for_stdin`]. It means the same to every login shell.
@@ -165,6 +167,55 @@ impl Script {
             .ask("missing", ["list_missing"].iter().chain(programs))
     }
 
+    /// Asks who a user is, under the tag `user`, and for [`Self::admin_level`].
+    pub fn describe_user(self, user: &str) -> Self {
+        self.include(OWNERS)
+            .ask("user", ["describe_user", user])
+            .admin_level(user)
+    }
+
+    /// Asks `slurmctld` what it knows of a user, under the tag `level`. That needs no `slurmdbd`.
+    pub fn admin_level(self, user: &str) -> Self {
+        let users = format!("users={user}");
+        self.ask("level", ["scontrol", "show", "assoc_mgr", &users, "flags=users"])
+    }
+
+    /// Asks for a job's [`Terms`], under the tag `terms JOB`.
+    pub fn list_terms(self, job: u32) -> Self {
+        let id = job.to_string();
+        let command = ["list_terms", &id].into_iter().chain(Terms::FIELDS);
+        self.include(OWNERS).ask(&format!("terms {job}"), command)
+    }
+
+    /// Asks `sacct` for these users' jobs of a namespace, under the tag `history`.
+    pub fn list_history(self, namespace: &str, seconds: Epoch, users: &[String]) -> Self {
+        let command = [
+            "list_history".to_owned(),
+            seconds.to_string(),
+            format!(" --comment={namespace}/"),
+            (history::MOST_ROWS + 1).to_string(),
+            history::FIELDS.join(","),
+        ];
+        self.include(OWNERS).ask("history", command.iter().chain(users))
+    }
+
+    /// Puts these directories first, so that nothing in a user's own environment stands in for a program or a GPU.
+    pub fn prefer_path(mut self, path: &str) -> Self {
+        self.0
+            .extend(["PATH=", &quote(path), ":$PATH\nunset CUDA_VISIBLE_DEVICES\n"]);
+        self
+    }
+
+    /// Whether the keepers that it submits put their pods' usage in the job's comment.
+    pub fn with_comments(self, is_stored: bool) -> Self {
+        Self(
+            Self::default()
+                .set("STORES_COMMENTS", if is_stored { "yes" } else { "" })
+                .0
+                + &self.0,
+        )
+    }
+
     /// For a pod that has yet to start. It gets its tether only while the account has tasks to spare.
     pub fn first_session(site: &Site, terms: &SessionTerms<'_>) -> Self {
         Self::session_with_free_tasks(site, terms, FREE_TASKS_TO_START)
@@ -243,6 +294,7 @@ fn keeper_with_first_lease(site: &Site, seconds: u64) -> String {
         .set("LINGER", if site.linger { "yes" } else { "" })
         .set("SIGNALS", &Vec::from_iter(recorded_signals()).join(" "))
         .include(PROCESSES)
+        .include(ACCOUNTING)
         .include(KEEPER)
         .0
 }

@@ -111,7 +111,38 @@ fn the_reapers_signal_ends_a_nap() {
         .status()
         .unwrap();
     wait_until("the keeper has left", || !has(&keeper, "."));
-    assert!(keeper.wait().unwrap().success());
+    assert_eq!(keeper.wait().unwrap().code(), Some(143), "with no outcome and no scancel, it claims no success");
+}
+
+#[test]
+fn the_keeper_exits_with_the_code_that_the_tether_brings_and_takes_no_other_text() {
+    let mut keeper = start("failed", &keeper(&site(300)).replace("SLEEP=10", "SLEEP=900"), "sleep");
+    let mut tether = start("failed", &tether("90", "uid"), "timeout");
+    let mut input = tether.stdin.take().unwrap();
+    write!(input, "@ksi outcome 1 $(id) Exited\n@ksi outcome 1 7 Exited\n").unwrap();
+    assert_eq!(keeper.wait().unwrap().code(), Some(7));
+    drop(input);
+    let output = String::from_utf8(tether.wait_with_output().unwrap().stdout).unwrap();
+    assert!(output.ends_with("@ksi exit 1 outcome\n@ksi exit 0 outcome\n"), "{output}");
+}
+
+#[test]
+fn a_gangs_record_has_its_first_failure_and_is_a_success_only_if_every_node_had_one() {
+    let record = |outcomes: &[&str]| {
+        let directory = tempfile::tempdir().unwrap();
+        let files = outcomes.iter().map(|text| ("outcome", *text));
+        for (pod, (kind, text)) in files.chain([("usage", "1250000 1048577"), ("usage", "50000 9")]).enumerate() {
+            std::fs::write(directory.path().join(format!("{kind}.{pod}")), format!("{text}\n")).unwrap();
+        }
+        let script = format!("{ACCOUNTING}\nread_outcomes .; make_comment .; echo \"$code $comment\"");
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script]).envs([("COMMENT", "ml/g"), ("SLURM_JOB_NUM_NODES", "2")]);
+        let output = String::from_utf8(shell.current_dir(&directory).output().unwrap().stdout).unwrap();
+        output.trim_end().replace(" ml/g cpu=1.3s mem=2M", "")
+    };
+    assert_eq!(record(&["9 0 Exited", "8 0 Exited"]), "0");
+    assert_eq!(record(&["9 0 Exited"]), "");
+    assert_eq!(record(&["7 0 Exited", "9 1 Exited", "8 137 OOMKilled"]), "137 OOMKilled (out of memory)");
 }
 
 #[test]

@@ -1,13 +1,14 @@
 # shellcheck shell=sh
 # shellcheck disable=SC2154 # $found comes from processes.sh.
 # The batch script. Once it has SIGTERM, or no heartbeat for a lease, it exits as soon as no process of the pod
-# is on the node. SIGURG, from the reaper, ends the lease for good.
+# is on the node. SIGURG, from the reaper, ends the lease for good, and so does a single pod's outcome.
 
 # keep ON_STATE IS_THE_END: runs the first command with "idle" or "busy". The second tells what a SIGTERM meant.
 keep() {
   signalled='' silence=$((LEASE - FIRST_LEASE)) released='' alarm='' sleeper='' unrecorded=''
   trap 'signalled=yes; wake' TERM
   trap 'released=yes; wake' URG
+  trap wake CONT
   trap '' PIPE
   make_state_dir || exit 1
   trap 'rm -rf "$state_dir"' EXIT
@@ -20,21 +21,26 @@ keep() {
     [ -z "$unrecorded" ] || true >"signal.$unrecorded"
     unrecorded=
     remember_pods
+    measure_pods
     if [ -e "$state_dir/beat" ]; then
       rm -f "$state_dir/beat"
       silence=0
     fi
     now=busy seconds=$SLEEP
-    if [ -n "$released" ] || [ "$silence" -ge "$LEASE" ]; then
+    if [ "$SLURM_JOB_NUM_NODES" = 1 ] && has_outcome; then
+      seconds=0.1
+      surely_gone && now=idle
+    elif [ -n "$released" ] || [ "$silence" -ge "$LEASE" ]; then
       seconds=1
       surely_gone && now=idle
     fi
     "$1" "$now"
     # The lease is counted in pauses, not on the clock, so it stands still while the job is suspended.
     pause "$seconds"
-    silence=$((silence + seconds))
+    silence=$((silence + ${seconds%.*}))
   done
   make_state_dir && true >"$state_dir/ending"
+  [ "$SLURM_JOB_NUM_NODES" != 1 ] || { measure_pods && amend_comment "$state_dir"; }
   while [ -n "$LINGER" ] && ! surely_gone; do
     sleep 0.1 2>/dev/null || sleep 1
   done
@@ -83,7 +89,7 @@ agent_sees_pods() {
 }
 
 leave_if_idle() {
-  [ "$1" = busy ] || exit 0
+  [ "$1" = busy ] || end_job "$state_dir"
 }
 
 # On a gang's node the keeper stays while any node is busy, for a member that is replaced.
@@ -120,10 +126,18 @@ relay() {
   while read -r _; do
     look_for_keeper && true >"$found/pulse"
   done <&3 &
-  reader=$! told=''
+  reader=$! told='' sent=''
   trap : TERM
   while keeper_runs && [ ! -e "$found/ending" ]; do
     if [ -e "$found/idle" ]; then now=idle; else now=busy; fi
+    # The files come first, since the last "idle" ends the job.
+    files=
+    for file in "$found"/usage.* "$found"/outcome.*; do
+      read -r content 2>/dev/null <"$file" && files="$files${file##*/} $content
+"
+    done
+    [ "$files" = "$sent" ] || printf %s "$files"
+    sent=$files
     [ "$now" = "$told" ] || echo "$now $SLURMD_NODENAME"
     told=$now
     sleep 1
@@ -135,7 +149,8 @@ relay() {
 
 # The batch script runs on the first node only, so a gang's keepers are a step.
 keep_every_node() {
-  trap 'exit 0' TERM
+  trap 'look_for_keeper && amend_comment "$found/gang"; exit 0' TERM
+  trap 'look_for_keeper; end_job "$found/gang"' URG
   trap 'exit 1' ABRT
   {
     retry keep_and_relay --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \
@@ -188,14 +203,18 @@ slurmctld_answers() {
   case $(scontrol ping) in *' UP'*) ;; *' DOWN'*) return 1 ;; esac
 }
 
+# It also gathers every node's files in the directory of the first node's keeper.
 end_when_all_are_idle() {
   busy=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-  while read -r state node; do
-    case $state in
-    idle) busy=$(echo "$busy" | grep -vxF -e "$node" -e '') ;;
-    busy) busy=$(printf '%s\n%s' "$busy" "$node") ;;
+  while read -r word rest; do
+    case $word in
+    idle) busy=$(echo "$busy" | grep -vxF -e "$rest" -e '') ;;
+    busy) busy=$(printf '%s\n%s' "$busy" "$rest") ;;
+    usage.* | outcome.*)
+      look_for_keeper && { [ -d "$found/gang" ] || mkdir "$found/gang"; } && echo "$rest" >"$found/gang/$word"
+      ;;
     esac
-    [ -n "$busy" ] || kill -TERM $$
+    [ -n "$busy" ] || kill -URG $$
   done
 }
 

@@ -4,8 +4,8 @@
 PATH=${BIN_DIR:+$BIN_DIR:}$PATH
 
 # Slurm's commands take options from the environment, and what we ask for must win.
-case $(export -p) in *SLURM_* | *SBATCH_* | *SQUEUE_* | *SRUN_* | *SCANCEL_* | *SCONTROL_* | *SACCTMGR_*)
-  for variable in $(env | sed -nE 's/^((SLURM|SBATCH|SQUEUE|SRUN|SCANCEL|SCONTROL|SACCTMGR)_[A-Z0-9_]*)=.*/\1/p'); do
+case $(export -p) in *SLURM_* | *SBATCH_* | *SQUEUE_* | *SRUN_* | *SCANCEL_* | *SCONTROL_* | *SACCT*)
+  for variable in $(env | sed -nE 's/^((SLURM|SBATCH|SQUEUE|SRUN|SCANCEL|SCONTROL|SACCT|SACCTMGR)_[A-Z0-9_]*)=.*/\1/p'); do
     case $variable in
     SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;;
     *) unset "$variable" ;;

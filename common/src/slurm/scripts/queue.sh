@@ -4,11 +4,16 @@
 me=
 failed=
 
+make_nonce() {
+  read -r nonce 2>/dev/null </proc/sys/kernel/random/uuid || nonce=$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
+  nonce=x${nonce%%-*}${nonce##*-}
+}
+
 # list_rows FIELDS OPTION...: a nonce, then rows that carry it. In the environment, other users cannot read it.
 # Without --local, squeue costs slurmctld one more call, to ask for a federation.
 list_rows() {
-  read -r nonce 2>/dev/null </proc/sys/kernel/random/uuid || nonce=$(od -An -N8 -tx1 /dev/urandom | tr -d ' \n')
-  nonce=x${nonce%%-*}${nonce##*-} fields=$1
+  make_nonce
+  fields=$1
   shift
   output=$(print_rows "$@" 2>&1)
   code=$? complaints=${output%%"$nonce"*}
@@ -51,7 +56,12 @@ submit() {
 
 # A job can be renamed and its script's path cannot, so the file has the job's name too. Without one it goes by stdin.
 feed_sbatch() {
-  name=$1 script=$(printf '#!/bin/sh\n# Holds this job for a Kubernetes pod.\nPODS="%s"\n%s' "$2" "$KEEPER")
+  comment=
+  for option; do
+    case $option in *[!-=/@+._0-9A-Za-z]*) ;; --comment=*) comment=${STORES_COMMENTS:+${option#*=}} ;; esac
+  done
+  name=$1
+  script=$(printf '#!/bin/sh\n# Holds this job for a Kubernetes pod.\nPODS="%s" COMMENT="%s"\n%s' "$2" "$comment" "$KEEPER")
   shift 2
   dir=${AS_FILE:+$(mktemp -d 2>/dev/null)}
   [ -n "$dir" ] && printf '%s\n' "$script" >"$dir/$name" && set -- "$@" "$dir/$name"

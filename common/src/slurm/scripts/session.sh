@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# All that a pod's certificate can run. It obeys five words on stdin, each for this pod's job alone.
+# All that a pod's certificate can run. It obeys six commands on stdin, each for this pod's job alone.
 # shellcheck disable=SC2154 # $answer and $line come from the files before it.
 
 # A release that is already in the pipe must run even if the shim is gone.
@@ -71,7 +71,7 @@ cancel() {
 serve() {
   while next_line; do
     case $line in
-    beat) say beat ;;
+    beat | 'outcome '*) say "$line" ;;
     submit) submit_once >&3 ;;
     query) query >&3 ;;
     attach) [ -z "$job" ] || return 0 ;;

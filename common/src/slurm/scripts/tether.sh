@@ -1,9 +1,15 @@
 # shellcheck shell=sh
 # A step beside the keeper. Heartbeats come in on stdin and Slurm's signals go out on stdout, at no cost to slurmctld.
-# shellcheck disable=SC2154 # $found and $keeper_pid come from processes.sh.
+# shellcheck disable=SC2154 # $found and $keeper_pid come from processes.sh, and $line from lines.sh.
 
 check_in() {
   look_for_keeper && true >"$found/pod.$PODS" && true >"$found/beat"
+}
+
+# The line is the tenant's to write. SIGCONT wakes the keeper.
+record_outcome() {
+  case $1 in *[!0-9A-Za-z\ ]*) return 1 ;; esac
+  [ ${#1} -le 40 ] && keeper_runs && echo "$1" >"$found/outcome.$PODS" && kill -CONT "$keeper_pid"
 }
 
 # Slurm sends a step SIGTERM for other reasons too. Only the keeper knows whether the job ends, within 2 s in a gang.
@@ -38,7 +44,13 @@ exec 3<&0
 {
   trap '' TERM
   while next_line; do
-    if check_in && [ -e "$found/ending" ]; then say ended; else say beat; fi
+    case $line in
+    '@ksi outcome '*)
+      record_outcome "${line#* * }"
+      say "exit $? outcome"
+      ;;
+    *) if check_in && [ -e "$found/ending" ]; then say ended; else say beat; fi ;;
+    esac
   done
 } <&3 &
 until wait; do :; done

@@ -61,6 +61,7 @@ pub enum State {
     Suspended,
     Completing,
     Completed,
+    Failed,
     Cancelled,
     Preempted,
     Timeout,
@@ -93,6 +94,8 @@ struct Keeper {
     lingers: bool,
     last_beat: Option<Epoch>,
     is_released: bool,
+    /// Those of its pods' outcomes.
+    exit_codes: Vec<u8>,
 }
 
 pub(crate) fn node_name(index: usize) -> String {
@@ -218,14 +221,19 @@ impl Slurm {
             let end = keeper
                 .last_beat
                 .map_or(job.start.unwrap() + keeper.first_lease, |beat| beat + keeper.lease);
-            keeper.is_released || now >= end
+            keeper.is_released || now >= end || (job.allocation.len() == 1 && !keeper.exit_codes.is_empty())
         };
         match (job.state, job.ending) {
             (State::Running, _) if job.limit().is_some_and(|limit| now >= limit) => Some(State::Timeout),
             (State::Running, _)
                 if job.keeper.as_ref().is_some_and(lease_is_over) && !job.has_processes(&self.checker) =>
             {
-                Some(State::Completed)
+                let codes = &job.keeper.as_ref()?.exit_codes;
+                Some(match codes.iter().all(|code| *code == 0) {
+                    false => State::Failed,
+                    true if codes.len() >= job.allocation.len() => State::Completed,
+                    true => State::Cancelled,
+                })
             }
             (State::Completing, Some((state, at))) => {
                 let lingers =

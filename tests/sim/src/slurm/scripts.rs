@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use common::Epoch;
+use common::api::Outcome;
 
 use super::commands::Printed;
 use super::{Keeper, Slurm, State};
@@ -63,6 +64,7 @@ impl Slurm {
             lingers: !variable(keeper, "LINGER").is_empty(),
             last_beat: None,
             is_released: false,
+            exit_codes: Vec::new(),
         };
         let options: Vec<_> = words[3..].iter().map(String::as_str).collect();
         answer(
@@ -116,6 +118,11 @@ impl Session {
                     .unwrap()
                     .last_beat = Some(common::now());
                 "@ksi beat\n".to_owned()
+            }
+            (_, Tether::Attached(id, _), _) if let Some(outcome) = Outcome::from_line(line) => {
+                let keeper = slurm.jobs.get_mut(&id).and_then(|job| job.keeper.as_mut());
+                keeper.unwrap().exit_codes.push(outcome.code);
+                answer("outcome", Ok(String::new()))
             }
             ("submit", ..) => self.submit(slurm) + &self.query(slurm),
             ("query", ..) => self.query(slurm),

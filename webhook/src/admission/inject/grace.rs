@@ -1,19 +1,62 @@
 //! Caps a pod's grace period. Nothing hastens a pod that is terminating, and Slurm gives the devices away after
-//! `KillWait`.
+//! `KillWait`. A node's agent can hasten it, and goes by what the pod asked for.
 
-use common::api::REACTION_SECONDS;
+use common::api::agent::KILL_MARGIN_SECONDS;
+use common::api::request::{CappedGrace, Request};
+use common::api::{DEFAULT_GRACE_SECONDS, REACTION_SECONDS};
 use common::text::one_line;
 use serde_json::Value;
 
-use crate::admission::AdmissionInputs;
+use crate::admission::{AdmissionInputs, check};
 use crate::podspec::json::{self, text};
 
-const DEFAULT_GRACE_SECONDS: i64 = 30;
 const DEFAULT_KILL_WAIT_SECONDS: i64 = 30;
 
 /// Whether `cap` would cut the pod's grace period.
 pub fn is_too_long(pod: &Value, inputs: &AdmissionInputs<'_>) -> bool {
     asked(pod) > longest(inputs)
+}
+
+/// Nothing for the default, which is no sign that the app needs the time.
+pub fn to_be_capped(pod: &Value, inputs: &AdmissionInputs<'_>) -> Option<CappedGrace> {
+    let is_cut = inputs.settings.cap_grace_period && is_too_long(pod, inputs) && asked(pod) != DEFAULT_GRACE_SECONDS;
+    let [asked, cap] = [asked(pod), longest(inputs)].map(|seconds| seconds.try_into().unwrap_or(u32::MAX));
+    is_cut.then_some(CappedGrace { asked, cap })
+}
+
+/// What the pod will get, and when.
+pub fn warning(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+    let CappedGrace { asked, cap } = request.grace?;
+    let cut = format!("terminationGracePeriodSeconds is cut from {asked} to {cap}");
+    let elsewhere = match check::count_agents(pod, request, inputs) {
+        (0, _) => {
+            return Some(format!(
+                "{cut}: Slurm gives the pod's devices away {} s after its job ends. It gets {cap} s also on \
+                 preemption and at its time limit, since no node that it may use has the agent",
+                kill_wait(inputs)
+            ));
+        }
+        (_, 0) => "",
+        _ => ", and on a node without the agent",
+    };
+    // One that restarts always is deleted when its job ends.
+    let after_scancel = match pod["spec"]["restartPolicy"].as_str() {
+        Some("Never" | "OnFailure") => (kill_wait(inputs) - i64::from(KILL_MARGIN_SECONDS))
+            .min(asked.into())
+            .max(cap.into()),
+        _ => cap.into(),
+    };
+    Some(format!(
+        "{cut}: the pod gets {cap} s on deletion{elsewhere}. With the agent it gets {asked} s before its time limit, \
+         as much on preemption if GraceTime allows, and {after_scancel} s after scancel"
+    ))
+}
+
+/// So that a copy of the pod asks again.
+pub fn restore(pod: &mut Value, request: &Request) {
+    if let Some(grace) = request.grace.filter(|grace| asked(pod) == i64::from(grace.cap)) {
+        *json::make(pod, &["spec", "terminationGracePeriodSeconds"]) = grace.asked.into();
+    }
 }
 
 pub fn cap(pod: &mut Value, inputs: &AdmissionInputs<'_>, warnings: &mut Vec<String>) {
@@ -22,13 +65,6 @@ pub fn cap(pod: &mut Value, inputs: &AdmissionInputs<'_>, warnings: &mut Vec<Str
         return;
     }
     *json::make(pod, &["spec", "terminationGracePeriodSeconds"]) = longest.into();
-    if asked > DEFAULT_GRACE_SECONDS.max(longest) {
-        warnings.push(format!(
-            "terminationGracePeriodSeconds is cut from {asked} to {longest}: \
-             Slurm gives the pod's devices away {} s after its job ends",
-            kill_wait(inputs)
-        ));
-    }
     json::containers_mut(pod).for_each(|container| trim_hooks(container, longest, warnings));
 }
 

@@ -5,6 +5,7 @@ mod avoid;
 pub(super) mod containers;
 pub(super) mod environment;
 pub(super) mod grace;
+pub(super) mod memory;
 mod mesh;
 mod shim_resources;
 pub(super) mod undo;

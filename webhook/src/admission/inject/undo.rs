@@ -6,7 +6,7 @@ use common::api::request::Request;
 use common::k8s::bypass::is_our_variable;
 use serde_json::Value;
 
-use super::affinity;
+use super::{affinity, grace};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::request::LONGEST_LIST;
 use crate::podspec::resources;
@@ -20,6 +20,7 @@ pub fn undo(pod: &mut Value) -> bool {
             .map(str::to_owned);
         affinity::remove(pod, &request, pinned.as_deref());
         restore_gpus(pod, &request);
+        grace::restore(pod, &request);
     }
     let is_not = |names: &[&str], item: &Value| !names.contains(&text(&item["name"]));
     json::retain_items(pod, &["spec", "initContainers"], |item| {

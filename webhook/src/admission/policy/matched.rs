@@ -4,12 +4,14 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use common::api::keys::Key;
+use common::api::request::Request;
 use common::text::one_line;
 use common::units::Gres;
 use common::units::quantity::Quantity;
 use serde_json::Value;
 
 use super::tolerations;
+use crate::admission::Denial;
 use crate::config::Settings;
 use crate::podspec::keys::{Keys, parse_switch};
 use crate::podspec::resources::{self, gpus_of};
@@ -20,9 +22,30 @@ pub struct MatchedRules<'a> {
     pub namespace: &'a str,
     /// The winner first.
     pub(super) rules: Vec<&'a Rule>,
+    /// Under `runAs`, the Slurm user, or why the pod can have none.
+    pub(super) user: Option<Result<String, String>>,
 }
 
 impl<'a> MatchedRules<'a> {
+    pub(super) fn new(namespace: &'a str, rules: Vec<&'a Rule>) -> Self {
+        Self {
+            namespace,
+            rules,
+            user: None,
+        }
+    }
+
+    /// Adds what the leader must know of the rules: whose job it is, and what that owner may not change.
+    pub(crate) fn record_in(&self, request: &mut Request) -> Result<(), Denial> {
+        let enforced = self
+            .merged(|rule| &rule.enforce)
+            .into_keys()
+            .filter(|key| **key != Key::Injection);
+        request.enforced = enforced.map(|key| key.name().to_owned()).collect();
+        request.user = self.user.clone().transpose().map_err(Denial::Forbidden)?;
+        Ok(())
+    }
+
     /// Each entry of the rules' maps, with the rule that decides it.
     pub(super) fn merged<K: Ord + 'a>(
         &self,

@@ -10,6 +10,7 @@ pub use self::matched::MatchedRules;
 use std::collections::{BTreeSet, HashSet};
 
 use common::api::keys::annotation;
+use common::text::one_line;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -17,7 +18,7 @@ use super::{AdmissionInputs, AdmissionRequest, Denial, STAMP};
 use crate::podspec::json::{self, list, text};
 use crate::rules::selector::labels_of;
 use crate::rules::spec::PodRuleSpec;
-use crate::rules::{NamespaceRules, Rule};
+use crate::rules::{Creator, NamespaceRules, Rule};
 
 const ANNOTATIONS: [&str; 2] = ["metadata", "annotations"];
 const LABELS: [&str; 2] = ["metadata", "labels"];
@@ -31,16 +32,10 @@ pub fn pod<'a>(
 ) -> Result<MatchedRules<'a>, Denial> {
     let namespace = &review.namespace;
     if is_mirror(pod) {
-        return Ok(MatchedRules {
-            namespace,
-            rules: Vec::new(),
-        });
+        return Ok(MatchedRules::new(namespace, Vec::new()));
     }
     let here = inputs.rules.of_namespace(namespace);
-    let matched = MatchedRules {
-        namespace,
-        rules: here.matching(labels_of(pod), &creator::of(pod, review, inputs)),
-    };
+    let matched = matching(pod, namespace, &here, &creator::of(pod, review, inputs), inputs);
     if !creator::is_controller(review, inputs) {
         json::retain_names(pod, &ANNOTATIONS, |name| name != STAMP);
     }
@@ -57,6 +52,21 @@ pub fn pod<'a>(
         *json::make(pod, &["metadata", "annotations", annotation::RULES]) = names.join(",").into();
     }
     Ok(matched)
+}
+
+/// The rules of a new pod or of a template.
+fn matching<'a>(
+    pod: &Value,
+    namespace: &'a str,
+    here: &NamespaceRules<'a>,
+    creator: &Creator,
+    inputs: &AdmissionInputs<'_>,
+) -> MatchedRules<'a> {
+    let rules = here.matching(labels_of(pod), json::at(pod, &ANNOTATIONS), creator);
+    MatchedRules {
+        user: here.slurm_user(&rules, pod, creator, inputs.settings),
+        ..MatchedRules::new(namespace, rules)
+    }
 }
 
 fn is_mirror(pod: &Value) -> bool {
@@ -109,16 +119,12 @@ pub fn workload<'a>(
     } else {
         &["spec", "template"]
     };
-    let mut matched = MatchedRules {
-        namespace,
-        rules: Vec::new(),
-    };
     let Some(template) = json::find(object, path) else {
-        return Ok(matched);
+        return Ok(MatchedRules::new(namespace, Vec::new()));
     };
     let (here, old) = (inputs.rules.of_namespace(namespace), json::at(&review.old_object, path));
     let creator = creator::of(template, review, inputs);
-    matched.rules = here.matching(labels_of(template), &creator);
+    let matched = matching(template, namespace, &here, &creator, inputs);
     // A Deployment's controller must find its ReplicaSet as it wrote it.
     if creator::is_controller(review, inputs) {
         return Ok(matched);
@@ -134,9 +140,9 @@ pub fn workload<'a>(
         )?;
         if kind == "Deployment" {
             matched.add_tolerations(template);
-            let mut rules = here.matching(labels_of(&review.object), &creator);
+            let mut rules = here.matching(labels_of(&review.object), &Value::Null, &creator);
             rules.retain(|rule| rule.reads_deployment_labels);
-            MatchedRules { namespace, rules }.add_tolerations(template);
+            MatchedRules::new(namespace, rules).add_tolerations(template);
         }
     }
     // An update that is about something else must neither change the user nor start a rollout.
@@ -218,9 +224,9 @@ pub fn change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result
     }
     // The rules that it was made under, whoever changes it, and those that have come since.
     let recorded = text(&old_annotations[annotation::RULES]).split(',');
-    let present = here.matching(old_labels, &review.user_info);
+    let present = here.matching(old_labels, old_annotations, &review.user_info);
     let rules = here.by_names(present.iter().map(|rule| rule.name.as_str()).chain(recorded));
-    MatchedRules { namespace, rules }.check_spec(pod, old, inputs.settings)
+    MatchedRules::new(namespace, rules).check_spec(pod, old, inputs.settings)
 }
 
 /// Puts back the old pod's tolerations, where the new pod's differ only by what the rules and the guard gave it.
@@ -229,11 +235,7 @@ pub(crate) fn restore_tolerations(pod: &mut Value, review: &AdmissionRequest, in
     let (namespace, old) = (&review.namespace, &review.old_object);
     let recorded = text(&json::at(old, &ANNOTATIONS)[annotation::RULES]).split(',');
     let mut again = json!({ "spec": { "tolerations": json::at(pod, &PATH) } });
-    MatchedRules {
-        namespace,
-        rules: inputs.rules.of_namespace(namespace).by_names(recorded),
-    }
-    .add_tolerations(&mut again);
+    MatchedRules::new(namespace, inputs.rules.of_namespace(namespace).by_names(recorded)).add_tolerations(&mut again);
     if labels_of(old).contains_key(annotation::STATUS) {
         guard::add_toleration(&mut again, inputs.settings);
     }
@@ -241,6 +243,24 @@ pub(crate) fn restore_tolerations(pod: &mut Value, review: &AdmissionRequest, in
     if again == before && !before.is_empty() {
         json::make(pod, &PATH).clone_from(json::at(old, &PATH));
     }
+}
+
+/// Slurm has one set of users, so two domains would share their accounts even in different namespaces.
+pub(super) fn shared_logins(rule: &Value, inputs: &AdmissionInputs<'_>) -> Option<String> {
+    let suffix = rule["spec"]["slurm"]["runAs"]["stripSuffix"].as_str()?;
+    let mut others = inputs
+        .rules
+        .book
+        .rules
+        .iter()
+        .filter(|other| rule["metadata"]["name"] != other.name);
+    others.find_map(|other| {
+        let (theirs, name) = (other.run_as.as_ref()?.rival_suffix(suffix)?, &other.name);
+        Some(format!(
+            "PodRule {name} strips {theirs:?}, so NAME{theirs} and NAME{} are one Slurm user: use runAs.names for one of the two",
+            one_line(suffix)
+        ))
+    })
 }
 
 /// Refuses a bad PodRule.

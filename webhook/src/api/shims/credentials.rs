@@ -12,7 +12,7 @@ use common::api::request::Mode;
 use common::k8s::{Pod, PodState, Progress, submission};
 use common::slurm::sbatch::Submission;
 use common::slurm::script::{Script, SessionTerms};
-use common::ssh::{self, CertificateTerms, PublicKey};
+use common::ssh::{self, CertificateTerms, Endpoint, PublicKey};
 use hyper::StatusCode;
 use serde_json::json;
 
@@ -23,6 +23,7 @@ use crate::controllers::jobs::Stop;
 use crate::http::Rejection;
 use crate::k8s::NodeMap;
 use crate::slurm::SshLogin;
+use crate::slurm::owners::RECHECK;
 
 const CERTIFICATE_LIFE: Epoch = 3600;
 /// Slurm remembers an ended job for this long by default, and the session script submits only if it finds none.
@@ -37,10 +38,24 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
     let Some((node, submission)) = locate(context, pod).await? else {
         return without_slurm(context, pod).await;
     };
-    let own = context.slurm.logins.own(&pod.namespace).map_err(unavailable)?;
+    // Only the leader tries a user's login first, so that one who has not enrolled costs few failed logins.
+    if pod.request.user.is_some() && !pod.marks.granted {
+        return Err(Rejection(
+            StatusCode::CONFLICT,
+            "the job is the webhook's to submit".into(),
+        ));
+    }
+    let access = access(context, pod).await.map_err(unavailable)?;
     let may_submit = pod.request.mode != Mode::Slurm && pod.marks.job.is_none() && pod.is_active();
-    let mut credentials =
-        assemble(context, pod, &node, Some(&submission).filter(|_| may_submit), own, &key).map_err(unavailable)?;
+    let mut credentials = assemble(
+        context,
+        pod,
+        &node,
+        Some(&submission).filter(|_| may_submit),
+        access,
+        &key,
+    )
+    .map_err(unavailable)?;
     if let Some(snapshot) = context.slurm.cache.last() {
         let partition = pod.marks.partition.as_ref().or(submission.request.partition.as_ref());
         credentials.over_time_seconds = snapshot
@@ -118,12 +133,37 @@ async fn refuse(context: &Context, pod: &Pod, why: String) -> Rejection {
     }
 }
 
+/// How a shim gets to log in.
+enum Access {
+    OwnKey(SshLogin),
+    /// By a certificate that the login's key signs, on these hosts.
+    Certified(SshLogin, Vec<Endpoint>),
+}
+
+async fn access(context: &Context, pod: &Pod) -> anyhow::Result<Access> {
+    let slurm = &context.slurm;
+    if let Some(user) = pod.request.user.clone() {
+        let hosts = slurm.verify_owner(&pod.namespace, &user, RECHECK).await?;
+        let key = slurm.owners.authority().await?.into();
+        return Ok(Access::Certified(SshLogin { user, key }, hosts));
+    }
+    // Under another account the shim would not find its job, and would take it for gone.
+    let is_owner = |login: &SshLogin| pod.marks.user.as_ref().is_none_or(|user| *user == login.user);
+    if let Some(own) = slurm.logins.own(&pod.namespace)?.filter(is_owner) {
+        return Ok(Access::OwnKey(own));
+    }
+    let site = Some(slurm.logins.shared()?).filter(is_owner);
+    let site = site.context("the namespace's Secret no longer has the key of the user who owns the job")?;
+    let hosts = slurm.hosts.for_certificates(&site.user)?;
+    Ok(Access::Certified(site, hosts))
+}
+
 fn assemble(
     context: &Context,
     pod: &Pod,
     node: &str,
     submission: Option<&Submission>,
-    own: Option<SshLogin>,
+    access: Access,
     key: &PublicKey,
 ) -> anyhow::Result<Credentials> {
     let (slurm, now) = (&context.slurm, common::now());
@@ -141,11 +181,10 @@ fn assemble(
         Progress::Waiting => Script::first_session(&slurm.site, &session),
         _ => Script::session(&slurm.site, &session),
     }
+    .with_comments(slurm.stores_comments())
     .as_command();
-    // Under another account the shim would not find its job, and would take it for gone.
-    let is_owner = |login: &SshLogin| pod.marks.user.as_ref().is_none_or(|user| *user == login.user);
-    let (user, proof, endpoints) = match own.filter(is_owner) {
-        Some(SshLogin { user, key }) => (
+    let (user, proof, endpoints) = match access {
+        Access::OwnKey(SshLogin { user, key }) => (
             user,
             Proof::OwnKey {
                 key: key.to_openssh(Default::default())?.to_string(),
@@ -153,19 +192,16 @@ fn assemble(
             },
             slurm.hosts.endpoints(),
         ),
-        None => {
-            let site = Some(slurm.logins.shared()?).filter(is_owner);
-            let site = site.context("the namespace's Secret no longer has the key of the user who owns the job")?;
-            let endpoints = slurm.hosts.for_certificates(&site.user)?;
+        Access::Certified(signer, endpoints) => {
             let id = format!("{}/{}", pod.namespace, pod.name);
             let terms = CertificateTerms {
                 id: &id,
-                user: &site.user,
+                user: &signer.user,
                 command: &command,
                 until: now + CERTIFICATE_LIFE,
             };
-            let certificate = ssh::certify(&site.key, key, &terms)?.to_openssh()?;
-            (site.user, Proof::Certificate(certificate), endpoints)
+            let certificate = ssh::certify(&signer.key, key, &terms)?.to_openssh()?;
+            (signer.user, Proof::Certificate(certificate), endpoints)
         }
     };
     Ok(Credentials {

@@ -2,14 +2,14 @@
 
 mod caller;
 mod credentials;
+mod outcome;
 mod rate_limit;
 mod reports;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use common::api::inspection::Question;
-use common::api::protocol::{CREDENTIALS_PATH, REPORT_PATH};
+use common::api::protocol::{CREDENTIALS_PATH, OUTCOME_PATH, REPORT_PATH};
 use hyper::StatusCode;
 use hyper::header::AUTHORIZATION;
 use serde::de::DeserializeOwned;
@@ -43,12 +43,8 @@ impl Handler for Shims {
     }
 
     async fn handle(&self, request: Request) -> Response {
-        if let Some(question) = Question::at(request.uri().path()) {
-            return self
-                .inspection
-                .answer(question, &request)
-                .await
-                .unwrap_or_else(Response::from);
+        if let Some(answer) = self.inspection.route(&request).await {
+            return answer.unwrap_or_else(Response::from);
         }
         let response = self.answer(request).await.unwrap_or_else(Response::from);
         METRICS.shim_calls.of(response.status().as_str()).inc();
@@ -69,7 +65,7 @@ impl Shims {
 
     async fn answer(&self, request: Request) -> Result<Response, Rejection> {
         let path = request.uri().path().to_owned();
-        if ![CREDENTIALS_PATH, REPORT_PATH].contains(&path.as_str()) {
+        if ![CREDENTIALS_PATH, OUTCOME_PATH, REPORT_PATH].contains(&path.as_str()) {
             return Err(Rejection::not_found());
         }
         let header = request
@@ -95,6 +91,7 @@ impl Shims {
         let pod = caller.pod(&self.context).await?;
         Ok(match path {
             CREDENTIALS_PATH => respond_json(&credentials::issue(&self.context, &pod, parse(body)?).await?),
+            OUTCOME_PATH => respond_json(&outcome::find(&self.context, &caller, pod).await?),
             _ => respond_json(&reports::handle(&self.context, &pod, parse(body)?).await?),
         })
     }

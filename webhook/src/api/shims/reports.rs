@@ -49,7 +49,7 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
         }
         Report::Ended { job } => ended(context, pod, job, true).await.map_err(unavailable)?,
         Report::Unseen { job } => unseen(context, pod, job).await.map_err(unavailable)?,
-        Report::Refused(_) | Report::Deferred(_) if pod.marks.job.is_some() => None,
+        Report::Refused(_) | Report::Deferred(_) if pod.marks.job.is_some() || pod.request.user.is_some() => None,
         Report::Refused(_) => refused(context, pod).await?,
         Report::Deferred(words) => return defer(context, pod, &words).await,
     };
@@ -88,7 +88,7 @@ async fn defer(context: &Context, pod: &Pod, words: &str) -> Result<(), Rejectio
 
 fn user_of(context: &Context, pod: &Pod) -> anyhow::Result<String> {
     let own = || context.slurm.logins.of(&pod.namespace).map(|own| own.user);
-    pod.marks.user.clone().map_or_else(own, Ok)
+    pod.slurm_user().cloned().map_or_else(own, Ok)
 }
 
 async fn jobs_of(context: &Context, pod: &Pod, is_urgent: bool) -> anyhow::Result<Vec<Job>> {
@@ -125,10 +125,7 @@ async fn unseen(context: &Context, pod: &Pod, job: u32) -> anyhow::Result<Option
     if pod.marks.job.is_some() || user == site_user || !jobs_of(context, pod, false).await?.is_empty() {
         return Ok(None);
     }
-    Ok(Some(Stop::refused(format!(
-        "Slurm hides job {job} of {user} from {site_user}, as under PrivateData=jobs, so its grant cannot be checked. \
-         Have the site make {site_user} a coordinator of the job's account, or remove the namespace's own key"
-    ))))
+    Ok(Some(Stop::hidden(job, &user, site_user)))
 }
 
 async fn refused(context: &Context, pod: &Pod) -> Result<Option<Stop>, Rejection> {

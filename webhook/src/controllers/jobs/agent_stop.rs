@@ -1,9 +1,10 @@
 //! Decides for how long the stop of a pod is left to its node's agent.
 
 use common::Epoch;
-use common::api::REACTION_SECONDS;
 use common::api::agent::KILL_MARGIN_SECONDS;
+use common::api::{REACTION_SECONDS, StopReason};
 use common::k8s::{Pod, PodState};
+use common::slurm::{Job, Phase};
 
 use super::Stop;
 use super::plan::PlanInputs;
@@ -39,6 +40,7 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
                 false => Rest::Wait,
             }
         }
+        PodState::Live if is_agents && is_saving(pod, &stop, inputs) => Rest::Wait,
         PodState::Live => Rest::Take(stop),
         // An app that exits with 0 on the agent's SIGTERM has not succeeded.
         PodState::Ending if is_agents => Rest::Take(stop),
@@ -46,16 +48,25 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
     }
 }
 
+fn jobs_of<'a>(pod: &Pod, inputs: &PlanInputs<'a>) -> Option<&'a [Job]> {
+    inputs.queue.jobs_of(pod.marks.user.as_ref()?, pod.owner()?).ok()
+}
+
 fn completes_since(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
-    let jobs = inputs.queue.jobs_of(pod.marks.user.as_ref()?, pod.owner()?).ok()?;
-    jobs.iter()
-        .find(|job| job.is_completing())
-        .map(|job| inputs.queue.ended_at(job))
+    let job = jobs_of(pod, inputs)?.iter().find(|job| job.is_completing())?;
+    Some(inputs.queue.ended_at(job))
+}
+
+/// Whether it was stopped early, and its job is not known to have ended since. An old listing tells nothing.
+fn is_saving(pod: &Pod, stop: &Stop, inputs: &PlanInputs<'_>) -> bool {
+    let may_run = jobs_of(pod, inputs).is_none_or(|jobs| jobs.iter().any(|job| job.phase() == Phase::Running));
+    let is_stale = pod.marks.user.as_ref().is_some_and(|user| inputs.queue.is_stale(user));
+    may_run && (is_stale || matches!(stop.reason, StopReason::Preempted | StopReason::TimeLimit))
 }
 
 /// An urgent stop loses the pod's logs, so even a pod with a short grace period is left for as long as is safe.
 fn agents_seconds(pod: &Pod, kill_wait: Epoch) -> Epoch {
-    let grace = Epoch::try_from(pod.grace_seconds).unwrap_or(Epoch::MAX);
+    let grace = Epoch::try_from(pod.asked_grace_seconds()).unwrap_or(Epoch::MAX);
     grace
         .min(kill_wait - Epoch::from(KILL_MARGIN_SECONDS))
         .max(kill_wait - REACTION_SECONDS)

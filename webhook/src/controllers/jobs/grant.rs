@@ -1,6 +1,5 @@
 //! Publishes what Slurm granted. It is read from Slurm under the site's login, so the pod has no say in it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use common::api::agent::{self, GrantSigner, SignedGrant};
@@ -9,17 +8,15 @@ use common::k8s::Pod;
 use common::slurm::reply::Answers;
 use common::slurm::{Allocation, Config, Job, device_names, probe_missed_some};
 use common::text::count;
-use common::units::hostlist;
 use serde_json::{Map, Value};
 
+use super::grant_facts::{self, GrantError};
 use super::status::StatusUpdate;
 use super::{Reconciler, Stop};
 use crate::config::Settings;
 use crate::k8s::EventType;
 use crate::metrics::METRICS;
 use crate::podspec::variables::{self, GrantedJob};
-
-const CANNOT_READ: &str = "cannot read what job";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Grant {
@@ -31,60 +28,18 @@ pub struct Grant {
     pub master: String,
 }
 
-#[derive(Debug, PartialEq)]
-enum GrantError {
-    Transient(String),
-    Permanent(String),
-}
-
 pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Result<()> {
     let slurm = &reconciler.context.slurm;
-    // Only a job's owner can run a step in it.
-    let is_probed = |grant: &Grant| grant.pod.request.gpus.is_some() && grant.job.user == slurm.logins.site_user();
-    let mut by_job: BTreeMap<u32, Vec<&Grant>> = BTreeMap::new();
-    grants
-        .iter()
-        .for_each(|grant| by_job.entry(grant.job.id).or_default().push(grant));
-    let script = by_job.iter().fold(slurm.script(), |script, (id, members)| {
-        let show = [
-            "scontrol",
-            "--local",
-            "--all",
-            "--details",
-            "show",
-            "job",
-            &id.to_string(),
-        ];
-        let script = script.ask(&format!("job {id}"), show);
-        let mut nodes: Vec<_> = members
-            .iter()
-            .filter(|grant| is_probed(grant))
-            .map(|grant| &grant.node)
-            .collect();
-        nodes.sort_by_key(|node| (node.len(), *node));
-        if nodes.is_empty() {
-            script
-        } else {
-            script.probe(*id, &hostlist::compress(&nodes))
-        }
-    });
-    let answers = {
-        // Nodes that keep timing out must leave a turn to the others.
-        let has_failed = grants
-            .iter()
-            .any(|grant| grant.pod.marks.reason.iter().any(|why| why.starts_with(CANNOT_READ)));
-        let _retry_turn = if has_failed {
-            Some(reconciler.grant_retry_turn.acquire().await)
-        } else {
-            None
-        };
-        let _turn = reconciler.grant_turns.acquire().await;
-        slurm.site_pool()?.run(script).await?
-    };
-    let config = slurm.cache.last().map(|it| it.config.clone()).unwrap_or_default();
+    let found = grant_facts::gather(reconciler, &grants).await?;
+    let answers = &found.answers;
+    let snapshot = slurm.cache.last();
+    let config = snapshot.as_ref().map(|it| it.config.clone()).unwrap_or_default();
     let (settings, signer) = (&reconciler.context.settings, reconciler.context.grant_signer());
     let each = grants.iter().map(async |grant| {
-        match grant.annotations(&answers, is_probed(grant), &config, settings, signer.as_ref()) {
+        let node = snapshot.as_ref().and_then(|it| it.info.nodes.get(&grant.node));
+        let allocation = found.allocation(grant, node);
+        let probed = found.is_probed(grant);
+        match allocation.and_then(|it| grant.annotations(&it, answers, probed, &config, settings, signer.as_ref())) {
             Ok(annotations) => {
                 let news = format!(
                     "Granted {}",
@@ -100,7 +55,7 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
                     .context
                     .events
                     .publish(grant.pod.reference(), EventType::Normal, "SlurmGranted", &news);
-                if probe_missed_some(grant.pod.request.gpu_count() as usize, &grant.probe(&answers).unwrap_or_default()) {
+                if probe_missed_some(grant.pod.request.gpu_count() as usize, &grant.probe(answers).unwrap_or_default()) {
                     let warning = "A step in the job saw only some of its GPUs, so they go by index. That is right only if \
                                    gres.conf lists them in the driver's order";
                     reconciler.context.events.publish(grant.pod.reference(), EventType::Warning, "SlurmGpusByIndex", warning);
@@ -140,6 +95,7 @@ impl Grant {
 
     fn annotations(
         &self,
+        allocation: &Allocation,
         answers: &Answers,
         probed: bool,
         config: &Config,
@@ -147,12 +103,6 @@ impl Grant {
         signer: Option<&GrantSigner>,
     ) -> Result<Map<String, Value>, GrantError> {
         let (request, job, node) = (&self.pod.request, &self.job, &self.node);
-        let transient = |why| GrantError::Transient(format!("{CANNOT_READ} {} holds: {why}", job.id));
-        let allocation =
-            Allocation::parse(answers.get(&format!("job {}", job.id)).map_err(transient)?, node).map_err(transient)?;
-        if !allocation.running {
-            return Err(transient("it is no longer running".into()));
-        }
         let mut annotations = StatusUpdate {
             reason: None,
             ..StatusUpdate::of(job)
@@ -167,7 +117,8 @@ impl Grant {
             user_id: allocation.user_id.unwrap_or_default(),
             has_several_nodes: request.nodes() > 1,
             kill_wait_seconds: config.kill_wait_seconds.try_into().unwrap_or_default(),
-            grace_seconds: self.pod.grace_seconds,
+            grace_seconds: self.pod.asked_grace_seconds(),
+            restarts_always: self.pod.restarts_always,
             apps: self.pod.apps.clone(),
             init_containers: self.pod.init_containers.clone(),
             warning_signal: request.signal.map(|signal| signal.number),
@@ -182,7 +133,7 @@ impl Grant {
                 )));
             }
             let probe = if probed {
-                self.probe(answers).map_err(transient)?
+                self.probe(answers).map_err(|why| GrantError::unreadable(job, why))?
             } else {
                 String::new()
             };
@@ -211,7 +162,7 @@ impl Grant {
         let granted = GrantedJob {
             request,
             job,
-            allocation: &allocation,
+            allocation,
             cluster: &config.cluster,
             node,
             rank,
@@ -220,7 +171,7 @@ impl Grant {
         let variables = variables::values(&granted).into_iter();
         annotations.extend(variables.map(|(name, value)| (format!("{}{name}", annotation::ENV), value.into())));
         annotations.insert(annotation::GRANTED.into(), words.into());
-        if let Some(signer) = signer.filter(|_| allocation.user_id.is_some()) {
+        if let Some(signer) = signer {
             let grant = SignedGrant {
                 pod_uid: self.pod.uid.clone(),
                 job: Some(for_agent),

@@ -2,6 +2,8 @@
 
 mod agent_stop;
 mod grant;
+mod grant_facts;
+mod notice;
 pub mod placement;
 pub mod plan;
 mod queue;
@@ -13,14 +15,15 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 mod timeouts;
+mod users;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use common::Epoch;
 use common::k8s::{Pod, PodState};
-use common::slurm::{ClusterInfo, Config};
+use common::slurm::{ClusterInfo, Config, Phase};
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::runtime::watcher;
@@ -32,6 +35,7 @@ use self::plan::{PlanInputs, PollRate};
 use self::queue::{Periods, Queue};
 use self::tasks::Tasks;
 use self::timeouts::IdleTimes;
+use self::users::{RecentOwners, Submitters, periods, submitters};
 use crate::config::OnSuspend;
 use crate::context::Context;
 use crate::k8s::NodeMap;
@@ -40,6 +44,7 @@ use crate::metrics::METRICS;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const PAUSE_FOR_EACH_START: Duration = Duration::from_millis(50);
 const WAITING_PERIOD: Duration = Duration::from_secs(1);
+const WATCHING_PERIOD: Duration = Duration::from_secs(4);
 /// While no job waits, the pause grows from the first to the second.
 const STEADY_PERIOD: Duration = Duration::from_secs(7);
 const QUIET_PERIOD: Duration = Duration::from_secs(18);
@@ -47,8 +52,6 @@ const QUIET_PERIOD: Duration = Duration::from_secs(18);
 const STOP_MARGIN: Duration = Duration::from_secs(12);
 /// For how long after a pod has changed the queue is read at the shortest pause.
 const FAST_POLLING: Duration = Duration::from_secs(8);
-/// How often the jobs of users with no pod are looked for.
-const SWEEP: Duration = Duration::from_secs(60);
 
 pub async fn run(context: Arc<Context>) {
     let reconciler = Arc::new(Reconciler::new(context.clone()));
@@ -70,14 +73,17 @@ async fn rounds(reconciler: &Arc<Reconciler>) {
     tokio::join!(
         reconciler.pods.filled(),
         context.nodes.filled(),
-        context.slurm.logins.filled()
+        context.slurm.logins.filled(),
+        context.state.mirror.filled()
     );
+    let mut recent = RecentOwners::recall(context, common::now());
     loop {
         tasks.collect();
         changes.mark_unchanged();
         let pods: Vec<_> = reconciler.pods.filled().await.values().cloned().collect();
         let users = submitters(context, &pods);
-        let periods = periods(reconciler, &pods, &users, &queue);
+        recent.update(&pods, &queue, common::now());
+        let periods = periods(reconciler, &pods, &users, &recent, &queue);
         let began = Instant::now();
         queue = read_queue(context, queue, &periods).await;
         let poll_rate = act(reconciler, &mut tasks, &mut idle_times, &pods, &users, &queue);
@@ -90,6 +96,7 @@ async fn rounds(reconciler: &Arc<Reconciler>) {
         let pause = match poll_rate {
             PollRate::Imminent if changed_at.elapsed() < FAST_POLLING => Duration::ZERO,
             PollRate::Imminent | PollRate::Waiting => WAITING_PERIOD.saturating_sub(rest),
+            PollRate::Watching => WATCHING_PERIOD.saturating_sub(rest),
             PollRate::Steady => {
                 let kill_wait = context.slurm.cache.last().map_or(0, |it| it.config.kill_wait_seconds);
                 steady_period(changed_at.elapsed(), kill_wait).saturating_sub(rest)
@@ -120,62 +127,6 @@ fn shortest_pause(pods: &[Arc<Pod>]) -> Duration {
     PAUSE_FOR_EACH_START
         .saturating_mul(u32::try_from(starting.count()).unwrap_or(u32::MAX))
         .clamp(SHORTEST_PAUSE, WAITING_PERIOD)
-}
-
-type Submitters = HashMap<String, Result<String, String>>;
-
-fn submitters(context: &Context, pods: &[Arc<Pod>]) -> Submitters {
-    let namespaces: BTreeSet<_> = pods.iter().map(|pod| &pod.namespace).collect();
-    let user = |namespace| {
-        context
-            .slurm
-            .submitter(namespace)
-            .map(|own| own.user)
-            .map_err(|why| format!("{why:#}"))
-    };
-    namespaces
-        .into_iter()
-        .map(|namespace| (namespace.clone(), user(namespace)))
-        .collect()
-}
-
-/// How often each user's jobs are worth a look. A user who had a job at the last look stays, even with no pod or key.
-fn periods(reconciler: &Reconciler, pods: &[Arc<Pod>], users: &Submitters, last: &Queue) -> Periods {
-    let (logins, mut periods) = (&reconciler.context.slurm.logins, Periods::new());
-    let mut need = |user: &str, period: Duration| {
-        let seconds = period.as_secs().cast_signed();
-        match periods.get_mut(user) {
-            Some(known) => *known = seconds.min(*known),
-            None => _ = periods.insert(user.to_owned(), seconds),
-        }
-    };
-    // A little less, so that a round that comes early does not miss it.
-    let steady = STEADY_PERIOD - WAITING_PERIOD;
-    need(logins.site_user(), Duration::ZERO);
-    for pod in pods.iter().filter(|pod| pod.life != PodState::Finished) {
-        if let Some(user) = pod
-            .marks
-            .user
-            .as_ref()
-            .or_else(|| users.get(&pod.namespace)?.as_ref().ok())
-        {
-            let is_steady = pod.is_active() && pod.marks.granted;
-            need(user, if is_steady { steady } else { Duration::ZERO });
-        }
-    }
-    let owners: HashSet<_> = pods
-        .iter()
-        .filter(|pod| pod.is_active())
-        .filter_map(|pod| pod.owner())
-        .collect();
-    for job in last.live().filter(|job| !owners.contains(job.name.owner.as_str())) {
-        need(&job.user, Duration::ZERO);
-    }
-    let (current, mut kept) = (logins.all_own(), reconciler.own_accounts.lock());
-    current.iter().for_each(|login| need(&login.user, SWEEP));
-    kept.retain(|old| !current.contains(old) && periods.contains_key(&old.user));
-    kept.splice(..0, current);
-    periods
 }
 
 async fn read_queue(context: &Context, last: Queue, periods: &Periods) -> Queue {
@@ -231,7 +182,12 @@ fn act(
     }
     steps.extend(plan.steps);
     tasks.apply(steps, pods, queue.live().count());
-    let orphans = reaper::orphans(pods, queue);
+    let owners = &context.slurm.owners;
+    // A job that waits has no keeper to end it.
+    let waiting = queue.live().filter(|job| job.phase() == Phase::Waiting);
+    waiting.for_each(|job| owners.keep_connection(&job.user));
+    let mut orphans = reaper::orphans(pods, queue);
+    orphans.retain(|orphan| !owners.is_shut_out(&orphan.job.user));
     let poll_rate = if orphans.is_empty() {
         plan.poll_rate
     } else {

@@ -13,6 +13,7 @@ use common::units::hostlist;
 use super::Stop;
 use super::agent_stop::{self, Rest, is_under_agent};
 use super::grant::Grant;
+use super::notice::{self, Warning};
 use super::placement::{NO_ROOM, gang};
 use super::queue::Queue;
 use super::status::StatusUpdate;
@@ -30,6 +31,8 @@ const LATE_STATUS: Epoch = 120;
 const OVERTIME: Epoch = 6;
 /// For how long a new job may wait for Slurm's first look, 3 s by default, before its pod is told that it waits.
 const FIRST_SCHEDULING: Epoch = 5;
+/// The oldest that a listing should be while one of its jobs needs watching.
+const WATCHED_AGE: Epoch = 8;
 
 pub struct PlanInputs<'a> {
     pub now: Epoch,
@@ -52,6 +55,8 @@ pub enum Step {
     Update(Arc<Pod>, StatusUpdate),
     Grant(Grant),
     Stop(Arc<Pod>, Stop),
+    /// Nothing once the warning no longer holds, as when the time limit is raised.
+    Warn(Arc<Pod>, Option<Warning>),
     /// Slurm has told why a pod was stopped.
     Explain(Arc<Pod>, Stop),
     /// For its controller to replace.
@@ -84,6 +89,8 @@ pub struct JobPlan {
 pub enum PollRate {
     #[default]
     Steady,
+    /// A pod must hear early of its job's end.
+    Watching,
     Waiting,
     /// A job is about to appear or to start.
     Imminent,
@@ -183,18 +190,33 @@ impl<'a> JobPods<'a> {
     fn plan(&mut self, namespace: &str, owner: &str) {
         let recorded = self.members.iter().find_map(|pod| pod.marks.job);
         let user = match (
-            self.members.iter().find_map(|pod| pod.marks.user.as_ref()),
+            self.members.iter().find_map(|pod| pod.slurm_user()),
             self.inputs.users.get(namespace),
         ) {
             (Some(user), _) | (None, Some(Ok(user))) => user,
             (None, Some(Err(why))) => return self.set_reason(why),
             (None, None) => return,
         };
+        if self.active().any(|pod| notice::needs_watching(pod, self.inputs)) {
+            let is_overdue = self
+                .inputs
+                .queue
+                .listed_at(user)
+                .is_none_or(|at| self.inputs.now >= at + WATCHED_AGE);
+            self.poll_at(if is_overdue {
+                PollRate::Waiting
+            } else {
+                PollRate::Watching
+            });
+        }
         if self.inputs.queue.is_stale(user) {
             let waits = self.active().any(|pod| pod.awaits_slurm());
             return self.poll_at(if waits { PollRate::Waiting } else { PollRate::Steady });
         }
+        let runs_as = self.members.iter().any(|pod| pod.request.user.is_some());
         match (self.inputs.queue.jobs_of(user, owner), recorded) {
+            // squeue also fails for a user who does not exist, and the check before the submission tells which it is.
+            (Err(_), None) if runs_as => self.without_job(),
             (Err(why), _) => self.unable_to_ask(why, recorded),
             (Ok(jobs), _) if let Some(job) = jobs.iter().find(|job| recorded.is_none_or(|id| id == job.id)) => {
                 self.with_job(job);
@@ -232,14 +254,15 @@ impl<'a> JobPods<'a> {
     fn without_job(&mut self) {
         let Some(first) = self.active().next() else { return };
         if first.request.mode != Mode::Slurm {
-            let shim_will_submit = first
+            let is_on_slurms_node = first
                 .node
                 .as_ref()
                 .is_some_and(|node| self.inputs.nodes.in_slurm(node).is_some());
-            return match (shim_will_submit, &first.marks.reason) {
-                (true, None) => self.poll_at(PollRate::Imminent),
-                // Its shim has tried, and left the job to us.
-                (true, Some(_)) if first.progress == Progress::Waiting => {
+            // A shim that has tried leaves a reason, and the job to us.
+            let is_ours = first.request.user.is_some() || first.marks.reason.is_some();
+            return match (is_on_slurms_node, is_ours) {
+                (true, false) => self.poll_at(PollRate::Imminent),
+                (true, true) if first.progress == Progress::Waiting => {
                     self.plan.steps.push(Step::Queue(vec![first.clone()], None))
                 }
                 _ => {}
@@ -361,6 +384,20 @@ impl<'a> JobPods<'a> {
 
     fn while_running(&mut self, job: &Job) {
         let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
+        if let Some(reason) = notice::early_stop(self.active(), job, self.inputs) {
+            let inputs = self.inputs;
+            let stop = |pod: &Arc<Pod>| Step::Stop(pod.clone(), notice::stop(pod, job, reason, inputs));
+            return self.plan.steps.extend(self.active().map(stop));
+        }
+        // Its owner can take nodes from a job that runs, and Slurm then hands them on at once.
+        if self.has_started()
+            && self
+                .members
+                .iter()
+                .any(|pod| (1..pod.request.nodes() as usize).contains(&nodes.len()))
+        {
+            return self.stop_all(&Stop::ended(StopReason::NodeFailure, job.id).of(job));
+        }
         let master = self.master();
         for pod in self.active() {
             let node = nodes
@@ -368,6 +405,10 @@ impl<'a> JobPods<'a> {
                 .map_or("", String::as_str);
             if pod.marks.granted {
                 self.update(pod, StatusUpdate::of(job));
+                let warning = notice::warning(pod, job, self.inputs);
+                if warning.as_ref().map(|warning| &warning.message) != pod.marks.warning.as_ref() {
+                    self.plan.steps.push(Step::Warn(pod.clone(), warning));
+                }
                 let moved = master.filter(|master| pod.marks.master.as_deref().is_some_and(|old| old != *master));
                 self.plan
                     .steps

@@ -17,6 +17,7 @@ pub type Periods = BTreeMap<String, Epoch>;
 
 #[derive(Debug, Default)]
 pub struct Queue {
+    first_read: Option<Epoch>,
     by_user: BTreeMap<String, Listing>,
 }
 
@@ -57,9 +58,10 @@ impl Queue {
 
     /// The site's user, and those others that are furthest past their period.
     fn due(&self, periods: &Periods, site_user: &str, now: Epoch) -> BTreeSet<String> {
-        const NEVER_LISTED: Epoch = 60;
+        // It grows, or busy users would keep one who is only swept from ever being listed.
+        let never_listed = 60 + self.first_read.map_or(0, |first| now - first);
         let lateness = |(user, period): (&String, &Epoch)| {
-            let age = self.by_user.get(user).map_or(NEVER_LISTED, |listing| now - listing.at);
+            let age = self.by_user.get(user).map_or(never_listed, |listing| now - listing.at);
             (user != site_user && age >= *period).then(|| ((age + 1) * 1000 / period.max(&1), user.clone()))
         };
         let mut late: Vec<_> = periods.iter().filter_map(lateness).collect();
@@ -69,6 +71,7 @@ impl Queue {
     }
 
     pub fn next(mut self, lists: impl IntoIterator<Item = (String, Result<Vec<Job>, String>)>, now: Epoch) -> Self {
+        self.first_read.get_or_insert(now);
         self.by_user.values_mut().for_each(|listing| listing.is_stale = true);
         for (user, list) in lists {
             let last = self.by_user.remove(&user);
@@ -109,6 +112,10 @@ impl Queue {
     /// Whether the user's jobs were left out of this round. Nothing may then be decided of them.
     pub fn is_stale(&self, user: &str) -> bool {
         self.by_user.get(user).is_none_or(|listing| listing.is_stale)
+    }
+
+    pub fn listed_at(&self, user: &str) -> Option<Epoch> {
+        Some(self.by_user.get(user)?.at)
     }
 
     /// Lowest id first.

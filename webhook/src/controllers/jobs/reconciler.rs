@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use common::Epoch;
@@ -9,11 +10,13 @@ use common::api::keys::annotation;
 use common::clock::timestamp;
 use common::k8s::Pod;
 use common::slurm::Job;
+use common::slurm::reply::Answers;
 use common::slurm::script::Script;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, Semaphore};
 
+use super::notice::Warning;
 use super::status::StatusUpdate;
 use super::{Stop, placement};
 use crate::context::Context;
@@ -70,6 +73,18 @@ impl Reconciler {
         self.settle(pod, stop.explain(&self.context, pod).await).await
     }
 
+    pub(super) async fn warn(&self, pod: &Pod, warning: Option<Warning>) -> anyhow::Result<()> {
+        let message = warning.as_ref().map(|warning| &warning.message);
+        self.write(pod, json!({ annotation::WARNING: message }), json!({}))
+            .await?;
+        if let Some(Warning { event_reason, message }) = warning {
+            self.context
+                .events
+                .publish(pod.reference(), EventType::Warning, event_reason, &message);
+        }
+        Ok(())
+    }
+
     pub(super) async fn delete(&self, pod: &Pod) -> anyhow::Result<()> {
         tracing::info!(
             pod.namespace,
@@ -120,8 +135,15 @@ impl Reconciler {
             .await
     }
 
-    /// Runs commands that only a job's owner may, with whichever key lets us in as that user.
+    /// Runs commands that only a job's owner may, and fails if any of them does.
     pub async fn run_as(&self, user: &str, script: Script) -> anyhow::Result<()> {
+        let answers = self.ask_as(user, script).await?;
+        let results = answers.0.iter().try_for_each(|answer| answer.result().map(drop));
+        results.map_err(anyhow::Error::msg)
+    }
+
+    /// With whichever key or certificate lets us in as that user.
+    pub(super) async fn ask_as(&self, user: &str, script: Script) -> anyhow::Result<Answers> {
         let slurm = &self.context.slurm;
         let logins: Vec<_> = slurm
             .logins
@@ -132,16 +154,13 @@ impl Reconciler {
         let mut failure = anyhow::anyhow!("no Secret has a key of user {user} any more");
         for login in logins.iter().filter(|login| login.user == user) {
             match slurm.pool(login).run_urgent(script.clone()).await {
-                Ok(answers) => {
-                    return answers
-                        .0
-                        .iter()
-                        .try_for_each(|answer| answer.result().map(drop))
-                        .map_err(anyhow::Error::msg);
-                }
+                Ok(answers) => return Ok(answers),
                 Err(error) => failure = error.into(),
             }
         }
-        Err(failure)
+        match slurm.owners.is_known(user) {
+            true => Ok(slurm.owners.run(user, script, Duration::MAX).await?),
+            false => Err(failure),
+        }
     }
 }

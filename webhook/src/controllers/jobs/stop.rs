@@ -24,6 +24,8 @@ pub struct Stop {
     job: Option<(u32, String)>,
     urgent: bool,
     left_to_agent: bool,
+    /// For a deletion, in place of the pod's own.
+    grace_seconds: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +47,7 @@ impl Stop {
             job: None,
             urgent: false,
             left_to_agent: false,
+            grace_seconds: None,
         }
     }
 
@@ -77,6 +80,20 @@ impl Stop {
             left_to_agent: true,
             ..self
         }
+    }
+
+    pub(super) fn with_grace(self, seconds: u64) -> Self {
+        Self {
+            grace_seconds: seconds.try_into().ok(),
+            ..self
+        }
+    }
+
+    pub(crate) fn hidden(job: u32, user: &str, site_user: &str) -> Self {
+        Self::refused(format!(
+            "Slurm hides job {job} of {user} from {site_user}, as under PrivateData=jobs, so its grant cannot be checked. \
+             Have the site make {site_user} a coordinator of the job's account, or do without runAs and the namespace's own key"
+        ))
     }
 
     pub fn refused(why: String) -> Self {
@@ -156,7 +173,7 @@ impl Stop {
                     pod.name,
                     "Deleting a pod that cannot be stopped otherwise: {error}"
                 );
-                delete(context, pod, self.grace_seconds()).await
+                delete(context, pod, self.deletion_grace()).await
             }
             result => result,
         }
@@ -170,7 +187,7 @@ impl Stop {
         }
         // The annotations do not record the urgency, so a retry that went by them would not delete.
         if self.urgent {
-            delete(context, pod, self.grace_seconds()).await?;
+            delete(context, pod, self.deletion_grace()).await?;
         }
         let spec = match method {
             Method::Deadline if !self.left_to_agent => json!({ "activeDeadlineSeconds": 1 }),
@@ -179,7 +196,7 @@ impl Stop {
         let annotations = if is_new { self.annotations() } else { json!({}) };
         let marked = pod.patch(&context.client, annotations, spec).await?;
         match method {
-            Method::Delete if !self.urgent => _ = delete(context, pod, None).await?,
+            Method::Delete if !self.urgent => _ = delete(context, pod, self.deletion_grace()).await?,
             Method::Fail => {
                 let status =
                     json!({ "phase": "Failed", "reason": self.reason.event_reason(), "message": self.message });
@@ -208,8 +225,8 @@ impl Stop {
         METRICS.revocations.of(&self.reason.to_string()).inc();
     }
 
-    fn grace_seconds(&self) -> Option<u32> {
-        self.urgent.then_some(URGENT_GRACE_SECONDS)
+    fn deletion_grace(&self) -> Option<u32> {
+        self.urgent.then_some(URGENT_GRACE_SECONDS).or(self.grace_seconds)
     }
 
     fn annotations(&self) -> Value {

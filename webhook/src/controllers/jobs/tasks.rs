@@ -92,6 +92,9 @@ impl Tasks {
                 Step::Grant(grant) => grants.push(grant),
                 Step::Queue(members, job) => candidates.push(Candidate { members, job }),
                 Step::Stop(pod, stop) => self.start(claim([&pod]), async move { reconciler.stop(&pod, &stop).await }),
+                Step::Warn(pod, warning) => {
+                    self.start(claim([&pod]), async move { reconciler.warn(&pod, warning).await })
+                }
                 Step::Explain(pod, stop) => {
                     self.start(claim([&pod]), async move { reconciler.explain(&pod, &stop).await })
                 }
@@ -160,13 +163,15 @@ impl Tasks {
         });
     }
 
-    /// A batch is for one node or one gang, so that a node that does not answer delays no other's pods.
+    /// A batch is for one node or one gang, and one owner, so that a node or a login that does not answer delays no other's pods.
     fn grant(&mut self, grants: Vec<Grant>) {
-        let mut batches: BTreeMap<String, Vec<Grant>> = BTreeMap::new();
+        let mut batches: BTreeMap<_, Vec<Grant>> = BTreeMap::new();
         for grant in grants.into_iter().filter(|grant| self.is_free(&grant.pod)) {
             let is_gang = grant.pod.request.gang.is_some();
             let key = if is_gang { &grant.job.name.owner } else { &grant.node };
-            let batch = batches.entry(key.clone()).or_default();
+            let batch = batches
+                .entry((key.clone(), grant.pod.request.user.clone()))
+                .or_default();
             if is_gang || batch.len() < GRANTS_IN_A_BATCH {
                 batch.push(grant);
             }

@@ -1,12 +1,13 @@
 //! The plan and the reaper in the corners that the lab cannot hold still.
 
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
 use common::Epoch;
 use common::api::StopReason;
 use common::api::keys::node::AGENT;
-use common::api::request::{Gang, Mode};
+use common::api::request::{CappedGrace, Gang, Mode};
 use common::k8s::{Annotations, Node, Pod, PodState};
 use common::slurm::{ClusterInfo, Config, Job, JobName};
 
@@ -354,4 +355,54 @@ fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
         ),
         Some(rest)
     );
+}
+
+/// What a pod that asked for this grace period is told at each time, by a job that runs from 0 to 1000.
+fn notices(asked: u32, has_agent: bool, preempted: bool, times: &[Epoch]) -> Vec<String> {
+    let mut pod = Pod {
+        has_signed_grant: has_agent,
+        grace_seconds: 20,
+        ..granted()
+    };
+    pod.request.grace = (asked != 30).then_some(CappedGrace { asked, cap: 20 });
+    let job = Job {
+        start: Some(0),
+        end: Some(1000),
+        preempted,
+        ..job(7, "RUNNING")
+    };
+    let word = |step| match step {
+        Step::Warn(_, warning) => Some(warning?.event_reason.to_owned()),
+        Step::Stop(_, stop) => Some(stop.reason.to_string()),
+        _ => None,
+    };
+    let at = |now: &Epoch| planned(slice::from_ref(&pod), Ok(slice::from_ref(&job)), *now).into_iter().filter_map(word).collect();
+    times.iter().map(at).collect()
+}
+
+#[test]
+fn only_a_pod_that_asked_for_time_and_can_have_it_is_stopped_early() {
+    let (near, preempting) = ("SlurmTimeLimitWarning", "SlurmPreemptionWarning");
+    assert_eq!(notices(50, true, false, &[649, 650, 943, 944]), ["", near, near, "TimeLimit"]);
+    assert_eq!(notices(86_400, true, false, &[249, 499, 500]), ["", near, "TimeLimit"]);
+    assert_eq!(notices(50, true, true, &[1]), ["Preempted"]);
+    for (asked, has_agent) in [(30, true), (50, false)] {
+        assert_eq!(notices(asked, has_agent, false, &[699, 700, 999]), ["", near, near]);
+        assert_eq!(notices(asked, has_agent, true, &[1]), [preempting]);
+    }
+}
+
+#[test]
+fn a_gang_stops_when_its_job_has_lost_a_node() {
+    let members = [0, 1].map(|rank| {
+        let mut pod = member(rank, Some("10.0.0.1"));
+        (pod.marks.job, pod.marks.granted) = (Some(7), true);
+        pod
+    });
+    let shrunk = Job {
+        nodes: "node1".into(),
+        ..job(7, "RUNNING")
+    };
+    assert_eq!(steps(&members, Ok(&[job(7, "RUNNING")]), 1), [""; 0]);
+    assert_eq!(steps(&members, Ok(&[shrunk]), 1), ["stop m0 NodeFailure", "stop m1 NodeFailure"]);
 }

@@ -45,7 +45,7 @@ impl Candidate {
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Line {
-    /// The namespace of an own key, or empty.
+    /// `user NAME` under `runAs`, else the namespace of an own key, or empty.
     submitter: String,
     /// The account, the QOS and the partition.
     limits: [Option<String>; 3],
@@ -56,10 +56,10 @@ impl Line {
         let has_own_key = !matches!(context.slurm.logins.own(&pod.namespace), Ok(None));
         let option = |option| pod.request.options.get(&option).cloned();
         Self {
-            submitter: if has_own_key {
-                pod.namespace.clone()
-            } else {
-                String::new()
+            submitter: match &pod.request.user {
+                Some(user) => format!("user {user}"),
+                None if has_own_key => pod.namespace.clone(),
+                None => String::new(),
             },
             limits: [
                 option(SlurmOption::Account),
@@ -92,6 +92,8 @@ pub(super) struct LastCheck {
     pub nodes: u64,
     pub excluded: Option<u64>,
     pub lacks_room: bool,
+    /// A login other than the site's has taken its job. If it is due again, the site's login has not seen that job.
+    pub was_submitted: bool,
 }
 
 #[derive(Debug, Clone)]

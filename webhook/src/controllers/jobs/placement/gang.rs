@@ -68,13 +68,15 @@ fn tell(pod: &Arc<Pod>, why: &str) -> Option<Step> {
         .map(|update| Step::Update(pod.clone(), update))
 }
 
-/// Members may name their containers as they like.
+/// Members may name their containers as they like, and take their own time to stop.
 fn difference(a: &Pod, b: &Pod) -> Option<String> {
     let asked = |pod: &Pod| {
         (
             pod.request.all_gres().cloned().collect::<Vec<_>>(),
             Request {
                 gpus: None,
+                enforced: Default::default(),
+                grace: None,
                 ..pod.request.clone()
             },
         )

@@ -3,6 +3,7 @@
 mod due;
 pub mod fit;
 pub mod gang;
+mod hidden;
 mod room;
 mod search;
 mod submit;

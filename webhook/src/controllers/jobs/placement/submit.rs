@@ -1,25 +1,30 @@
 //! Submits the jobs that no shim submits, and keeps gated pods' excluded nodes current while they wait.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context as _;
 use common::Epoch;
-use common::k8s::submission;
+use common::k8s::{Pod, submission};
 use common::slurm::reply::Answers;
 use common::slurm::sbatch::{self, Nodes, Submission};
 use common::units::hostlist;
 
 use super::due::{Blocked, Candidate, Line};
+use super::hidden;
 use super::room::NO_ROOM;
 use super::search::Searches;
 use crate::controllers::jobs::status::StatusUpdate;
 use crate::controllers::jobs::{Reconciler, Stop};
+use crate::slurm::owners::OwnerError;
 
 /// One cordon changes every waiting job, and each change takes `slurmctld`'s write lock.
 const BETWEEN_UPDATES: Duration = Duration::from_secs(1);
 /// A look at a pod's volumes takes calls to the API server.
 const BETWEEN_VOLUME_LOOKS: Duration = Duration::from_millis(100);
 const PASS_OVER_SECONDS: Epoch = 60;
+/// The oldest check of a user, and the oldest login, under which a job is submitted.
+const JUST_NOW: Duration = Duration::from_secs(1);
 
 pub async fn submit(reconciler: &Reconciler, lines: Vec<(Line, Vec<Candidate>)>) -> anyhow::Result<()> {
     for (line, candidates) in lines {
@@ -106,15 +111,30 @@ async fn submit_in_order(
         unblock();
         return Ok(());
     };
-    let answers = async {
-        let script = slurm.script().submit_in_order(
-            &slurm.site,
-            reconciler.context.settings.first_lease().as_secs(),
-            submissions.iter().map(|(_, submission)| submission),
-        );
-        anyhow::Ok::<Answers>(slurm.pool(&slurm.logins.of(&first.namespace)?).run(script).await?)
+    let user = match &first.request.user {
+        Some(user) => Ok(user.clone()),
+        None => slurm.logins.of(&first.namespace).map(|login| login.user),
     };
-    let answers = answers.await.map_err(|why| format!("{why:#}"));
+    let other_user = user.ok().filter(|user| user != slurm.logins.site_user());
+    let answers = async {
+        if let Some(user) = &other_user
+            && hidden::refuse_any(reconciler, user, submissions).await?
+        {
+            return Ok(None);
+        }
+        send(reconciler, first, submissions).await.map(Some)
+    };
+    let answers = match answers.await {
+        Ok(Some(answers)) => Ok(answers),
+        Ok(None) => return Ok(()),
+        Err(error @ OwnerError::Forbidden(..)) => {
+            for pod in submissions.iter().flat_map(|(candidate, _)| &candidate.members) {
+                reconciler.stop(pod, &Stop::refused(error.to_string())).await?;
+            }
+            return Ok(());
+        }
+        Err(error) => Err(error.to_string()),
+    };
     unblock();
     for (candidate, submission) in submissions {
         let answer = answers
@@ -130,12 +150,22 @@ async fn submit_in_order(
             Ok(Some(answer)) if answer.code == 0 => {
                 before = None;
                 reconciler.submitted.notify_one();
-                continue;
+                None
             }
             Ok(answer) => answer.and_then(|answer| answer.result().err()),
             Err(why) => Some(why.clone()),
         };
-        let Some(failure) = failure else { continue };
+        let Some(failure) = failure else {
+            if other_user.is_some() {
+                let mut checks = reconciler.placement.lock();
+                checks
+                    .by_owner
+                    .entry(candidate.owner().to_owned())
+                    .or_default()
+                    .was_submitted = true;
+            }
+            continue;
+        };
         let limit = sbatch::limit(&failure).map(str::to_owned);
         if limit.is_none() {
             set_back(reconciler, candidate);
@@ -154,6 +184,28 @@ async fn submit_in_order(
         tell(reconciler, candidate, &StatusUpdate::not_submitted(&failure)).await?;
     }
     Ok(())
+}
+
+/// All of a line's jobs have one user.
+async fn send(
+    reconciler: &Reconciler,
+    first: &Pod,
+    submissions: &[(&Candidate, Submission)],
+) -> Result<Answers, OwnerError> {
+    let slurm = &reconciler.context.slurm;
+    let script = slurm.script().with_comments(slurm.stores_comments()).submit_in_order(
+        &slurm.site,
+        reconciler.context.settings.first_lease().as_secs(),
+        submissions.iter().map(|(_, submission)| submission),
+    );
+    let Some(user) = &first.request.user else {
+        return Ok(slurm.pool(&slurm.logins.of(&first.namespace)?).run(script).await?);
+    };
+    let pods = submissions.iter().flat_map(|(candidate, _)| &candidate.members);
+    for namespace in BTreeSet::from_iter(pods.map(|pod| &pod.namespace)) {
+        slurm.verify_owner(namespace, user, JUST_NOW).await?;
+    }
+    slurm.owners.run(user, script, JUST_NOW).await
 }
 
 async fn tell(reconciler: &Reconciler, candidate: &Candidate, update: &StatusUpdate) -> anyhow::Result<()> {

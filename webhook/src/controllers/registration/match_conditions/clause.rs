@@ -1,6 +1,6 @@
 //! Which objects the rules could match, in CEL. It may let too many through, and never too few.
 //!
-//! An expression reads the map `labels` and the list `names`, which the condition around it binds.
+//! An expression reads the map `labels`, the list `names` and the object `pod`, which the condition around it binds.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -139,7 +139,12 @@ fn user(people: &[&Who]) -> String {
     let keys: BTreeSet<_> = people.iter().flat_map(|who| &who.label).collect();
     let labelled: String = keys
         .into_iter()
-        .map(|key| format!(" || {} in labels", json!(key)))
+        .map(|key| {
+            format!(
+                " || {0} in labels || pod.?metadata.?annotations[?{0}].hasValue()",
+                json!(key)
+            )
+        })
         .collect();
     format!("(names.exists(name, name in {}){labelled})", json!(names))
 }

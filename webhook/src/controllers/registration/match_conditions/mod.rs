@@ -192,7 +192,7 @@ fn expressions(rules: &[&Rule]) -> [Option<(Trigger, String)>; 4] {
         };
         let pod = Clause {
             labels: rule.pod_selector.clone(),
-            who: rule.who.as_ref(),
+            who: rule.who.as_ref().filter(|who| !who.is_anyone()),
             ..place.clone()
         };
         // Whoever makes a workload is recorded, in case they join a group later.
@@ -211,7 +211,7 @@ fn expressions(rules: &[&Rule]) -> [Option<(Trigger, String)>; 4] {
         owned.extend(rule.labels.keys().map(has));
         limited.extend(rule.limits.is_some().then(|| pod.clone()));
         deployments.extend(rule.reads_deployment_labels.then(|| pod.clone()));
-        personal.extend(rule.who.is_some().then_some(place));
+        personal.extend(rule.asks_who().then_some(place));
         pods.push(pod);
         templates.push(template);
     }

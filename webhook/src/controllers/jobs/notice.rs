@@ -1,0 +1,98 @@
+//! Decides what a pod is told, and when it is stopped, ahead of a preemption or its time limit. No I/O and no clock.
+
+use std::sync::Arc;
+
+use common::Epoch;
+use common::api::{DEFAULT_GRACE_SECONDS, REACTION_SECONDS, StopReason};
+use common::clock::timestamp;
+use common::k8s::Pod;
+use common::slurm::Job;
+
+use super::Stop;
+use super::agent_stop::is_under_agent;
+use super::plan::PlanInputs;
+
+/// How long before the stop a pod is warned of its time limit.
+const WARNING_SECONDS: Epoch = 300;
+/// For our next look at the queue, and for the stop to reach the app.
+const STOP_DELAY: Epoch = 6;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Warning {
+    pub event_reason: &'static str,
+    pub message: String,
+}
+
+/// The grace period of a pod that asked for more than is left after its job's end, and that can have it.
+pub fn long_grace(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
+    let asked = Epoch::try_from(pod.asked_grace_seconds()).ok()?;
+    // The default is no sign that the app saves anything, and it would lose time by an early stop.
+    let is_long = asked != DEFAULT_GRACE_SECONDS && asked > inputs.config.kill_wait_seconds - REACTION_SECONDS;
+    let can_have = pod.request.grace.is_none() || is_under_agent(pod, inputs);
+    (pod.marks.granted && is_long && can_have).then_some(asked)
+}
+
+/// When Slurm ends a running job for its time, and how long the job will then have run.
+fn time_limit(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<(Epoch, Epoch)> {
+    let over_time = inputs
+        .config
+        .over_time_seconds(inputs.info, pod.marks.partition.as_deref());
+    let end = job.end?.saturating_add(over_time);
+    Some((end, end.saturating_sub(job.start?)))
+}
+
+/// For a pod whose job runs.
+pub fn warning(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<Warning> {
+    let (id, end) = (job.id, job.end?);
+    let (event_reason, what) = if job.preempted {
+        ("SlurmPreemptionWarning", "is being preempted, and ends")
+    } else {
+        let lead = long_grace(pod, inputs).unwrap_or(0).saturating_add(WARNING_SECONDS);
+        let is_near = inputs.now >= end - lead.min(end.saturating_sub(job.start?) / 4 * 3);
+        is_near.then_some(("SlurmTimeLimitWarning", "reaches its time limit"))?
+    };
+    Some(Warning {
+        event_reason,
+        message: format!("Slurm job {id} {what} at {}", timestamp(end)?),
+    })
+}
+
+/// Whether an early stop could become due at any moment.
+pub fn needs_watching(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
+    long_grace(pod, inputs).is_some_and(|grace| {
+        let is_near = |end: Epoch| inputs.now >= end.saturating_sub(grace).saturating_sub(WARNING_SECONDS);
+        inputs.config.can_preempt || pod.marks.end.is_some_and(is_near)
+    })
+}
+
+/// Why the pods of a running job are to stop now. A gang stops together.
+pub fn early_stop<'a>(
+    mut pods: impl Iterator<Item = &'a Arc<Pod>>,
+    job: &Job,
+    inputs: &PlanInputs<'_>,
+) -> Option<StopReason> {
+    pods.find_map(|pod| {
+        let grace = long_grace(pod, inputs)?;
+        if job.preempted {
+            return Some(StopReason::Preempted);
+        }
+        // Half of the job's time is left for work, whatever the pod asked for.
+        let (end, length) = time_limit(pod, job, inputs)?;
+        (inputs.now >= end - grace.saturating_add(STOP_DELAY).min(length / 2)).then_some(StopReason::TimeLimit)
+    })
+}
+
+pub fn stop(pod: &Pod, job: &Job, reason: StopReason, inputs: &PlanInputs<'_>) -> Stop {
+    let grace = long_grace(pod, inputs).map_or(pod.grace_seconds, Epoch::unsigned_abs);
+    let what = match reason {
+        StopReason::TimeLimit => format!("Slurm job {} is about to reach its time limit", job.id),
+        reason => reason.describe(job.id),
+    };
+    let stop = Stop::new(reason, format!("{what}, and the pod has up to {grace} s to stop"));
+    let stop = stop.of(job).with_grace(grace);
+    if is_under_agent(pod, inputs) {
+        stop.left_to_agent()
+    } else {
+        stop
+    }
+}
