@@ -80,8 +80,9 @@ fn without_the_agent_a_pod_is_warned_of_preemption_and_stopped_early_only_if_it_
     let uncapped = lab.create(&saver("uncapped", 50, 22).gpus(1).on("node2"));
     [&capped, &uncapped].iter().for_each(|pod| drop(pod.await_start()));
     successor(&lab, &capped, "--partition urgent");
-    capped.await_log("slurm-shim", "is being preempted, and ends at");
+    capped.await_log("slurm-shim", "is being preempted");
     uncapped.await_log("main", "saved");
+    assert!(uncapped.log("slurm-shim").contains("is being preempted"));
     assert!(accounted(uncapped.job(), "Comment").ends_with(" Preempted"));
     assert!(lab.events().contains("SlurmPreemptionWarning"));
     assert_eq!(capped.log("main"), "started\n");

@@ -1,8 +1,8 @@
 //! What running pods, jobs and shims of earlier releases hold. A sample here is never edited: add another.
 
+use common::api::Outcome;
 use common::api::protocol::{Credentials, CredentialsRequest, CredentialsResponse, Report};
 use common::api::request::Request;
-use common::api::Outcome;
 use common::k8s::Pod;
 use common::slurm::JobName;
 use common::slurm::script::{Hold, Script, Site};
@@ -126,7 +126,10 @@ fn a_users_request_and_an_outcome_keep_their_form() {
     let request = json!({
         "mode": "auto", "tasks": 1, "cpusPerTask": 1, "user": "bob", "enforced": ["qos"], "grace": { "asked": 50, "cap": 20 },
     });
-    assert_eq!(to_value(from_value::<Request>(request.clone()).unwrap()).unwrap(), request);
+    assert_eq!(
+        to_value(from_value::<Request>(request.clone()).unwrap()).unwrap(),
+        request
+    );
     let outcome: Outcome = from_value(json!({ "at": 1, "code": 137, "cause": "OutOfMemory" })).unwrap();
     assert_eq!(outcome.to_line(), "outcome 1 137 OOMKilled");
     assert_eq!(Outcome::from_line(&outcome.to_line()), Some(outcome));

@@ -28,9 +28,22 @@ fn with(keys: &[(&str, &str)], containers: &[&str]) -> Value {
 fn limits(site: &Site, pod: &Value) -> String {
     let admitted = site.create(pod).unwrap();
     assert_eq!(site.create(&admitted.object).unwrap().object, admitted.object);
-    let limit = |app: &Value| app["resources"]["limits"]["memory"].as_str().unwrap_or("none").to_owned();
-    let apps = admitted.object["spec"]["containers"].as_array().unwrap().iter().map(limit);
-    format!("{}: {}", admitted.request().memory_mib.unwrap_or(0), Vec::from_iter(apps).join(" "))
+    let limit = |app: &Value| {
+        app["resources"]["limits"]["memory"]
+            .as_str()
+            .unwrap_or("none")
+            .to_owned()
+    };
+    let apps = admitted.object["spec"]["containers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(limit);
+    format!(
+        "{}: {}",
+        admitted.request().memory_mib.unwrap_or(0),
+        Vec::from_iter(apps).join(" ")
+    )
 }
 
 #[test]
@@ -53,15 +66,27 @@ fn the_containers_limits_come_to_the_jobs_memory() {
 #[test]
 fn an_init_container_has_what_the_sidecars_before_it_leave() {
     let sidecar = json!({ "name": "s", "restartPolicy": "Always", "resources": { "requests": { "memory": "24Mi" } } });
-    let pod = merged(with(&[("mem", "1G")], &["/"]), json!({ "spec": { "initContainers": [sidecar, { "name": "i" }] } }));
+    let pod = merged(
+        with(&[("mem", "1G")], &["/"]),
+        json!({ "spec": { "initContainers": [sidecar, { "name": "i" }] } }),
+    );
     assert_eq!(limits(&site(""), &pod), "1024: 1000Mi");
     let admitted = site("").create(&pod).unwrap().object;
-    assert_eq!(admitted["spec"]["initContainers"][3]["resources"]["limits"]["memory"], "1000Mi");
+    assert_eq!(
+        admitted["spec"]["initContainers"][3]["resources"]["limits"]["memory"],
+        "1000Mi"
+    );
 }
 
 #[test]
 fn a_default_of_the_whole_node_is_no_limit_and_says_so() {
     let admitted = site("DefMemPerNode=UNLIMITED").create(&pod(&[])).unwrap();
     assert!(admitted.request().memory_mib.is_none() && admitted.warnings[0].contains("no memory limit"));
-    assert_eq!(limits(&site("DefMemPerCPU=1 JobDefaults=DefMemPerGPU=300"), &with(&[("ngpus", "2")], &["/"])), "600: 600Mi");
+    assert_eq!(
+        limits(
+            &site("DefMemPerCPU=1 JobDefaults=DefMemPerGPU=300"),
+            &with(&[("ngpus", "2")], &["/"])
+        ),
+        "600: 600Mi"
+    );
 }

@@ -162,11 +162,25 @@ fn the_grace_period_is_capped_quietly_unless_the_user_asked_for_more() {
 
 #[test]
 fn a_capped_pod_keeps_what_it_asked_for_and_so_does_its_copy() {
-    let first = create(&merged(pod(&[]), json!({ "spec": { "terminationGracePeriodSeconds": 50 } }))).unwrap();
-    assert!(first.warnings[0].contains("It gets 20 s also on preemption"), "{:?}", first.warnings);
+    let first = create(&merged(
+        pod(&[]),
+        json!({ "spec": { "terminationGracePeriodSeconds": 50 } }),
+    ))
+    .unwrap();
+    assert!(
+        first.warnings[0].contains("It gets 20 s also on preemption"),
+        "{:?}",
+        first.warnings
+    );
     let asked = |pod: &Value| create(pod).unwrap().request().grace.map(|grace| grace.asked);
-    let shortened = merged(first.object.clone(), json!({ "spec": { "terminationGracePeriodSeconds": 5 } }));
-    assert_eq!([asked(&first.object), asked(&shortened), asked(&pod(&[]))], [Some(50), None, None]);
+    let shortened = merged(
+        first.object.clone(),
+        json!({ "spec": { "terminationGracePeriodSeconds": 5 } }),
+    );
+    assert_eq!(
+        [asked(&first.object), asked(&shortened), asked(&pod(&[]))],
+        [Some(50), None, None]
+    );
 }
 
 #[test]

@@ -17,7 +17,10 @@ fn site() -> Site {
 /// The Slurm user, or the refusal.
 fn user_of(site: &Site, identity: &[&str], pod: &Value) -> String {
     let admitted = site.review(identity, pod, &Value::Null);
-    admitted.map_or_else(|refusal| refusal, |it| it.request()["user"].as_str().unwrap().to_owned())
+    admitted.map_or_else(
+        |refusal| refusal,
+        |it| it.request()["user"].as_str().unwrap().to_owned(),
+    )
 }
 
 #[test]
@@ -78,7 +81,10 @@ fn a_hub_names_the_user_by_a_label_or_where_that_is_hashed_by_an_annotation() {
 fn two_domains_share_no_account_by_accident() {
     let other = rule(json!({ "stripSuffix": "@other.edu" }));
     let both = Site::new(json!({ "a": rule(json!({ "stripSuffix": "@example.edu" })), "b": other }));
-    assert_holds(&user_of(&both, &["bob@example.edu"], &pod(json!({}))), "\"bob@other.edu\" too");
+    assert_holds(
+        &user_of(&both, &["bob@example.edu"], &pod(json!({}))),
+        "\"bob@other.edu\" too",
+    );
     let applied = site().create(&json!({ "kind": "PodRule", "metadata": { "name": "b" }, "spec": other }));
     assert_holds(&applied.warnings, "are one Slurm user");
 }
@@ -87,10 +93,16 @@ fn two_domains_share_no_account_by_accident() {
 fn a_rule_that_names_a_forbidden_user_or_no_one_is_refused() {
     for (run_as, words) in [
         (json!({}), "maps no one"),
-        (json!({ "names": { "a": "root" } }), "names.a is \"root\", which is a system account"),
+        (
+            json!({ "names": { "a": "root" } }),
+            "names.a is \"root\", which is a system account",
+        ),
         (json!({ "names": { "a": "k8s" } }), "the site's account"),
         (json!({ "stripSuffix": "@a " }), "stripSuffix"),
     ] {
-        assert_holds(&site().refusal(&json!({ "kind": "PodRule", "spec": rule(run_as) })), words);
+        assert_holds(
+            &site().refusal(&json!({ "kind": "PodRule", "spec": rule(run_as) })),
+            words,
+        );
     }
 }

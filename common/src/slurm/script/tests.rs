@@ -111,7 +111,11 @@ fn the_reapers_signal_ends_a_nap() {
         .status()
         .unwrap();
     wait_until("the keeper has left", || !has(&keeper, "."));
-    assert_eq!(keeper.wait().unwrap().code(), Some(143), "with no outcome and no scancel, it claims no success");
+    assert_eq!(
+        keeper.wait().unwrap().code(),
+        Some(143),
+        "with no outcome and no scancel, it claims no success"
+    );
 }
 
 #[test]
@@ -123,7 +127,10 @@ fn the_keeper_exits_with_the_code_that_the_tether_brings_and_takes_no_other_text
     assert_eq!(keeper.wait().unwrap().code(), Some(7));
     drop(input);
     let output = String::from_utf8(tether.wait_with_output().unwrap().stdout).unwrap();
-    assert!(output.ends_with("@ksi exit 1 outcome\n@ksi exit 0 outcome\n"), "{output}");
+    assert!(
+        output.ends_with("@ksi exit 1 outcome\n@ksi exit 0 outcome\n"),
+        "{output}"
+    );
 }
 
 #[test]
@@ -131,18 +138,26 @@ fn a_gangs_record_has_its_first_failure_and_is_a_success_only_if_every_node_had_
     let record = |outcomes: &[&str]| {
         let directory = tempfile::tempdir().unwrap();
         let files = outcomes.iter().map(|text| ("outcome", *text));
-        for (pod, (kind, text)) in files.chain([("usage", "1250000 1048577"), ("usage", "50000 9")]).enumerate() {
+        for (pod, (kind, text)) in files
+            .chain([("usage", "1250000 1048577"), ("usage", "50000 9")])
+            .enumerate()
+        {
             std::fs::write(directory.path().join(format!("{kind}.{pod}")), format!("{text}\n")).unwrap();
         }
         let script = format!("{ACCOUNTING}\nread_outcomes .; make_comment .; echo \"$code $comment\"");
         let mut shell = Command::new("sh");
-        shell.args(["-c", &script]).envs([("COMMENT", "ml/g"), ("SLURM_JOB_NUM_NODES", "2")]);
+        shell
+            .args(["-c", &script])
+            .envs([("COMMENT", "ml/g"), ("SLURM_JOB_NUM_NODES", "2")]);
         let output = String::from_utf8(shell.current_dir(&directory).output().unwrap().stdout).unwrap();
         output.trim_end().replace(" ml/g cpu=1.3s mem=2M", "")
     };
     assert_eq!(record(&["9 0 Exited", "8 0 Exited"]), "0");
     assert_eq!(record(&["9 0 Exited"]), "");
-    assert_eq!(record(&["7 0 Exited", "9 1 Exited", "8 137 OOMKilled"]), "137 OOMKilled (out of memory)");
+    assert_eq!(
+        record(&["7 0 Exited", "9 1 Exited", "8 137 OOMKilled"]),
+        "137 OOMKilled (out of memory)"
+    );
 }
 
 #[test]

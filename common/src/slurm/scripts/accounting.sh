@@ -71,7 +71,7 @@ end_job() {
   read_outcomes "$1"
   make_comment "$1" && timeout -s KILL 0.5 scontrol update "JobId=$SLURM_JOB_ID" "Comment=$comment"
   [ -z "$code" ] || [ "$cause" = TimeLimit ] || exit "$code"
-  timeout -s KILL 5 scancel "$SLURM_JOB_ID" && exit
+  timeout -s KILL 5 scancel "$SLURM_JOB_ID" && exit 0
   exit 143
 }
 

@@ -43,17 +43,21 @@ fn time_limit(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<(Epoch, E
 
 /// For a pod whose job runs.
 pub fn warning(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<Warning> {
-    let (id, end) = (job.id, job.end?);
-    let (event_reason, what) = if job.preempted {
-        ("SlurmPreemptionWarning", "is being preempted, and ends")
-    } else {
-        let lead = long_grace(pod, inputs).unwrap_or(0).saturating_add(WARNING_SECONDS);
-        let is_near = inputs.now >= end - lead.min(end.saturating_sub(job.start?) / 4 * 3);
-        is_near.then_some(("SlurmTimeLimitWarning", "reaches its time limit"))?
-    };
-    Some(Warning {
-        event_reason,
-        message: format!("Slurm job {id} {what} at {}", timestamp(end)?),
+    let id = job.id;
+    if job.preempted {
+        // Slurm shows no end for a job without a time limit, even now.
+        let end = job.end.and_then(timestamp).map(|end| format!(", and ends at {end}"));
+        return Some(Warning {
+            event_reason: "SlurmPreemptionWarning",
+            message: format!("Slurm job {id} is being preempted{}", end.unwrap_or_default()),
+        });
+    }
+    let (start, end) = (job.start?, job.end?);
+    let lead = long_grace(pod, inputs).unwrap_or(0).saturating_add(WARNING_SECONDS);
+    let is_near = inputs.now >= end - lead.min(end.saturating_sub(start) / 4 * 3);
+    is_near.then_some(Warning {
+        event_reason: "SlurmTimeLimitWarning",
+        message: format!("Slurm job {id} reaches its time limit at {}", timestamp(end)?),
     })
 }
 

@@ -57,6 +57,7 @@ pub enum Step {
     Stop(Arc<Pod>, Stop),
     /// Nothing once the warning no longer holds, as when the time limit is raised.
     Warn(Arc<Pod>, Option<Warning>),
+    WarnAndStop(Arc<Pod>, Warning, Stop),
     /// Slurm has told why a pod was stopped.
     Explain(Arc<Pod>, Stop),
     /// For its controller to replace.
@@ -386,7 +387,15 @@ impl<'a> JobPods<'a> {
         let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
         if let Some(reason) = notice::early_stop(self.active(), job, self.inputs) {
             let inputs = self.inputs;
-            let stop = |pod: &Arc<Pod>| Step::Stop(pod.clone(), notice::stop(pod, job, reason, inputs));
+            let stop = |pod: &Arc<Pod>| {
+                let stop = notice::stop(pod, job, reason, inputs);
+                match notice::warning(pod, job, inputs) {
+                    Some(warning) if pod.marks.warning.as_ref() != Some(&warning.message) => {
+                        Step::WarnAndStop(pod.clone(), warning, stop)
+                    }
+                    _ => Step::Stop(pod.clone(), stop),
+                }
+            };
             return self.plan.steps.extend(self.active().map(stop));
         }
         // Its owner can take nodes from a job that runs, and Slurm then hands them on at once.

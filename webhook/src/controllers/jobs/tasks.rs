@@ -95,6 +95,14 @@ impl Tasks {
                 Step::Warn(pod, warning) => {
                     self.start(claim([&pod]), async move { reconciler.warn(&pod, warning).await })
                 }
+                Step::WarnAndStop(pod, warning, stop) => self.start(claim([&pod]), async move {
+                    // The stop must come even if the warning cannot be written.
+                    if reconciler.warn(&pod, Some(warning)).await.is_ok() {
+                        // The shim reads it from a volume, which the kubelet no longer updates once the pod is stopping.
+                        tokio::time::sleep(Duration::from_secs(1)).await;
+                    }
+                    reconciler.stop(&pod, &stop).await
+                }),
                 Step::Explain(pod, stop) => {
                     self.start(claim([&pod]), async move { reconciler.explain(&pod, &stop).await })
                 }

@@ -367,23 +367,31 @@ fn notices(asked: u32, has_agent: bool, preempted: bool, times: &[Epoch]) -> Vec
     pod.request.grace = (asked != 30).then_some(CappedGrace { asked, cap: 20 });
     let job = Job {
         start: Some(0),
-        end: Some(1000),
+        end: (!preempted).then_some(1000),
         preempted,
         ..job(7, "RUNNING")
     };
     let word = |step| match step {
         Step::Warn(_, warning) => Some(warning?.event_reason.to_owned()),
-        Step::Stop(_, stop) => Some(stop.reason.to_string()),
+        Step::Stop(_, stop) | Step::WarnAndStop(_, _, stop) => Some(stop.reason.to_string()),
         _ => None,
     };
-    let at = |now: &Epoch| planned(slice::from_ref(&pod), Ok(slice::from_ref(&job)), *now).into_iter().filter_map(word).collect();
+    let at = |now: &Epoch| {
+        planned(slice::from_ref(&pod), Ok(slice::from_ref(&job)), *now)
+            .into_iter()
+            .filter_map(word)
+            .collect()
+    };
     times.iter().map(at).collect()
 }
 
 #[test]
 fn only_a_pod_that_asked_for_time_and_can_have_it_is_stopped_early() {
     let (near, preempting) = ("SlurmTimeLimitWarning", "SlurmPreemptionWarning");
-    assert_eq!(notices(50, true, false, &[649, 650, 943, 944]), ["", near, near, "TimeLimit"]);
+    assert_eq!(
+        notices(50, true, false, &[649, 650, 943, 944]),
+        ["", near, near, "TimeLimit"]
+    );
     assert_eq!(notices(86_400, true, false, &[249, 499, 500]), ["", near, "TimeLimit"]);
     assert_eq!(notices(50, true, true, &[1]), ["Preempted"]);
     for (asked, has_agent) in [(30, true), (50, false)] {
@@ -404,5 +412,8 @@ fn a_gang_stops_when_its_job_has_lost_a_node() {
         ..job(7, "RUNNING")
     };
     assert_eq!(steps(&members, Ok(&[job(7, "RUNNING")]), 1), [""; 0]);
-    assert_eq!(steps(&members, Ok(&[shrunk]), 1), ["stop m0 NodeFailure", "stop m1 NodeFailure"]);
+    assert_eq!(
+        steps(&members, Ok(&[shrunk]), 1),
+        ["stop m0 NodeFailure", "stop m1 NodeFailure"]
+    );
 }
