@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use slurm_injector_common::api::Outcome;
+use slurm_injector_common::slurm::history::{self, Scope};
 use slurm_injector_common::slurm::reply::Answers;
-use slurm_injector_common::slurm::{Allocation, ClusterInfo, Config, Job, JobName, Occupancy, device_names};
+use slurm_injector_common::slurm::{Account, Allocation, ClusterInfo, Config, Job, JobName, Occupancy, device_names};
 use slurm_injector_common::ssh::{Endpoint, KnownHosts};
 use slurm_injector_common::units::quantity::Quantity;
 use slurm_injector_common::units::{Gres, duration, hostlist};
@@ -61,8 +63,33 @@ const JOB: &str = "JobId=7 JobName=a.k8s-i.uid\n Priority=1 Account=lab QOS=norm
 const NODES: &str = "NodeName=node1 CPUAlloc=1 CPUTot=64 Gres=gpu:a100:4(S:0-1),mps:1K GresUsed=gpu:a100:1(IDX:2) \
     RealMemory=64000 MemSpecLimit=100 State=MIXED+DRAIN Partitions=main\n\
     PartitionName=main Default=YES PriorityTier=1\nClusterName = lab\nKillWait = 30 sec\nSLURM_VERSION = 24.11";
+const HISTORY: &str = "x\n7x|bobx|labx|mainx|node1x|FAILEDx|7:0x|100x|160x|200x|40x|90x|cpu=4,mem=3G,node=2x|\
+    sbatch --job-name=a.k8s-i.u --comment=ml/a --gres=gpu:3x|ml/a cpu=1.5s mem=9M\nsacct-exit-x 0";
 
 proptest! {
+    #[test]
+    fn a_history_has_finite_figures_and_one_namespaces_pods(text in mutated(&[HISTORY])) {
+        let pods = |namespace| {
+            let scope = Scope { installation: "i", namespace, gpu_names: &["gpu"] };
+            history::parse(&text, scope).map(|history| history.pods).unwrap_or_default()
+        };
+        prop_assert!(pods("other").is_empty());
+        prop_assert!(pods("ml").iter().all(|pod| pod.gpu_hours.is_finite() && pod.node_count > 0));
+    }
+
+    #[test]
+    fn an_outcome_reads_back_as_it_is_shown(text in mutated(&["outcome 100 137 OOMKilled", "outcome 0 0 Exited"])) {
+        if let Some(outcome) = Outcome::from_line(&text) {
+            prop_assert_eq!(Outcome::from_line(&outcome.to_line()), Some(outcome));
+        }
+    }
+
+    #[test]
+    fn root_never_passes_as_a_user(rest in mutated(&["SiteUid=1000 Name=bob\nUidMin=500"])) {
+        let account = Account::parse(&format!("Uid=0 {rest}"));
+        prop_assert!(account.is_none_or(|account| account.objection("bob", None).is_some()));
+    }
+
     #[test]
     fn host_lists_expand_within_bounds(text in mutated(&["node[01-03,7],login", "r[1-2]n[1-4]x", "0-2,5"])) {
         let names = hostlist::expand(&text).unwrap_or_default();
