@@ -93,7 +93,8 @@ impl Lifecycle {
         Self {
             phase: Phase::Waiting,
             grace: Duration::from_secs(job.grace_seconds),
-            grace_after_end: Duration::from_secs(job.grace_seconds).min(kill_wait - margin),
+            grace_after_end: Duration::from_secs(job.capped_grace_seconds.unwrap_or(job.grace_seconds))
+                .min(kill_wait - margin),
             asked_at: None,
             last_moment: kill_wait - margin / 2,
             keeper_restart: if job.has_several_nodes {

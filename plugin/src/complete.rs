@@ -173,7 +173,10 @@ mod tests {
 
     #[test]
     fn commands_flags_and_formats_come_from_the_definition() {
-        assert_eq!(words(&[], "")[..5], ["queue", "nodes", "why", "render", "doctor"]);
+        assert_eq!(
+            words(&[], "")[..7],
+            ["queue", "nodes", "why", "history", "enroll", "render", "doctor"]
+        );
         assert_eq!(words(&["queue", "-A", "-o"], ""), ["wide", "json", "yaml"]);
         assert!(
             ["--watch", "-n"]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use common::Epoch;
 use common::api::Outcome;
 use common::api::agent::{GRANT_FILE, SOCKET_FILE, SignedGrant};
@@ -23,6 +23,11 @@ pub trait Volumes: Send {
     fn save(&mut self, record: Record) -> anyhow::Result<()>;
 
     fn set_gate(&mut self, open: bool) -> anyhow::Result<()>;
+
+    /// The pod's job, if the node's driver belies its grant.
+    fn job_with_wrong_gpus(&self) -> Option<u32> {
+        None
+    }
 
     /// Where the node's agent listens, if it has one.
     fn agent_socket(&self) -> Option<PathBuf>;
@@ -50,17 +55,6 @@ impl Mounted {
     }
 }
 
-fn check_uuids() -> anyhow::Result<()> {
-    let text = fs::read_to_string(Path::new(POD_DIR).join(GRANT_FILE)).unwrap_or_default();
-    let job = SignedGrant::read_unverified(&text).and_then(|grant| grant.job);
-    ensure!(
-        job.is_none_or(|job| devices::bear_out(&job, &common::nvidia::list("/".as_ref()))),
-        "The job's owner names other GPUs than those that the driver has at the granted indexes, so the pod does not \
-         start. Check that user's login scripts, and that gres.conf lists all of the node's GPUs"
-    );
-    Ok(())
-}
-
 impl Volumes for Mounted {
     fn annotations(&mut self) -> Annotations {
         self.watch.look_in(current_dir())
@@ -79,11 +73,16 @@ impl Volumes for Mounted {
     }
 
     fn set_gate(&mut self, open: bool) -> anyhow::Result<()> {
-        if open && self.doubts_uuids {
-            check_uuids()?;
-        }
         self.gate = open.then(|| gate::open(Path::new(STATE_DIR))).transpose()?;
         Ok(())
+    }
+
+    fn job_with_wrong_gpus(&self) -> Option<u32> {
+        let text = self
+            .doubts_uuids
+            .then(|| fs::read_to_string(Path::new(POD_DIR).join(GRANT_FILE)))?;
+        let job = SignedGrant::read_unverified(&text.ok()?)?.job?;
+        (!devices::bear_out(&job, &common::nvidia::list("/".as_ref()))).then_some(job.id)
     }
 
     fn agent_socket(&self) -> Option<PathBuf> {
@@ -200,6 +199,7 @@ mod tests {
         let write = |text: &str| {
             let files = SHIM_ANNOTATIONS
                 .iter()
+                .chain(&[annotation::WARNING])
                 .map(|name| dir.path().join(name.trim_start_matches(PREFIX)));
             files.for_each(|file| fs::write(file, text).unwrap());
         };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use common::api::Outcome;
 use common::api::agent::News;
-use common::api::protocol::{KEEPER_IS_BLIND, Report};
+use common::api::protocol::{KEEPER_IS_BLIND, Report, WRONG_GPUS};
 use common::api::request::Request;
 use common::backoff::Backoff;
 use common::ssh::{self, PrivateKey, Transport};
@@ -161,6 +161,12 @@ impl Sidecar {
                 for action in self.tracker.step(input, common::now()) {
                     match action {
                         Action::End(end) => return Ok(Some(end)),
+                        Action::OpenGate if let Some(job) = self.volumes.job_with_wrong_gpus() => {
+                            return Ok(Some(End {
+                                why: WRONG_GPUS.to_owned(),
+                                report: Some(Report::WrongGpus { job }),
+                            }));
+                        }
                         action => inputs.extend(self.perform(action).await?),
                     }
                 }

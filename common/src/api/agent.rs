@@ -62,6 +62,9 @@ pub struct GrantedJob {
     pub kill_wait_seconds: u64,
     /// As the pod asked for it, whatever admission made of it.
     pub grace_seconds: u64,
+    /// What admission cut it to. The webhook takes over after that much, in case the agent is dead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capped_grace_seconds: Option<u64>,
     /// Such a pod is stopped by deleting it, so the kubelet sends it SIGTERM.
     pub restarts_always: bool,
     /// The names in the pod's `containers`.

@@ -38,6 +38,9 @@ pub const SHIM_ANNOTATIONS: [&str; 7] = {
 
 /// A line of the shim's log, which `kubectl slurm doctor` looks for.
 pub const KEEPER_IS_BLIND: &str = "The job's keeper cannot see this pod's processes, so it goes by heartbeats alone.";
+/// Why a shim reports [`Report::WrongGpus`].
+pub const WRONG_GPUS: &str = "The job's owner names other GPUs than those that the driver has at the granted indexes. \
+    Check that user's login scripts, and that gres.conf lists all of the node's GPUs";
 
 /// What `slurm-shim devices` prints: the GPUs' device files in its container.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,4 +128,6 @@ pub enum Report {
     Unseen { job: u32 },
     /// The keeper cannot see the pod's processes.
     Blind,
+    /// The grant's UUIDs are not those that the driver has at its indexes, so the pod does not start.
+    WrongGpus { job: u32 },
 }

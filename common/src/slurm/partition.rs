@@ -16,6 +16,8 @@ pub struct Partition {
     pub is_up: bool,
     /// Whether a partition of a higher tier can preempt its jobs.
     pub is_preemptible: bool,
+    /// Whether a job that is preempted is suspended, and later runs on.
+    pub suspends: bool,
     /// Its own `OverTimeLimit`, if it has one.
     pub over_time_minutes: Option<u32>,
     pub most_minutes: u64,
@@ -115,6 +117,7 @@ impl Partition {
             open: is_up && allows_all("AllowGroups") && allows_all("AllowAccounts"),
             tier: number(line, "PriorityTier").unwrap_or(1),
             is_up,
+            suspends: preempt_modes.clone().any(|mode| mode == "SUSPEND"),
             is_preemptible: preempt_modes.any(|mode| ["CANCEL", "REQUEUE", "SUSPEND"].contains(&mode)),
             over_time_minutes: field(line, "OverTimeLimit").and_then(over_time_minutes),
             most_minutes: field(line, "MaxTime")

@@ -12,6 +12,8 @@ use crate::text::one_line;
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(15);
 const LONGEST_LINE: usize = 1 << 20;
 const LONGEST_OUTPUT: usize = 128 << 20;
+/// A tenant can make its own login print anything, and what it prints takes many times its size once it is read.
+const LONGEST_TENANTS_OUTPUT: usize = 1 << 20;
 
 pub(super) async fn in_time<T>(limit: Duration, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     timeout(limit, step)
@@ -19,15 +21,29 @@ pub(super) async fn in_time<T>(limit: Duration, step: impl Future<Output = Resul
         .map_err(|_| Error::Lost(format!("no answer in {} s", limit.as_secs())))?
 }
 
-pub struct Connection(Box<dyn Exec>);
+pub struct Connection {
+    host: Box<dyn Exec>,
+    longest_output: usize,
+}
 
 impl Connection {
     pub fn new(host: impl Exec + 'static) -> Self {
-        Self(Box::new(host))
+        Self {
+            host: Box::new(host),
+            longest_output: LONGEST_OUTPUT,
+        }
+    }
+
+    /// Allows its commands far less output.
+    pub fn of_a_tenant(self) -> Self {
+        Self {
+            longest_output: LONGEST_TENANTS_OUTPUT,
+            ..self
+        }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.0.is_closed()
+        self.host.is_closed()
     }
 
     pub async fn start(&self, command: &str) -> Result<Session, Error> {
@@ -36,12 +52,13 @@ impl Connection {
 
     /// sshd sets those of the variables that its `AcceptEnv` names.
     pub async fn start_with(&self, variables: &[(&str, &str)], command: &str) -> Result<Session, Error> {
-        let channel = in_time(STEP_TIMEOUT, self.0.exec(variables, command)).await?;
+        let channel = in_time(STEP_TIMEOUT, self.host.exec(variables, command)).await?;
         Ok(Session {
             channel,
             unread: VecDeque::new(),
             stderr: Vec::new(),
             status: None,
+            longest_output: self.longest_output,
         })
     }
 
@@ -57,6 +74,7 @@ pub struct Session {
     unread: VecDeque<u8>,
     stderr: Vec<u8>,
     status: Option<u32>,
+    longest_output: usize,
 }
 
 impl Session {
@@ -72,7 +90,7 @@ impl Session {
             let mut output = String::new();
             while let Some(line) = self.next_line().await? {
                 output.extend([&line, "\n"]);
-                if output.len() > LONGEST_OUTPUT {
+                if output.len() > self.longest_output {
                     return Err(Error::Lost("the command printed without end".into()));
                 }
             }

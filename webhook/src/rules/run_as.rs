@@ -34,8 +34,14 @@ pub fn objection(login: &str, settings: &Settings) -> Option<&'static str> {
 }
 
 impl RunAs {
-    /// `others` is all the rules of the pod's namespace, which must not give the same name to someone else.
-    pub fn map(&self, user: User<'_>, others: &[&Rule], settings: &Settings) -> Result<String, String> {
+    /// No rule of `all` may list the same name for someone else, and none of the namespace's may strip another suffix.
+    pub fn map(
+        &self,
+        user: User<'_>,
+        all: &[Rule],
+        of_namespace: &[&Rule],
+        settings: &Settings,
+    ) -> Result<String, String> {
         let name = self.plain_name(user);
         let refuse = |why: String| Err(format!("the pod's user is {:?}, {why}", one_line(&name)));
         if let Some(login) = self.names.get(&name) {
@@ -51,17 +57,24 @@ impl RunAs {
         if let Some(why) = objection(login, settings) {
             return refuse(format!("and no pod runs as {:?}, which {why}", one_line(login)));
         }
-        let clash = |rule: &&Rule| {
-            let (other, rule) = (rule.run_as.as_ref()?, &rule.name);
-            let mut names = other.names.iter();
-            match names.find(|(someone, theirs)| theirs.eq_ignore_ascii_case(login) && **someone != name) {
-                Some((someone, _)) => Some(format!("and PodRule {rule} gives {login} to {someone:?}")),
-                None => other
-                    .rival_suffix(suffix)
-                    .map(|it| format!("and PodRule {rule} would give {login} to \"{login}{it}\" too")),
-            }
+        let listed = |rule: &Rule| {
+            let mut names = rule.run_as.as_ref()?.names.iter();
+            let (someone, _) =
+                names.find(|(someone, theirs)| theirs.eq_ignore_ascii_case(login) && **someone != name)?;
+            Some(format!("and PodRule {} gives {login} to {someone:?}", rule.name))
         };
-        match others.iter().find_map(clash) {
+        let stripped = |rule: &&Rule| {
+            let rival = rule.run_as.as_ref()?.rival_suffix(suffix)?;
+            Some(format!(
+                "and PodRule {} would give {login} to \"{login}{rival}\" too",
+                rule.name
+            ))
+        };
+        match all
+            .iter()
+            .find_map(listed)
+            .or_else(|| of_namespace.iter().find_map(stripped))
+        {
             Some(clash) => refuse(format!(
                 "{clash}: have an administrator list the user in slurm.runAs.names"
             )),

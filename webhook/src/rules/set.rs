@@ -117,7 +117,7 @@ impl<'a> NamespaceRules<'a> {
         });
         Some(
             run_as
-                .map(user, &self.covering, settings)
+                .map(user, &self.all.rules, &self.covering, settings)
                 .map_err(|why| format!("PodRule {}: {why}", rule.name)),
         )
     }

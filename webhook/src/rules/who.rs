@@ -107,7 +107,10 @@ impl Who {
             return User::Authenticated(creator);
         };
         match (labels.get(key), annotations[key].as_str()) {
-            (label, Some(name)) if label.is_none_or(|label| label.contains(HASH_MARK)) => User::Annotated(name),
+            // A label that is the plain name must not be decoded into someone else's.
+            (label, Some(name)) if label.is_none_or(|label| label == name || label.contains(HASH_MARK)) => {
+                User::Annotated(name)
+            }
             (Some(label), _) => User::Labelled(label),
             (None, _) => User::Authenticated(creator),
         }

@@ -53,7 +53,7 @@ async fn verify(slurm: &Slurm, settings: &Settings, ssh_login: &SshLogin) -> any
     let mut result = check(slurm, settings, ssh_login).await;
     if settings.enroll && matches!(result, Err(ssh::Error::CertificateRefused { .. })) {
         let script = slurm.script().enroll(public.split(' ').nth(1).unwrap_or_default());
-        let answers = slurm.pool(ssh_login).run(script).await?;
+        let answers = slurm.trusted_pool(ssh_login).run(script).await?;
         answers
             .get("enroll")
             .map_err(|why| anyhow!("cannot enroll: {why}. The line is: cert-authority,restrict {public}"))?;
@@ -87,7 +87,7 @@ async fn verify(slurm: &Slurm, settings: &Settings, ssh_login: &SshLogin) -> any
 }
 
 async fn check(slurm: &Slurm, settings: &Settings, ssh_login: &SshLogin) -> Result<(), ssh::Error> {
-    if let Err(error) = slurm.pool(ssh_login).run(slurm.script()).await {
+    if let Err(error) = slurm.trusted_pool(ssh_login).run(slurm.script()).await {
         slurm.hosts.checks.record(&ssh_login.user, std::iter::empty()).await;
         return Err(error);
     }

@@ -84,13 +84,23 @@ impl Slurm {
 
     /// The one pool of connections for this user and key.
     pub fn pool(&self, login: &SshLogin) -> Arc<ConnectionPool> {
+        self.pool_of(login, self.logins.site().is_ok_and(|site| site == *login))
+    }
+
+    /// For a login that an administrator has given.
+    pub(crate) fn trusted_pool(&self, login: &SshLogin) -> Arc<ConnectionPool> {
+        self.pool_of(login, true)
+    }
+
+    fn pool_of(&self, login: &SshLogin, is_trusted: bool) -> Arc<ConnectionPool> {
         let mut pools = self.pools.lock();
         pools
             .iter()
             .find(|pool| pool.account() == login)
             .cloned()
             .unwrap_or_else(|| {
-                let pool = Arc::new(ConnectionPool::new(login.clone(), self.hosts.clone()));
+                let pool = ConnectionPool::new(login.clone(), self.hosts.clone());
+                let pool = Arc::new(if is_trusted { pool } else { pool.of_a_tenant() });
                 pools.push(pool.clone());
                 pool
             })
@@ -109,6 +119,6 @@ impl Slurm {
 
     /// The site's login. Only what it says is believed: a tenant can make its own account say anything.
     pub fn site_pool(&self) -> anyhow::Result<Arc<ConnectionPool>> {
-        Ok(self.pool(&self.logins.site()?))
+        Ok(self.trusted_pool(&self.logins.site()?))
     }
 }

@@ -23,6 +23,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
 pub struct ConnectionPool {
     login: SshLogin,
     hosts: Arc<Hosts>,
+    is_tenants: bool,
     turns: Semaphore,
     /// One less, so that urgent work always finds a connection.
     ordinary_turns: Semaphore,
@@ -38,11 +39,19 @@ impl ConnectionPool {
         Self {
             login,
             hosts,
+            is_tenants: false,
             turns: Semaphore::new(CONNECTIONS),
             ordinary_turns: Semaphore::new(CONNECTIONS - 1),
             logging_in: Semaphore::new(1),
             refusal: Mutex::default(),
             idle: Mutex::default(),
+        }
+    }
+
+    pub(super) fn of_a_tenant(self) -> Self {
+        Self {
+            is_tenants: true,
+            ..self
         }
     }
 
@@ -82,7 +91,13 @@ impl ConnectionPool {
         let result = self.hosts.connect(&self.login.user, &identity).await;
         let refusal = result.as_ref().err().filter(|error| error.is_penalised());
         *self.refusal.lock() = refusal.map(|error| (error.clone(), Instant::now()));
-        result
+        result.map(|connection| {
+            if self.is_tenants {
+                connection.of_a_tenant()
+            } else {
+                connection
+            }
+        })
     }
 
     pub(super) fn recent_refusal(&self) -> Option<ssh::Error> {

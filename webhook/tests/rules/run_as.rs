@@ -75,6 +75,8 @@ fn a_hub_names_the_user_by_a_label_or_where_that_is_hashed_by_an_annotation() {
     assert_eq!(user("hub", "ann-40example-2eedu".into(), Value::Null), "ann");
     assert_eq!(user("eve@example.edu", hashed.clone(), bob), "eve");
     assert_holds(&user("hub", hashed, Value::Null), "does not map");
+    let lookalike = json!("bob-40example-2eedu");
+    assert_holds(&user("hub", lookalike.clone(), lookalike), "does not map");
 }
 
 #[test]
@@ -87,6 +89,17 @@ fn two_domains_share_no_account_by_accident() {
     );
     let applied = site().create(&json!({ "kind": "PodRule", "metadata": { "name": "b" }, "spec": other }));
     assert_holds(&applied.warnings, "are one Slurm user");
+}
+
+#[test]
+fn a_name_that_another_namespaces_rule_lists_is_no_one_elses() {
+    let mut elsewhere = rule(json!({ "names": { "mary-jo@example.edu": "mjo" } }));
+    elsewhere["match"]["namespaces"] = json!(["elsewhere"]);
+    let site = Site::new(json!({ "a": rule(json!({ "stripSuffix": "@example.edu" })), "b": elsewhere }));
+    assert_holds(
+        &user_of(&site, &["mjo@example.edu"], &pod(json!({}))),
+        "PodRule b gives mjo",
+    );
 }
 
 #[test]

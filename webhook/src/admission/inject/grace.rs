@@ -1,7 +1,6 @@
 //! Caps a pod's grace period. Nothing hastens a pod that is terminating, and Slurm gives the devices away after
 //! `KillWait`. A node's agent can hasten it, and goes by what the pod asked for.
 
-use common::api::agent::KILL_MARGIN_SECONDS;
 use common::api::request::{CappedGrace, Request};
 use common::api::{DEFAULT_GRACE_SECONDS, REACTION_SECONDS};
 use common::text::one_line;
@@ -39,16 +38,9 @@ pub fn warning(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> 
         (_, 0) => "",
         _ => ", and on a node without the agent",
     };
-    // One that restarts always is deleted when its job ends.
-    let after_scancel = match pod["spec"]["restartPolicy"].as_str() {
-        Some("Never" | "OnFailure") => (kill_wait(inputs) - i64::from(KILL_MARGIN_SECONDS))
-            .min(asked.into())
-            .max(cap.into()),
-        _ => cap.into(),
-    };
     Some(format!(
         "{cut}: the pod gets {cap} s on deletion{elsewhere}. With the agent it gets {asked} s before its time limit, \
-         as much on preemption if GraceTime allows, and {after_scancel} s after scancel"
+         as much on preemption if GraceTime allows, and {cap} s after scancel"
     ))
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Context as _;
 use common::api::StopReason;
-use common::api::protocol::Report;
+use common::api::protocol::{Report, WRONG_GPUS};
 use common::k8s::{Pod, PodState};
 use common::slurm::{Job, sbatch};
 use hyper::StatusCode;
@@ -47,6 +47,7 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
                 None => return stop_and_then_ask(context, pod, job, Stop::ended(StopReason::Ended, job)).await,
             }
         }
+        Report::WrongGpus { .. } => pod.marks.granted.then(|| Stop::refused(WRONG_GPUS.to_owned())),
         Report::Ended { job } => ended(context, pod, job, true).await.map_err(unavailable)?,
         Report::Unseen { job } => unseen(context, pod, job).await.map_err(unavailable)?,
         Report::Refused(_) | Report::Deferred(_) if pod.marks.job.is_some() || pod.request.user.is_some() => None,

@@ -34,7 +34,7 @@ impl<'a> Sacctmgr<'a> {
         let account = identity(context).await.map_err(|error| format!("{error:#}"))?;
         Ok(Self {
             context,
-            pool: context.slurm.pool(&account),
+            pool: context.slurm.trusted_pool(&account),
         })
     }
 

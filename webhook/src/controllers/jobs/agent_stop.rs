@@ -66,7 +66,7 @@ fn is_saving(pod: &Pod, stop: &Stop, inputs: &PlanInputs<'_>) -> bool {
 
 /// An urgent stop loses the pod's logs, so even a pod with a short grace period is left for as long as is safe.
 fn agents_seconds(pod: &Pod, kill_wait: Epoch) -> Epoch {
-    let grace = Epoch::try_from(pod.asked_grace_seconds()).unwrap_or(Epoch::MAX);
+    let grace = Epoch::try_from(pod.grace_seconds).unwrap_or(Epoch::MAX);
     grace
         .min(kill_wait - Epoch::from(KILL_MARGIN_SECONDS))
         .max(kill_wait - REACTION_SECONDS)

@@ -118,6 +118,7 @@ impl Grant {
             has_several_nodes: request.nodes() > 1,
             kill_wait_seconds: config.kill_wait_seconds.try_into().unwrap_or_default(),
             grace_seconds: self.pod.asked_grace_seconds(),
+            capped_grace_seconds: request.grace.map(|grace| grace.cap.into()),
             restarts_always: self.pod.restarts_always,
             apps: self.pod.apps.clone(),
             init_containers: self.pod.init_containers.clone(),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use common::Epoch;
 use common::api::keys::Key;
 use common::api::request::Request;
 use common::slurm::reply::Answers;
@@ -19,6 +20,8 @@ use crate::slurm::owners::{OwnerError, RECHECK};
 const CANNOT_READ: &str = "cannot read what job";
 /// The oldest login that still shows that a user consents. A job that starts at once needs no second one.
 const CONSENT: Duration = Duration::from_secs(10);
+/// For how long a running job waits for its owner's login. sshd also refuses one while it cannot read the user's home.
+const REFUSED_SECONDS: Epoch = 120;
 
 #[derive(Debug, PartialEq)]
 pub enum GrantError {
@@ -127,6 +130,11 @@ impl Facts {
         let unreadable = |why: String| GrantError::unreadable(job, why);
         match &self.owner_error {
             Some(error @ OwnerError::Unavailable(_)) => return Err(unreadable(error.to_string())),
+            Some(error @ OwnerError::NotEnrolled(_))
+                if job.start.is_some_and(|at| common::now() < at + REFUSED_SECONDS) =>
+            {
+                return Err(GrantError::Transient(error.to_string()));
+            }
             Some(error) => return Err(GrantError::Permanent(error.to_string())),
             None => {}
         }

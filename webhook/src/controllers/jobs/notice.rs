@@ -6,7 +6,7 @@ use common::Epoch;
 use common::api::{DEFAULT_GRACE_SECONDS, REACTION_SECONDS, StopReason};
 use common::clock::timestamp;
 use common::k8s::Pod;
-use common::slurm::Job;
+use common::slurm::{Job, Partition};
 
 use super::Stop;
 use super::agent_stop::is_under_agent;
@@ -41,10 +41,16 @@ fn time_limit(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<(Epoch, E
     Some((end, end.saturating_sub(job.start?)))
 }
 
+/// A job that was suspended keeps its time of preemption when it runs on.
+fn is_in_grace_time(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> bool {
+    let suspends = |it: &Partition| it.suspends && pod.marks.partition.as_ref() == Some(&it.name);
+    job.preempted && !inputs.info.partitions.iter().any(suspends)
+}
+
 /// For a pod whose job runs.
 pub fn warning(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<Warning> {
     let id = job.id;
-    if job.preempted {
+    if is_in_grace_time(pod, job, inputs) {
         // Slurm shows no end for a job without a time limit, even now.
         let end = job.end.and_then(timestamp).map(|end| format!(", and ends at {end}"));
         return Some(Warning {
@@ -77,7 +83,7 @@ pub fn early_stop<'a>(
 ) -> Option<StopReason> {
     pods.find_map(|pod| {
         let grace = long_grace(pod, inputs)?;
-        if job.preempted {
+        if is_in_grace_time(pod, job, inputs) {
             return Some(StopReason::Preempted);
         }
         // Half of the job's time is left for work, whatever the pod asked for.

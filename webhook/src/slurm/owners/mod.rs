@@ -242,8 +242,10 @@ impl Owners {
         let (connection, first) = self.log_in(user, owner, &login, hosts.clone()).await?;
         let mut results = vec![(Some(forced_command::check(&connection, &first).await?), first.clone())];
         for host in hosts.into_iter().filter(|host| *host != first) {
-            let result =
-                async { forced_command::check(&self.hosts.transport.connect(&login, &host).await?, &host).await };
+            let result = async {
+                let connection = self.hosts.transport.connect(&login, &host).await?;
+                forced_command::check(&connection.of_a_tenant(), &host).await
+            };
             results.push((result.await.ok(), host));
         }
         let danger = |(result, host): &(Option<CheckResult>, Endpoint)| (*result)?.danger(user, host);
@@ -304,7 +306,7 @@ impl Owners {
                     drop(trial);
                     owner.was_accepted.store(true, Ordering::Relaxed);
                     Record::edit(&self.hosts.state, user, Record::was_accepted).await?;
-                    return Ok((connection, host));
+                    return Ok((connection.of_a_tenant(), host));
                 }
                 Err(ssh::Error::CertificateRefused { .. }) => {
                     trial

@@ -14,7 +14,7 @@ const DAY: Epoch = 86_400;
 /// A Secret holds 1 MiB, and the certificates need their part.
 const MOST_BYTES: usize = 800 << 10;
 /// The seconds between two logins of a user who has not enrolled. The last is repeated.
-const PAUSES: [Epoch; 7] = [15, 30, 60, 90, 120, 300, 600];
+const PAUSES: [Epoch; 8] = [15, 30, 60, 90, 300, 900, 3600, 21_600];
 /// `kubectl slurm enroll` prints its line before that can be in place.
 const AFTER_ENROLL: Epoch = 3;
 /// Anyone can run that command, and each time may cost failed logins.
@@ -149,8 +149,11 @@ mod tests {
 
     #[test]
     fn failed_logins_grow_rare_until_the_user_enrolls() {
-        assert_eq!(failures(2000, |_| false), [0, 15, 45, 105, 195, 315, 615, 1215, 1815]);
-        assert_eq!(failures(720, |second| second == 700)[7..], [703, 718]);
+        assert_eq!(
+            failures(30_000, |_| false),
+            [0, 15, 45, 105, 195, 495, 1395, 4995, 26_595]
+        );
+        assert_eq!(failures(720, |second| second == 700)[6..], [703, 718]);
     }
 
     #[test]
