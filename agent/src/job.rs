@@ -72,7 +72,7 @@ impl Job {
     }
 
     pub fn reconcile(&mut self, pod: &Target<'_>, steps: Option<&Steps>, now: Instant) {
-        let records = self.look(steps);
+        let records = self.look(pod.uid, steps);
         let inbox = pod.socket.map(ShimSocket::take_inbox).unwrap_or_default();
         if inbox.outcome.is_some_and(Outcome::is_early_stop) && !self.granted.restarts_always {
             self.lifecycle.stop_early(now);
@@ -94,7 +94,7 @@ impl Job {
         self.answer_shim(pod, &inbox);
     }
 
-    fn look(&mut self, steps: Option<&Steps>) -> Option<Records> {
+    fn look(&mut self, pod_uid: &str, steps: Option<&Steps>) -> Option<Records> {
         if let Some(steps) = steps.filter(|_| self.lacks_keeper()) {
             self.keeper = Keeper::find(steps, &self.granted);
             self.without_keeper = if steps.lacks(self.granted.id) {
@@ -103,7 +103,7 @@ impl Job {
                 JobState::Unsure
             };
         }
-        let records = self.keeper.as_mut()?.look();
+        let records = self.keeper.as_mut()?.look(pod_uid);
         if records.is_none() {
             // A gang's keepers are a step, which can die while the job runs on.
             self.without_keeper = if self.granted.has_several_nodes {
@@ -182,7 +182,7 @@ impl Job {
         let (apps, _) = self.running(pod);
         let app_age = apps.iter().filter_map(|app| app.age(pod.cgroups)).max();
         let delivery = signals::delivery(name, age, self.granted.warning_signal, app_age);
-        if delivery == Delivery::Wait || !self.keeper.as_ref().is_some_and(|keeper| keeper.take_signal(name)) {
+        if delivery == Delivery::Wait || !self.keeper.as_ref().is_some_and(|keeper| keeper.take_signal(name, pod.uid)) {
             return;
         }
         let job = self.granted.id;
@@ -239,6 +239,10 @@ impl Job {
             .filter(|it| self.limits.is_none() && (it.has_directory() || has_app))
         {
             self.limits = keeper.cgroups().map(|task| pod.cgroups.job_limits(&task));
+            for (_, bytes) in self.limits.iter_mut().flat_map(|limits| &mut limits.memory) {
+                // The kernel keeps whole pages.
+                *bytes = self.granted.memory.map_or(*bytes, |fraction| fraction.of(*bytes >> 20) << 20);
+            }
         }
         let Some(limits) = &self.limits else { return Ok(()) };
         for container in &pod.containers {

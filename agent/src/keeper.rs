@@ -14,13 +14,15 @@ use common::api::agent::GrantedJob;
 use common::slurm::keeper::{BEAT_FILE, DIRECTORY, ENDING_FILE, OUTCOME_FILE, POD_FILE, SIGNAL_FILE, recorded_signals};
 use procfs::process::Process;
 use procfs::{ProcError, ProcessCGroup};
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::steps::Steps;
 
-/// A keeper makes a dozen.
-const MOST_FILES: usize = 64;
+/// A keeper has a dozen, and a few more for each pod.
+const MOST_FILES: usize = 2048;
+/// Followed by a signal and a pod. The signal's own record stays, for the job's other pods on the node.
+const PASSED_FILE: &str = "passed.";
 
 pub struct Keeper {
     /// It stays this process, whoever gets its number later.
@@ -70,11 +72,11 @@ impl Keeper {
     }
 
     /// Nothing once the keeper has exited.
-    pub fn look(&mut self) -> Option<Records> {
+    pub fn look(&mut self, pod_uid: &str) -> Option<Records> {
         if self.follow_directory().is_none() && self.has_exited() {
             return None;
         }
-        Some(self.records().unwrap_or_default())
+        Some(self.records(pod_uid).unwrap_or_default())
     }
 
     fn has_exited(&self) -> bool {
@@ -97,31 +99,31 @@ impl Keeper {
         Some(())
     }
 
-    fn records(&self) -> Option<Records> {
+    fn records(&self, pod_uid: &str) -> Option<Records> {
         let (directory, mut records) = (self.directory.as_ref()?, Records::default());
-        let age = |name: &str| {
-            let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok();
-            // A directory could not be removed, and would count again at each look.
-            let stat = stat.filter(|stat| !FileType::from_raw_mode(stat.st_mode).is_dir())?;
-            let written = Duration::new(stat.st_mtime.try_into().ok()?, stat.st_mtime_nsec.try_into().ok()?);
-            Some(std::time::UNIX_EPOCH.elapsed().ok()?.saturating_sub(written))
+        let written = |name: &str| {
+            let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+            Some(Duration::new(stat.st_mtime.try_into().ok()?, stat.st_mtime_nsec.try_into().ok()?))
         };
-        records.ending = age(ENDING_FILE);
+        let age = |written: Duration| std::time::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(written);
+        records.ending = written(ENDING_FILE).map(age);
         for entry in Dir::read_from(directory).ok()?.take(MOST_FILES).flatten() {
             let name = entry.file_name().to_str().unwrap_or_default();
             if let Some(signal) = recorded_signals().find(|signal| name.strip_prefix(SIGNAL_FILE) == Some(signal)) {
-                records.signals.extend(age(name).map(|age| (signal, age)));
+                let is_new = |at: &Duration| written(&format!("{PASSED_FILE}{signal}.{pod_uid}")) < Some(*at);
+                records.signals.extend(written(name).filter(is_new).map(|at| (signal, age(at))));
             }
         }
         Some(records)
     }
 
-    /// Whether it removed the record, so that the signal is passed on once.
-    pub fn take_signal(&self, name: &str) -> bool {
-        let remove = |directory| rustix::fs::unlinkat(directory, format!("{SIGNAL_FILE}{name}"), AtFlags::empty());
-        self.directory
-            .as_ref()
-            .is_some_and(|directory| remove(directory).is_ok())
+    /// Whether it has noted the signal as passed on to this pod, so that it is passed on once.
+    pub fn take_signal(&self, name: &str, pod_uid: &str) -> bool {
+        let note = format!("{PASSED_FILE}{name}.{pod_uid}");
+        if let Some(directory) = &self.directory {
+            _ = rustix::fs::unlinkat(directory, &note, AtFlags::empty());
+        }
+        self.create(&note).is_some()
     }
 
     pub fn beat(&self, pod_uid: &str) {
@@ -212,7 +214,7 @@ mod tests {
             "it wrote in another job's directory"
         );
         child.wait().unwrap();
-        assert_eq!(keeper.look(), None);
+        assert_eq!(keeper.look("uid"), None);
     }
 
     #[test]
@@ -231,8 +233,9 @@ mod tests {
         keeper.beat("uid");
         keeper.beat("other");
         assert!(directory.path().join("pod.other").exists());
-        assert_eq!(keeper.look().unwrap().signals[0].0, "USR1");
-        assert!(keeper.take_signal("USR1") && !keeper.take_signal("USR1"));
+        assert_eq!(keeper.look("uid").unwrap().signals[0].0, "USR1");
+        assert!(keeper.take_signal("USR1", "uid"));
+        assert_eq!(["uid", "other"].map(|pod| keeper.look(pod).unwrap().signals.len()), [0, 1]);
         assert!(!absent.exists() && std::fs::read_to_string(present).unwrap() == "text");
         child.wait().unwrap();
     }

@@ -9,6 +9,8 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
+use super::layout::Fraction;
+
 /// The name of the DaemonSet, of its pods' label `app`, and of the ConfigMap that has the public key.
 pub const NAME: &str = "k8s-slurm-injector-agent";
 /// In that ConfigMap.
@@ -59,6 +61,9 @@ pub struct GrantedJob {
     pub user_id: u32,
     /// Its keepers are a step, and not the batch script.
     pub has_several_nodes: bool,
+    /// The pod's part of the job's memory, if other pods of the job are on its node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Fraction>,
     pub kill_wait_seconds: u64,
     /// As the pod asked for it, whatever admission made of it.
     pub grace_seconds: u64,
@@ -75,7 +80,7 @@ pub struct GrantedJob {
     pub warning_signal: Option<u8>,
     /// The extended resource that the GPUs stand for, such as `nvidia.com/gpu`.
     pub gpu_resource: String,
-    /// Slurm's numbers for the job's GPUs on this node.
+    /// Slurm's numbers for the pod's GPUs.
     pub gpu_indexes: Vec<u32>,
     /// By container: UUIDs, or else indexes.
     pub gpus: BTreeMap<String, Vec<String>>,

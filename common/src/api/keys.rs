@@ -76,9 +76,11 @@ keys! {
     Signal "signal" "`SIGNAL[@SECONDS]` as `sbatch --signal` takes it, such as `USR1@120`"
         "Sent to each app container's main process that long before the time limit, by default 60 s. It needs the node agent."
     Gang "gang" "a name"
-        "Pods of a namespace with the same gang share one job, one pod a node."
+        "Pods of a namespace with the same gang share one job, and all start or none."
     GangSize "gang-size" "a whole number from 1"
-        "The number of pods in the gang. An Indexed Job needs none."
+        "The number of pods in the gang. The pods of an Indexed Job or of a known operator need none."
+    GangPodsPerNode "gang-pods-per-node" "a whole number from 1 to 256"
+        "How many of the gang's pods share a node, beside those that need none of their own. The default is 1."
 }
 
 impl Key {
@@ -129,6 +131,8 @@ pub mod annotation {
     /// The UID in the name of a gang's job.
     pub const GANG_ID: &str = "k8s-slurm-injector/gang-id";
     pub const RANK: &str = "k8s-slurm-injector/rank";
+    /// The gang's [`Layout`](crate::api::layout::Layout).
+    pub const GANG_LAYOUT: &str = "k8s-slurm-injector/gang-layout";
     /// The PodRules that applied, the winner first.
     pub const RULES: &str = "k8s-slurm-injector/rules";
     /// Followed by a variable's name.
@@ -154,6 +158,7 @@ pub mod annotation {
             PINNED_AT,
             GANG_ID,
             RANK,
+            GANG_LAYOUT,
             RULES,
         ]
         .contains(&name)

@@ -4,6 +4,7 @@ pub mod agent;
 pub mod history;
 pub mod inspection;
 pub mod keys;
+pub mod layout;
 pub mod minicluster;
 mod outcome;
 pub mod protocol;

@@ -62,6 +62,8 @@ pub struct Request {
     pub options: BTreeMap<SlurmOption, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gang: Option<Gang>,
+    #[serde(skip_serializing_if = "Membership::is_default")]
+    pub membership: Membership,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<WarningSignal>,
     /// The Slurm user that a rule's `runAs` names.
@@ -106,6 +108,27 @@ pub struct Gang {
     pub size: u32,
 }
 
+/// A pod's place in its gang, as far as admission knows it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Membership {
+    pub pods_per_node: Option<u32>,
+    /// By the numbering of the operator that made it.
+    pub rank: Option<u32>,
+    /// Pods of different groups are different gangs, whatever the name.
+    pub group: Option<String>,
+    /// It directs the others, as a Ray head or an MPI launcher does.
+    pub is_head: bool,
+    /// Its operator may add pods. Those that the gang has no rank for get jobs of their own.
+    pub is_elastic: bool,
+}
+
+impl Membership {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpus {
     pub gres: Gres,
@@ -146,8 +169,17 @@ impl Request {
         self.gpus.as_ref().map_or(0, |gpus| gpus.gres.count)
     }
 
-    pub fn nodes(&self) -> u32 {
+    pub fn gang_size(&self) -> u32 {
         self.gang.as_ref().map_or(1, |gang| gang.size)
+    }
+
+    pub fn pods_per_node(&self) -> u32 {
+        self.membership.pods_per_node.unwrap_or(1).max(1)
+    }
+
+    /// If all of its gang's members are like it.
+    pub fn nodes(&self) -> u32 {
+        self.gang_size().div_ceil(self.pods_per_node())
     }
 
     pub fn all_gres(&self) -> impl Iterator<Item = &Gres> {

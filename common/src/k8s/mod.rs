@@ -4,6 +4,7 @@ pub mod bypass;
 pub mod fit;
 pub mod json;
 mod node;
+mod origin;
 mod outcome;
 mod pod;
 mod progress;
@@ -11,6 +12,7 @@ mod size;
 pub mod submission;
 
 pub use node::Node;
+pub use origin::Origin;
 pub use pod::{Annotations, Constraints, Pod, PodState};
 pub use progress::Progress;
 pub use size::Size;

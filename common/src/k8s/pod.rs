@@ -1,5 +1,6 @@
 //! An injected pod, cut down to what decisions about its job need.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1 as core;
@@ -8,10 +9,11 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::{Progress, Size, outcome};
+use super::{Origin, Progress, Size, outcome};
 use crate::api::Outcome;
 use crate::api::agent::GRANT_FILE;
 use crate::api::keys::{GATE, annotation};
+use crate::api::layout::Layout;
 use crate::api::protocol::{POD_VOLUME, SHIM_CONTAINER, WAIT_CONTAINER, env};
 use crate::api::request::Request;
 use crate::slurm::JobName;
@@ -45,6 +47,8 @@ pub struct Pod {
     pub controller: Option<String>,
     /// Its number among its controller's pods.
     pub index: Option<u32>,
+    /// Present for a gang's member.
+    pub origin: Option<Box<Origin>>,
     pub restarts_always: bool,
     /// The names in its `containers`.
     pub apps: Vec<String>,
@@ -94,6 +98,7 @@ pub struct Annotations {
     pub pinned_at: Option<Epoch>,
     pub gang_id: Option<String>,
     pub rank: Option<u32>,
+    pub layout: Option<Box<Layout>>,
     pub master: Option<String>,
     /// The job's, once it is granted.
     pub partition: Option<String>,
@@ -117,6 +122,7 @@ impl Annotations {
             pinned_at: time(annotation::PINNED_AT),
             gang_id: text(annotation::GANG_ID),
             rank: number(annotation::RANK),
+            layout: annotations.get(annotation::GANG_LAYOUT).and_then(|json| serde_json::from_str(json).ok()),
             master: text(&format!("{}MASTER_ADDR", annotation::ENV)),
             partition: text(&format!("{}SLURM_JOB_PARTITION", annotation::ENV)),
         }
@@ -141,7 +147,7 @@ impl Pod {
                 .get(annotation::STATUS)
                 .is_some_and(|v| v == annotation::INJECTED)
         })?;
-        let request = serde_json::from_str(shim_variable(&spec, env::REQUEST)?).ok()?;
+        let request: Request = serde_json::from_str(shim_variable(&spec, env::REQUEST)?).ok()?;
         let name = meta.name?;
         let outcome = outcome::read(&spec, &status);
         let life = match status.phase.as_deref() {
@@ -168,6 +174,8 @@ impl Pod {
             progress: Progress::read(&spec, &status, &request),
             outcome: outcome.filter(|_| meta.deletion_timestamp.is_none()),
             size: Size::of_pod(&spec),
+            origin: request.gang.as_ref().map(|_| Box::new(Origin::read(&labels, controller.as_ref(), &request))),
+            index: request.membership.rank.or_else(|| INDEX_LABELS.iter().find_map(|label| labels.get(*label)?.parse().ok())),
             request,
             marks: Annotations::read(&annotations),
             apps: spec.containers.iter().map(|app| app.name.clone()).collect(),
@@ -180,7 +188,6 @@ impl Pod {
             node: spec.node_name.clone(),
             ip: status.pod_ip,
             controller: controller.map(|owner| owner.uid),
-            index: INDEX_LABELS.iter().find_map(|label| labels.get(*label)?.parse().ok()),
             restarts_always: spec.restart_policy.as_deref().is_none_or(|policy| policy == "Always"),
             gated: Constraints::read(&name, spec).map(Box::new),
             name,
@@ -194,6 +201,17 @@ impl Pod {
         } else {
             Some(&self.uid)
         }
+    }
+
+    /// For a pod that has an `owner`. The first release's members have no annotation, and are all alike.
+    pub fn layout(&self) -> Cow<'_, Layout> {
+        let alike = || Cow::Owned(Layout::of_alike(&self.request, self.request.gang_size()));
+        self.marks.layout.as_deref().map_or_else(alike, Cow::Borrowed)
+    }
+
+    /// What its job asks for on each node.
+    pub fn job_request(&self) -> Request {
+        self.layout().job_request(&self.request)
     }
 
     /// Its job's owner, if it has a job or a rule has named one.

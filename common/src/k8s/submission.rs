@@ -15,10 +15,11 @@ pub fn on_node(pod: &Pod, node: &slurm::Node, info: &ClusterInfo, installation: 
 /// `partition` is used if the pods name none.
 pub fn of(members: &[&Pod], partition: Option<String>, nodes: Nodes, installation: &str) -> Option<Submission> {
     let first = members.first()?;
-    let mut request = first.request.clone();
+    let name = first.job_name(installation)?;
+    let mut request = first.job_request();
     request.partition = request.partition.or(partition);
     Some(Submission {
-        name: first.job_name(installation)?,
+        name,
         pods: members.iter().map(|member| member.uid.clone()).collect(),
         comment: format!("{}/{}", first.namespace, first.title()),
         request,

@@ -1,6 +1,8 @@
 //! What a running job holds on each of its nodes.
 
 use super::{field, number};
+use crate::api::layout::Slot;
+use crate::api::request::Request;
 use crate::units::{Gres, hostlist};
 
 /// A job's part of one node, from `scontrol --details show job`.
@@ -64,6 +66,20 @@ impl Allocation {
                 .map(|(gres, detail)| (gres, indexes(detail)))
                 .collect(),
         })
+    }
+
+    /// What is for one of a gang's members.
+    pub fn part_for(&self, member: &Request, slot: Slot) -> Self {
+        let gpus = member.gpus.iter().map(|gpus| {
+            let indexes = self.indexes(&gpus.gres).into_iter().skip(slot.first_gpu as usize);
+            (gpus.gres.clone(), indexes.take(gpus.gres.count as usize).collect())
+        });
+        Self {
+            cpus: self.cpus.min(member.cpus()),
+            memory_mib: slot.memory.map_or(self.memory_mib, |fraction| fraction.of(self.memory_mib)),
+            gres: gpus.collect(),
+            ..self.clone()
+        }
     }
 
     /// The global indexes of the devices that can serve `wanted`, in order.

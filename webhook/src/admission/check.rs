@@ -159,18 +159,8 @@ fn can_serve<'a>(
     nodes: impl Iterator<Item = &'a slurm::Node> + Clone,
     place: &str,
 ) -> Result<(), String> {
-    let needed = request.nodes() as usize;
-    let able = nodes
-        .clone()
-        .filter(|node| node.could_serve(request))
-        .take(needed)
-        .count();
-    if able == needed {
+    if nodes.clone().any(|node| node.could_serve(request)) {
         return Ok(());
-    }
-    if able > 0 {
-        let allowed = format!("at most {able}, the number of nodes that could serve a member");
-        return Err(complaint(Key::GangSize, &needed.to_string(), &allowed));
     }
     let too_much = |key: Key, what: String, asked: u64, has: &dyn Fn(&slurm::Node) -> u64| {
         let most = nodes.clone().map(has).max().unwrap_or(0);

@@ -4,6 +4,7 @@
 
 mod check;
 mod diff;
+mod gang;
 mod inject;
 mod pod;
 pub mod policy;
@@ -15,6 +16,7 @@ use common::api::is_served;
 use common::k8s::Node;
 use common::slurm::ClusterInfo;
 pub use diff::Patch;
+pub(crate) use gang::owner_to_read;
 pub use policy::creator::STAMP;
 pub use review::{AdmissionRequest, Review};
 
@@ -100,6 +102,10 @@ pub fn decide_within(range: &LimitRange, review: &AdmissionRequest, inputs: &Adm
         }
         ("MiniCluster", "CREATE" | "UPDATE", "") => {
             policy::minicluster(&mut edited, review, inputs);
+            Ok(())
+        }
+        ("LeaderWorkerSet" | "JobSet", ..) => {
+            warnings.extend(gang::waits_for_itself(&review.object));
             Ok(())
         }
         ("Namespace", ..) => {

@@ -13,7 +13,7 @@ use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
 use super::inject::{self, affinity, grace, memory, undo};
 use super::policy::{self, MatchedRules, guard};
-use super::{AdmissionInputs, AdmissionRequest, Denial, check};
+use super::{AdmissionInputs, AdmissionRequest, Denial, check, gang};
 use crate::k8s::LimitRange;
 use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
@@ -37,9 +37,10 @@ pub fn admit(
         Keys::of_pod(pod),
         had_shim || is_targeted(pod, &review.namespace, inputs),
     );
-    let Some(mut request) = request_of(pod, &keys, &matched, by_default, inputs, warnings)? else {
+    let Some(mut request) = request_of(pod, &review.owner, &keys, &matched, by_default, inputs, warnings)? else {
         return Ok(());
     };
+    warnings.extend(gang::too_few_nodes(&request, inputs).map(|why| format!("if all of the gang's pods are like this one, {why}")));
     guard::add_toleration(pod, inputs.settings);
     let sets_ntasks = matched
         .keys(pod, &keys, inputs.settings, &mut Vec::new())
@@ -60,6 +61,7 @@ pub fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -
 /// The request of a pod or a template, if it is to be injected.
 pub fn request_of(
     pod: &Value,
+    owner: &Value,
     keys: &Keys,
     matched: &MatchedRules<'_>,
     by_default: bool,
@@ -89,12 +91,13 @@ pub fn request_of(
     }
     check_containers(pod)?;
     let keys = matched.keys(pod, keys, inputs.settings, warnings);
-    let mut request = request::build(pod, &keys, inputs.settings, warnings).map_err(Denial::Invalid)?;
+    let mut request = request::build(pod, owner, &keys, inputs.settings, warnings).map_err(Denial::Invalid)?;
     matched.check_request(&request, &keys)?;
     matched.record_in(&mut request)?;
     request.grace = grace::to_be_capped(pod, inputs);
     guard::check_injected(pod, matched.namespace, inputs.settings)?;
     check::against_slurm(&mut request, inputs)?;
+    gang::check_pods_per_node(&request, inputs)?;
     affinity::check_size(pod, &request, inputs)?;
     warnings.extend(conflicts(pod).chain(check::too_long(&request, inputs)));
     warnings.extend(check::signal_without_agent(pod, &request, inputs));

@@ -32,6 +32,9 @@ pub struct AdmissionRequest {
     pub object: Value,
     #[serde(default)]
     pub old_object: Value,
+    /// What [`owner_to_read`](super::owner_to_read) names, if that exists.
+    #[serde(skip)]
+    pub owner: Value,
 }
 
 /// They are much of an object, which is copied and compared, and nothing here reads or edits them.

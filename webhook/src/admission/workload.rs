@@ -8,9 +8,10 @@ use serde_json::Value;
 
 use super::inject::undo;
 use super::policy::{self, MatchedRules};
-use super::{AdmissionInputs, AdmissionRequest, Denial, pod};
+use super::{AdmissionInputs, AdmissionRequest, Denial, gang, pod};
 use crate::podspec::json::{self, text};
 use crate::podspec::keys::{INHERITED, Keys};
+use crate::podspec::operators::{self, JOB_SET};
 
 const TEMPLATE: [&str; 2] = ["spec", "template"];
 const JOB_TEMPLATE: [&str; 2] = ["spec", "jobTemplate"];
@@ -24,6 +25,7 @@ pub fn admit(
     let matched = policy::workload(object, review, inputs, warnings)?;
     let mut check = TemplateCheck {
         namespace: &review.namespace,
+        owner: &review.owner,
         matched,
         inputs,
         warnings,
@@ -53,7 +55,7 @@ pub fn admit(
                     .warnings
                     .push(format!("{key} does nothing here: put it under spec.template.metadata"));
             }
-            check.template(json::at(object, &TEMPLATE), &keys)
+            check.template(&review.kind.kind, &object["spec"], &keys)
         }
         _ => Ok(()),
     }
@@ -61,16 +63,20 @@ pub fn admit(
 
 struct TemplateCheck<'a> {
     namespace: &'a str,
+    owner: &'a Value,
     matched: MatchedRules<'a>,
     inputs: &'a AdmissionInputs<'a>,
     warnings: &'a mut Vec<String>,
 }
 
 impl TemplateCheck<'_> {
-    fn template(&mut self, template: &Value, keys: &Keys) -> Result<(), Denial> {
-        let mut pod = template.clone();
+    fn template(&mut self, kind: &str, spec: &Value, keys: &Keys) -> Result<(), Denial> {
+        let mut pod = spec["template"].clone();
         let by_default = undo::undo(&mut pod) || pod::is_targeted(&pod, self.namespace, self.inputs);
-        pod::request_of(&pod, keys, &self.matched, by_default, self.inputs, self.warnings).map(drop)
+        if let Some(request) = pod::request_of(&pod, self.owner, keys, &self.matched, by_default, self.inputs, self.warnings)? {
+            self.warnings.extend(gang::check_workload(kind, spec, &request, self.inputs)?);
+        }
+        Ok(())
     }
 
     fn job(&mut self, job: &mut Value) -> Result<(), Denial> {
@@ -83,9 +89,11 @@ impl TemplateCheck<'_> {
             if let Some(seconds) = job["spec"]["activeDeadlineSeconds"].as_u64().filter(|_| !has_limit) {
                 added.push((Key::Time, seconds.div_ceil(60).min(i32::MAX as u64).to_string()));
             }
-            let is_sizeless_gang = keys.get(Key::Gang).is_some() && keys.get(Key::GangSize).is_none();
+            let is_told = |gang| operators::tell(template, self.owner, gang, None).size.is_some();
+            let is_sizeless_gang = keys.get(Key::Gang).is_some_and(|gang| !is_told(gang)) && keys.get(Key::GangSize).is_none();
+            let jobs = operators::number(template, JOB_SET, "replicatedjob-replicas").unwrap_or(1);
             if is_sizeless_gang && job["spec"]["completionMode"] == "Indexed" {
-                added.push((Key::GangSize, self.size_of_gang(job)?.to_string()));
+                added.push((Key::GangSize, self.size_of_gang(job)?.saturating_mul(jobs.into()).to_string()));
             }
         }
         for (key, value) in added {
@@ -95,7 +103,7 @@ impl TemplateCheck<'_> {
                 &["metadata", "annotations", &key.qualified()],
             ) = value.into();
         }
-        self.template(json::at(job, &TEMPLATE), &keys)
+        self.template("Job", &job["spec"], &keys)
     }
 
     fn size_of_gang(&mut self, job: &mut Value) -> Result<u64, Denial> {

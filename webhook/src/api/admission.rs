@@ -1,9 +1,14 @@
 //! The route that the API server sends admission reviews to.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use common::api::keys::Key;
 use hyper::{Method, StatusCode};
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject};
 use serde::Deserialize;
+use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::admission::{self, AdmissionInputs, AdmissionRequest, Decision, Denial, Review};
@@ -12,6 +17,7 @@ use crate::controllers::accounting;
 use crate::http::{Handler, Rejection, Request, Response, Server, read_body, respond};
 use crate::k8s::LimitRange;
 use crate::metrics::{METRICS, Outcome};
+use crate::podspec::operators::Owner;
 use crate::rules::Rules;
 use crate::tls::issue::AUTHORITY;
 
@@ -24,6 +30,8 @@ const LARGE: usize = 128 << 10;
 
 /// Each takes most of a KiB once it is read, however short its text.
 const MOST_OBJECTS: usize = 30_000;
+
+const OWNER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Admission {
     context: Arc<Context>,
@@ -63,13 +71,43 @@ impl Admission {
         if is_large && let Some(refusal) = blocking_if(true, || refuse_unread(body)).map_err(unreadable)? {
             return Ok(refusal);
         }
-        let Review { request: review } = blocking_if(is_large, || serde_json::from_slice(body)).map_err(unreadable)?;
+        let Review { request: mut review } = blocking_if(is_large, || serde_json::from_slice(body)).map_err(unreadable)?;
+        if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
+            match read_owner(&self.context, &review.namespace, &owner).await {
+                Ok(object) => review.owner = object,
+                Err(error) if is_needed => {
+                    let (Owner { plural, name, .. }, key) = (owner, Key::GangSize.qualified());
+                    let why = format!("cannot read {plural}/{name} for the size of the gang: {error:#}. Try again, or set {key}");
+                    let (result, warnings) = (Err(Denial::Unservable(why)), Vec::new());
+                    return Ok(conclude(Decision { result, warnings }, &review.uid));
+                }
+                Err(_) => {}
+            }
+        }
         let rules = self
             .context
             .rules
             .for_namespace(&review.namespace, &self.context.state.now())
             .await;
         blocking_if(is_large, || answer(&self.context, review, rules))
+    }
+}
+
+/// Null if it does not exist.
+async fn read_owner(context: &Context, namespace: &str, owner: &Owner) -> anyhow::Result<Value> {
+    let resource = ApiResource {
+        group: owner.api_version.split('/').next().unwrap_or_default().to_owned(),
+        version: String::new(),
+        api_version: owner.api_version.to_owned(),
+        kind: String::new(),
+        plural: owner.plural.to_owned(),
+    };
+    let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &resource);
+    let found = tokio::time::timeout(OWNER_TIMEOUT, api.get(&owner.name)).await?;
+    match found {
+        // With no CRD, the answer is plain text and has no reason.
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(Value::Null),
+        found => Ok(found?.data),
     }
 }
 

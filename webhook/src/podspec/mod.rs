@@ -1,6 +1,7 @@
 //! Reads and edits a raw pod: its keys, its resources, and what it asks of Slurm.
 
 pub(crate) mod keys;
+pub(crate) mod operators;
 pub(crate) mod request;
 pub(crate) mod resources;
 pub mod variables;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use common::api::keys::Key;
-use common::api::request::{Gang, Gpus, Mode, Request, SlurmOption};
+use common::api::request::{Gang, Gpus, Membership, Mode, Request, SlurmOption};
 use common::units::quantity::Quantity;
 use common::units::signal::WarningSignal;
 use common::units::{Gres, is_name, is_record_name};
@@ -11,10 +11,11 @@ use serde_json::Value;
 
 use super::json::{containers, entries, text};
 use super::keys::{Keys, complaint, parse_switch};
-use super::resources;
+use super::{operators, resources};
 use crate::config::{GpuResource, Settings};
 
-pub fn build(pod: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<String>) -> Result<Request, String> {
+/// `owner` is the object that an operator made the pod for, or null.
+pub fn build(pod: &Value, owner: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<String>) -> Result<Request, String> {
     let mut reader = Reader {
         keys,
         problems: keys.problems.clone(),
@@ -33,6 +34,7 @@ pub fn build(pod: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<S
         .filter(|seconds| *seconds > 0)
         .or(spec["activeDeadlineSeconds"].as_u64());
     let (gpus, gres) = reader.devices(pod, &settings.gpu_resources);
+    let (gang, membership) = reader.gang(pod, owner).unzip();
     let mut request = Request {
         mode: reader
             .read(Key::Mode, |mode| mode.parse().ok())
@@ -56,7 +58,8 @@ pub fn build(pod: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<S
         name: keys.get(Key::Name).map(|name| name.chars().take(64).collect()),
         exclusive: reader.read(Key::Exclusive, parse_switch).unwrap_or(false),
         options: reader.options(),
-        gang: reader.gang(pod),
+        gang,
+        membership: membership.unwrap_or_default(),
         signal: reader.read(Key::Signal, WarningSignal::parse),
         ..Request::default()
     };
@@ -73,12 +76,14 @@ pub fn accepts(key: Key, value: &str, settings: &Settings) -> bool {
     let mut keys = Keys::default();
     keys.set(key, value);
     let wrong = complaint(key, value, key.allowed());
-    let built = build(&Value::Null, &keys, settings, &mut Vec::new());
+    let built = build(&Value::Null, &Value::Null, &keys, settings, &mut Vec::new());
     !value.is_empty() && !built.is_err_and(|problems| problems.contains(&wrong))
 }
 
 /// In bytes, of a key that holds a list or an expression.
 pub(crate) const LONGEST_LIST: usize = 512;
+/// More than a kubelet runs.
+const MOST_PODS_PER_NODE: u32 = 256;
 /// Ten years. Slurm counts seconds in 32 bits.
 const LONGEST_MINUTES: u32 = 10 * 365 * 24 * 60;
 
@@ -224,26 +229,33 @@ impl Reader<'_> {
         first.or(known.first())
     }
 
-    fn gang(&mut self, pod: &Value) -> Option<Gang> {
-        let (name, size) = (
-            self.read(Key::Gang, name),
-            self.read(Key::GangSize, |size| number(size).filter(|n| *n > 0)),
-        );
-        let (gang, gang_size) = (Key::Gang.qualified(), Key::GangSize.qualified());
-        match (self.keys.get(Key::Gang), self.keys.get(Key::GangSize)) {
-            (Some(_), None) => self
-                .problems
-                .push(format!("{gang} needs {gang_size}, unless the pod is an Indexed Job's")),
-            (None, Some(_)) => self.problems.push(format!("{gang_size} needs {gang}, the gang's name")),
-            _ => {}
+    fn gang(&mut self, pod: &Value, owner: &Value) -> Option<(Gang, Membership)> {
+        let name = self.read(Key::Gang, name);
+        let size = self.read(Key::GangSize, |size| number(size).filter(|n| *n > 0));
+        let per_node = |text: &str| number(text).filter(|n| (1..=MOST_PODS_PER_NODE).contains(n));
+        let pods_per_node = self.read(Key::GangPodsPerNode, per_node);
+        let gang = Key::Gang.qualified();
+        if self.keys.get(Key::Gang).is_none() {
+            let given = [Key::GangSize, Key::GangPodsPerNode].into_iter().filter(|key| self.keys.get(*key).is_some());
+            self.problems.extend(given.map(|key| format!("{} needs {gang}, the gang's name", key.qualified())));
         }
-        let index = text(&pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]).parse::<u32>();
+        let name = name?;
+        let told = operators::tell(pod, owner, &name, size);
+        let size = size.or(told.size.map(|size| size.max(1)));
+        if size.is_none() && self.keys.get(Key::GangSize).is_none() {
+            self.problems.push(format!(
+                "{gang} needs {}, unless the pod is of an Indexed Job, a LeaderWorkerSet, or a JobSet, RayCluster or \
+                 Kubeflow job that exists",
+                Key::GangSize.qualified()
+            ));
+        }
+        let (size, index) = (size?, text(&pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]));
+        let membership = Membership {
+            pods_per_node,
+            ..told.membership
+        };
         // Slurm cannot grow a job, so a pod that an Indexed Job has gained gets a job of its own.
-        Some(Gang {
-            name: name?,
-            size: size?,
-        })
-        .filter(|gang| !index.is_ok_and(|index| index >= gang.size))
+        Some((Gang { name, size }, membership)).filter(|_| !index.parse().is_ok_and(|index: u32| index >= size))
     }
 
     fn settle_mode(&mut self, request: &mut Request, bound_to: &str) {

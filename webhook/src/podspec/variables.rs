@@ -3,6 +3,10 @@
 use common::Epoch;
 use common::api::request::Request;
 use common::slurm::{Allocation, Job};
+use common::units::hostlist;
+use serde_json::Value;
+
+use super::json::{list, text};
 
 /// `torchrun`'s default.
 const MASTER_PORT: u16 = 29500;
@@ -36,15 +40,19 @@ const FOR_ALL: &[Variable] = &[
     ("SLURM_JOB_QOS", |granted| granted.allocation.qos.clone()),
     ("SLURM_CLUSTER_NAME", |granted| granted.cluster.to_owned()),
     ("SLURM_JOB_NODELIST", |granted| granted.job.nodes.clone()),
-    ("SLURM_JOB_NUM_NODES", |granted| granted.request.nodes().to_string()),
-    ("SLURM_NNODES", |granted| granted.request.nodes().to_string()),
+    ("SLURM_JOB_NUM_NODES", |granted| {
+        let nodes = granted.request.gang.as_ref().and_then(|_| hostlist::expand(&granted.job.nodes));
+        nodes.map_or(1, |nodes| nodes.len()).to_string()
+    }),
+    // Frameworks read these two, and to them each pod is a node.
+    ("SLURM_NNODES", |granted| granted.request.gang_size().to_string()),
     ("SLURM_NODEID", |granted| granted.rank.to_string()),
     ("SLURMD_NODENAME", |granted| granted.node.to_owned()),
     (NTASKS, |granted| {
         granted
             .request
             .tasks
-            .saturating_mul(granted.request.nodes())
+            .saturating_mul(granted.request.gang_size())
             .to_string()
     }),
     ("SLURM_PROCID", |granted| {
@@ -91,10 +99,35 @@ const WITH_GPUS: &[Variable] = &[
 const IN_A_GANG: &[Variable] = &[
     ("RANK", |granted| granted.rank.to_string()),
     ("NODE_RANK", |granted| granted.rank.to_string()),
-    ("WORLD_SIZE", |granted| granted.request.nodes().to_string()),
+    ("WORLD_SIZE", |granted| granted.request.gang_size().to_string()),
     ("MASTER_ADDR", |granted| granted.master.to_owned()),
     ("MASTER_PORT", |_| MASTER_PORT.to_string()),
 ];
+
+/// `torchrun` takes these as the defaults of its options.
+const FOR_TORCHRUN: &[Variable] = &[
+    ("PET_NNODES", |granted| granted.request.gang_size().to_string()),
+    ("PET_NODE_RANK", |granted| granted.rank.to_string()),
+    ("PET_NPROC_PER_NODE", |granted| {
+        let shares = granted.request.gpus.iter().flat_map(|gpus| gpus.shares.values());
+        shares.map(|share| share.count).fold(1, u32::max).to_string()
+    }),
+    ("PET_MASTER_ADDR", |granted| granted.master.to_owned()),
+    ("PET_MASTER_PORT", |_| MASTER_PORT.to_string()),
+];
+
+fn is_for_torchrun(name: &str) -> bool {
+    FOR_TORCHRUN.iter().any(|(ours, _)| *ours == name)
+}
+
+/// Whether the container says for itself how `torchrun` finds the others, or that it is to run alone.
+fn sets_up_torchrun(container: &Value, theirs: &[&str]) -> bool {
+    let line = list(&container["command"]).iter().chain(list(&container["args"]));
+    let words = line.flat_map(|argument| text(argument).split(|c: char| c.is_whitespace() || c == '='));
+    let words = Vec::from_iter(words.filter(|word| !word.is_empty()));
+    let is_setting = |name: &&str| is_for_torchrun(name) || *name == "PET_STANDALONE" || name.starts_with("PET_RDZV_");
+    theirs.iter().any(is_setting) || words.contains(&"--standalone") || words.windows(2).any(|pair| pair == ["--nnodes", "1"])
+}
 
 fn end_time(job: &Job) -> Option<Epoch> {
     job.end.or_else(|| job.start?.checked_add(NO_LIMIT_SECONDS))
@@ -106,6 +139,7 @@ fn of(request: &Request) -> impl Iterator<Item = &'static Variable> + use<> {
         (WITH_ONE_TASK, request.tasks == 1),
         (WITH_GPUS, request.gpus.is_some()),
         (IN_A_GANG, request.gang.is_some()),
+        (FOR_TORCHRUN, request.gang.is_some()),
     ];
     groups
         .into_iter()
@@ -118,22 +152,22 @@ pub fn names(request: &Request) -> impl Iterator<Item = &'static str> + use<> {
     of(request).map(|(name, _)| *name)
 }
 
-/// The names that admission adds to a container whose own env has `theirs`, in the order of `all_names`.
+/// The names that admission adds to a container, in the order of `all_names`.
 ///
 /// To Lightning, `SLURM_NTASKS` means that `srun` has started a process for each GPU, so it starts none. A pod with more
 /// GPUs than tasks therefore gets no count of tasks unless it set `ntasks`, as with `sbatch`.
-pub(crate) fn for_container(
-    request: &Request,
-    sets_ntasks: bool,
-    theirs: &[&str],
-) -> impl Iterator<Item = &'static str> {
+pub(crate) fn for_container(request: &Request, sets_ntasks: bool, container: &Value) -> Vec<&'static str> {
+    let theirs = Vec::from_iter(list(&container["env"]).iter().map(|variable| text(&variable["name"])));
     let counts_tasks = sets_ntasks || request.gpu_count() <= request.tasks.into() || theirs.contains(&NTASKS);
+    let leaves_torchrun = request.gang.is_some() && sets_up_torchrun(container, &theirs);
     names(request)
-        .filter(move |name| !theirs.contains(name) && (counts_tasks || ![NTASKS, NTASKS_PER_NODE].contains(name)))
+        .filter(|name| !theirs.contains(name) && (counts_tasks || ![NTASKS, NTASKS_PER_NODE].contains(name)))
+        .filter(|name| !(leaves_torchrun && is_for_torchrun(name)))
+        .collect()
 }
 
 pub fn all_names() -> impl Iterator<Item = &'static str> {
-    [FOR_ALL, WITH_ONE_TASK, WITH_GPUS, IN_A_GANG]
+    [FOR_ALL, WITH_ONE_TASK, WITH_GPUS, IN_A_GANG, FOR_TORCHRUN]
         .into_iter()
         .flatten()
         .map(|(name, _)| *name)

@@ -30,9 +30,10 @@ measure_pods() {
   done
 }
 
-has_outcome() {
-  set -- "$state_dir"/outcome.*
-  [ -s "$1" ]
+all_have_outcomes() {
+  for pod in "$state_dir"/pod.*; do
+    [ -s "$state_dir/outcome.${pod##*/pod.}" ] || return
+  done
 }
 
 # Sets $code and $cause from the first failure in a directory. With none, $code is 0 only if every node had a success.

@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # shellcheck disable=SC2154 # $found comes from processes.sh.
 # The batch script. Once it has SIGTERM, or no heartbeat for a lease, it exits as soon as no process of the pod
-# is on the node. SIGURG, from the reaper, ends the lease for good, and so does a single pod's outcome.
+# is on the node. SIGURG, from the reaper, ends the lease for good, and so do the outcomes of a job's only node.
 
 # keep ON_STATE IS_THE_END: runs the first command with "idle" or "busy". The second tells what a SIGTERM meant.
 keep() {
@@ -27,7 +27,7 @@ keep() {
       silence=0
     fi
     now=busy seconds=$SLEEP
-    if [ "$SLURM_JOB_NUM_NODES" = 1 ] && has_outcome; then
+    if [ "$SLURM_JOB_NUM_NODES" = 1 ] && all_have_outcomes; then
       seconds=0.1
       surely_gone && now=idle
     elif [ -n "$released" ] || [ "$silence" -ge "$LEASE" ]; then

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::containers::field_ref;
 use crate::config::{GpuResource, Settings};
-use crate::podspec::json::{self, list, text};
+use crate::podspec::json::{self, text};
 use crate::podspec::variables;
 
 fn from_annotation(name: &str, annotation: &str) -> Value {
@@ -52,13 +52,9 @@ impl<'a> Environment<'a> {
     /// Ours come first, so that the user's can refer to them. A job variable that the user sets is left to the user.
     pub fn give_to(&mut self, container: &mut Value) {
         let gpus = self.gpu_variables(container);
-        let theirs: Vec<_> = list(&container["env"])
-            .iter()
-            .map(|variable| text(&variable["name"]))
-            .collect();
         let wanted = self
             .request
-            .map(|request| variables::for_container(request, self.sets_ntasks, &theirs));
+            .map(|request| variables::for_container(request, self.sets_ntasks, container));
         let of_the_job = wanted
             .into_iter()
             .flatten()

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use common::api::agent::{self, GrantSigner, SignedGrant};
 use common::api::keys::annotation;
+use common::api::layout::Slot;
 use common::k8s::Pod;
 use common::slurm::reply::Answers;
 use common::slurm::{Allocation, Config, Job, device_names, probe_missed_some};
@@ -24,6 +25,7 @@ pub struct Grant {
     pub job: Job,
     /// Slurm's name for the pod's node.
     pub node: String,
+    pub slot: Slot,
     /// The address of rank 0, in a gang.
     pub master: String,
 }
@@ -55,7 +57,7 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
                     .context
                     .events
                     .publish(grant.pod.reference(), EventType::Normal, "SlurmGranted", &news);
-                if probe_missed_some(grant.pod.request.gpu_count() as usize, &grant.probe(answers).unwrap_or_default()) {
+                if grant.pod.request.gpus.is_some() && probe_missed_some(grant.pod.job_request().gpu_count() as usize, &grant.probe(answers).unwrap_or_default()) {
                     let warning = "A step in the job saw only some of its GPUs, so they go by index. That is right only if \
                                    gres.conf lists them in the driver's order";
                     reconciler.context.events.publish(grant.pod.reference(), EventType::Warning, "SlurmGpusByIndex", warning);
@@ -102,7 +104,11 @@ impl Grant {
         settings: &Settings,
         signer: Option<&GrantSigner>,
     ) -> Result<Map<String, Value>, GrantError> {
-        let (request, job, node) = (&self.pod.request, &self.job, &self.node);
+        let (mut request, job, node) = (self.pod.request.clone(), &self.job, &self.node);
+        let layout = self.pod.layout();
+        request.gang.iter_mut().for_each(|gang| gang.size = layout.size());
+        let (request, whole) = (&request, allocation);
+        let allocation = &if layout.is_plain() { whole.clone() } else { whole.part_for(request, self.slot) };
         let mut annotations = StatusUpdate {
             reason: None,
             ..StatusUpdate::of(job)
@@ -115,7 +121,8 @@ impl Grant {
         let mut for_agent = agent::GrantedJob {
             id: job.id,
             user_id: allocation.user_id.unwrap_or_default(),
-            has_several_nodes: request.nodes() > 1,
+            has_several_nodes: layout.nodes() > 1,
+            memory: self.slot.memory,
             kill_wait_seconds: config.kill_wait_seconds.try_into().unwrap_or_default(),
             grace_seconds: self.pod.asked_grace_seconds(),
             capped_grace_seconds: request.grace.map(|grace| grace.cap.into()),
@@ -138,10 +145,11 @@ impl Grant {
             } else {
                 String::new()
             };
-            let devices = device_names(&indexes, &probe);
+            let devices = device_names(&whole.indexes(&gpus.gres), &probe);
             let slice = |first: u32, count: u64| {
                 devices
                     .iter()
+                    .skip(self.slot.first_gpu as usize)
                     .skip(first as usize)
                     .take(count as usize)
                     .cloned()

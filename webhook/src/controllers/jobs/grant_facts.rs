@@ -105,6 +105,7 @@ impl Facts {
         }
         by_job.into_iter().fold(script, |script, (id, mut nodes)| {
             nodes.sort_by_key(|node| (node.len(), *node));
+            nodes.dedup();
             script.probe(id, &hostlist::compress(&nodes))
         })
     }
@@ -148,7 +149,7 @@ impl Facts {
             return Err(unreadable("scontrol did not print one UserId= line".into()));
         }
         let mut breach = (job.user != self.site_user)
-            .then(|| shortfall(request, &allocation, node))
+            .then(|| shortfall(&grant.pod.job_request(), &allocation, node))
             .flatten();
         if breach.is_none() && self.has_terms(grant) {
             let terms = Terms::parse(self.answers.get(&format!("terms {}", job.id)).map_err(unreadable)?);

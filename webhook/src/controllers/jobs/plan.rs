@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use common::Epoch;
+use common::api::layout::{Layout, Slot};
 use common::api::request::Mode;
 use common::api::{REACTION_SECONDS, StopReason};
 use common::k8s::{Pod, Progress};
@@ -68,6 +69,7 @@ pub enum Step {
         pod: Arc<Pod>,
         gang_id: String,
         rank: u32,
+        layout: Arc<Layout>,
     },
     /// Rank 0 has a new address.
     SetMaster(Arc<Pod>, String),
@@ -148,7 +150,7 @@ impl<'a> JobPods<'a> {
 
     /// How many members it lacks.
     fn missing(&self) -> usize {
-        let size = self.members.first().map_or(0, |pod| pod.request.nodes() as usize);
+        let size = self.members.first().map_or(0, |pod| pod.layout().size() as usize);
         size.saturating_sub(self.active().count())
     }
 
@@ -295,7 +297,7 @@ impl<'a> JobPods<'a> {
             return self.after_the_end(job, ending, first);
         }
         match job.phase() {
-            Phase::Running => self.while_running(job),
+            Phase::Running => self.while_running(job, &first.layout()),
             Phase::Waiting => self.while_waiting(job, first),
             _ => {
                 self.active().for_each(|pod| self.update(pod, StatusUpdate::of(job)));
@@ -383,7 +385,7 @@ impl<'a> JobPods<'a> {
         });
     }
 
-    fn while_running(&mut self, job: &Job) {
+    fn while_running(&mut self, job: &Job, layout: &Layout) {
         let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
         if let Some(reason) = notice::early_stop(self.active(), job, self.inputs) {
             let inputs = self.inputs;
@@ -399,19 +401,11 @@ impl<'a> JobPods<'a> {
             return self.plan.steps.extend(self.active().map(stop));
         }
         // Its owner can take nodes from a job that runs, and Slurm then hands them on at once.
-        if self.has_started()
-            && self
-                .members
-                .iter()
-                .any(|pod| (1..pod.request.nodes() as usize).contains(&nodes.len()))
-        {
+        if self.has_started() && (1..layout.nodes() as usize).contains(&nodes.len()) {
             return self.stop_all(&Stop::ended(StopReason::NodeFailure, job.id).of(job));
         }
-        let master = self.master();
+        let (master, mut slots) = (self.master(), None);
         for pod in self.active() {
-            let node = nodes
-                .get(pod.marks.rank.unwrap_or(0) as usize)
-                .map_or("", String::as_str);
             if pod.marks.granted {
                 self.update(pod, StatusUpdate::of(job));
                 let warning = notice::warning(pod, job, self.inputs);
@@ -430,7 +424,9 @@ impl<'a> JobPods<'a> {
                 self.update(pod, StatusUpdate::of(job));
                 continue;
             }
-            match self.next_step(pod, job, node, master) {
+            let slot = slots.get_or_insert_with(|| layout.slots()).get(pod.marks.rank.unwrap_or(0) as usize);
+            let slot = slot.copied().unwrap_or_default();
+            match self.next_step(pod, job, nodes.get(slot.node).map_or("", String::as_str), slot, master) {
                 Ok(Some(step)) => self.plan.steps.push(step),
                 Ok(None) if pod.marks.state.as_ref() != Some(&job.state) => self.update(pod, StatusUpdate::of(job)),
                 Ok(None) => {}
@@ -453,7 +449,7 @@ impl<'a> JobPods<'a> {
     }
 
     /// The way of a pod whose job runs: to its node, then to its grant.
-    fn next_step(&self, pod: &Arc<Pod>, job: &Job, node: &str, master: Option<&str>) -> Result<Option<Step>, Stop> {
+    fn next_step(&self, pod: &Arc<Pod>, job: &Job, node: &str, slot: Slot, master: Option<&str>) -> Result<Option<Step>, Stop> {
         let PlanInputs {
             now,
             nodes,
@@ -496,6 +492,7 @@ impl<'a> JobPods<'a> {
                     pod: pod.clone(),
                     job: job.clone(),
                     node: node.to_owned(),
+                    slot,
                     master: master.to_owned(),
                 })
             })),

@@ -117,14 +117,19 @@ impl Tasks {
                     self.start(claim([&pod]), async move { reconciler.pin(&pod, &update, &node).await })
                 }
                 Step::Hold(job, held) => self.hold(job, held, pods),
-                Step::AssignRank { pod, gang_id, rank } => {
+                Step::AssignRank { pod, gang_id, rank, layout } => {
                     self.annotate(
                         pod,
-                        json!({ annotation::GANG_ID: gang_id, annotation::RANK: rank.to_string() }),
+                        json!({
+                            annotation::GANG_ID: gang_id,
+                            annotation::RANK: rank.to_string(),
+                            annotation::GANG_LAYOUT: json!(*layout).to_string(),
+                        }),
                     );
                 }
                 Step::SetMaster(pod, master) => {
-                    self.annotate(pod, json!({ format!("{}MASTER_ADDR", annotation::ENV): master }))
+                    let [plain, for_torchrun] = ["MASTER_ADDR", "PET_MASTER_ADDR"].map(|name| [annotation::ENV, name].concat());
+                    self.annotate(pod, json!({ plain: master, for_torchrun: master }))
                 }
             }
         }

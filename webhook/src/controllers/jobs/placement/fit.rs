@@ -1,5 +1,7 @@
 //! Picks the partition for a gated pod's job, and the nodes that it must avoid.
 
+use std::collections::BTreeMap;
+
 use common::k8s::fit::{Terms, allows, matches_any};
 use common::k8s::{Node, Pod, Size};
 use common::slurm::{self, ClusterInfo};
@@ -30,7 +32,7 @@ pub(super) fn find_with_room(
     map: &NodeMap<'_>,
     taken: &Taken,
 ) -> Result<Placement, String> {
-    let size = members.iter().map(|pod| pod.size).fold(Size::default(), Size::max);
+    let size = size_on_a_node(members);
     let anywhere = find(members, volumes, info, map)?;
     let with_room = find_among(members, volumes, info, map, |node| taken.leaves_room(node, size));
     // A job that waits cannot change its partition.
@@ -41,6 +43,18 @@ pub(super) fn find_with_room(
     }))
 }
 
+/// The most that the members of any one node take in Kubernetes.
+fn size_on_a_node(members: &[&Pod]) -> Size {
+    let slots = members.first().map(|first| first.layout().slots()).unwrap_or_default();
+    let mut by_node = BTreeMap::<_, Size>::new();
+    for pod in members {
+        let slot = slots.get(pod.marks.rank.unwrap_or(0) as usize);
+        let size = by_node.entry(slot.map(|slot| slot.node)).or_default();
+        *size = *size + pod.size;
+    }
+    by_node.into_values().fold(Size::default(), Size::max)
+}
+
 fn find_among(
     members: &[&Pod],
     volumes: &[Terms],
@@ -48,7 +62,7 @@ fn find_among(
     map: &NodeMap<'_>,
     has_room: impl Fn(&Node) -> bool,
 ) -> Result<Placement, String> {
-    let request = &members.first().ok_or("the gang has no member")?.request;
+    let request = &members.first().ok_or("the gang has no member")?.job_request();
     let suits = |node: &Node| {
         members
             .iter()

@@ -1,0 +1,33 @@
+//! Which of the gangs of one name a pod is for.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+
+use crate::api::request::Request;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// A gang's members all have the same.
+    pub group: Option<String>,
+    /// Its Deployment, and the hash of the template. A gang may span Deployments, and has one revision of each.
+    pub revision: Option<(String, String)>,
+}
+
+impl Origin {
+    pub(super) fn read(labels: &BTreeMap<String, String>, controller: Option<&OwnerReference>, request: &Request) -> Self {
+        // LeaderWorkerSet's own webhook adds some of these, and may be called after ours.
+        let of_set = |name: &str| labels.get(&format!("leaderworkerset.sigs.k8s.io/{name}")).map(String::as_str);
+        let group = of_set("group-index").or(of_set("group-key")).map(|group| {
+            let [name, revision] = ["name", "template-revision-hash"].map(|name| of_set(name).unwrap_or_default());
+            format!("{name}/{group}/{revision}")
+        });
+        let revision = labels.get("pod-template-hash").zip(controller).and_then(|(hash, owner)| {
+            Some((owner.name.strip_suffix(hash)?.to_owned(), hash.clone()))
+        });
+        Self {
+            group: group.or_else(|| request.membership.group.clone()),
+            revision,
+        }
+    }
+}
