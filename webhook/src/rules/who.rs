@@ -108,7 +108,7 @@ impl Who {
         };
         match (labels.get(key), annotations[key].as_str()) {
             // A label that is the plain name must not be decoded into someone else's.
-            (label, Some(name)) if label.is_none_or(|label| label == name || label.contains(HASH_MARK)) => {
+            (label, Some(name)) if label.is_none_or(|label| *label == name || label.contains(HASH_MARK)) => {
                 User::Annotated(name)
             }
             (Some(label), _) => User::Labelled(label),
