@@ -5,15 +5,17 @@ use std::fmt;
 
 use common::Epoch;
 use common::api::keys::{Key, PREFIX, SLURM_BRIDGE, annotation};
+use common::api::protocol::WAIT_CONTAINER;
 use common::clock::timestamp;
 use common::k8s::{Pod, PodState};
 use common::text::one_line;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::core::v1::{ContainerStatus, Event};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::reasons;
+use super::{network_policy, reasons};
 use crate::output::span;
 use crate::pods;
 
@@ -32,6 +34,8 @@ pub struct WhyInputs {
     pub shim_log: Option<String>,
     /// The names of the labels and annotations of the namespace, if the pod is not injected.
     pub namespace_keys: Vec<String>,
+    /// The namespace's, if they were listed.
+    pub network_policies: Option<Vec<NetworkPolicy>>,
     pub now: Epoch,
 }
 
@@ -95,8 +99,7 @@ pub fn explain(inputs: &WhyInputs) -> Option<Explanation> {
     let mut explanation = case
         .without_its_gpus()
         .or_else(|| case.ended())
-        .or_else(|| case.running())
-        .unwrap_or_else(|| case.waiting());
+        .unwrap_or_else(|| case.with_network_policy(case.running().unwrap_or_else(|| case.waiting())));
     if let Some(job) = pod.marks.job {
         explanation.advice = explanation
             .advice
@@ -237,6 +240,26 @@ impl Case<'_> {
             .rev()
             .filter(|line| !line.starts_with("Waiting: "));
         news.next()?.strip_suffix(" Trying again.")
+    }
+
+    /// Only until the shim has let the pod start: after that an outage is the likelier cause.
+    fn with_network_policy(&self, explanation: Explanation) -> Explanation {
+        let has_started = pods::containers(self.whole).any(|container| {
+            container.name == WAIT_CONTAINER && container.state.iter().any(|state| state.terminated.is_some())
+        });
+        let (problem, policies) = (
+            self.shim_problem().filter(|_| !has_started),
+            self.inputs.network_policies.as_deref(),
+        );
+        let Some(found) = problem.and_then(|problem| network_policy::diagnose(problem, self.whole, policies)) else {
+            return explanation;
+        };
+        let advice = format!(
+            "{}. {}",
+            found.advice,
+            explanation.advice.as_deref().unwrap_or_default()
+        );
+        explanation.with([found.cause]).advise(advice.trim_end())
     }
 
     fn without_its_gpus(&self) -> Option<Explanation> {

@@ -1,6 +1,7 @@
 //! `why`: what a pod waits for or why it ended, from what its owner may read.
 
 mod explain;
+mod network_policy;
 mod reasons;
 
 use anyhow::bail;
@@ -8,6 +9,7 @@ use common::api::keys::annotation;
 use common::api::protocol::SHIM_CONTAINER;
 pub use explain::{WhyInputs, explain};
 use k8s_openapi::api::core::v1::{Event, Namespace, Pod};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{ListParams, LogParams};
 use kube::{Api, ResourceExt};
 
@@ -43,7 +45,7 @@ pub async fn run(cluster: &Cluster, args: &WhyArgs) -> anyhow::Result<()> {
     }
 }
 
-/// Only the pod is needed. Someone who may not read Events or logs gets a shorter answer.
+/// Only the pod is needed. Someone who may not read Events, logs or NetworkPolicies gets a shorter answer.
 pub async fn gather(cluster: &Cluster, name: &str) -> kube::Result<WhyInputs> {
     let (pods, events) = (
         Api::<Pod>::default_namespaced(cluster.client.clone()),
@@ -79,12 +81,14 @@ pub async fn gather(cluster: &Cluster, name: &str) -> kube::Result<WhyInputs> {
     } else {
         namespace_keys(cluster).await
     };
+    let network_policies = network_policies(cluster, shim_log.as_deref()).await;
     Ok(WhyInputs {
         name: name.to_owned(),
         pod,
         events,
         shim_log,
         namespace_keys,
+        network_policies,
         now: common::now(),
     })
 }
@@ -100,6 +104,13 @@ pub async fn log_tail(pods: &Api<Pod>, name: &str, container: &str) -> Option<St
         .await
         .ok()?
         .ok()
+}
+
+/// Listed only if the shim has failed to connect somewhere.
+async fn network_policies(cluster: &Cluster, shim_log: Option<&str>) -> Option<Vec<NetworkPolicy>> {
+    shim_log?.lines().find_map(network_policy::Destination::of)?;
+    let policies = Api::<NetworkPolicy>::default_namespaced(cluster.client.clone());
+    Some(policies.list(&ListParams::default()).await.ok()?.items)
 }
 
 /// The names of the namespace's labels and annotations.

@@ -7,6 +7,7 @@ mod pods;
 mod policies;
 mod properties;
 mod reapply;
+mod recipes;
 mod refusals;
 mod site;
 mod size;
