@@ -182,7 +182,12 @@ impl Job {
         let (apps, _) = self.running(pod);
         let app_age = apps.iter().filter_map(|app| app.age(pod.cgroups)).max();
         let delivery = signals::delivery(name, age, self.granted.warning_signal, app_age);
-        if delivery == Delivery::Wait || !self.keeper.as_ref().is_some_and(|keeper| keeper.take_signal(name, pod.uid)) {
+        if delivery == Delivery::Wait
+            || !self
+                .keeper
+                .as_ref()
+                .is_some_and(|keeper| keeper.take_signal(name, pod.uid))
+        {
             return;
         }
         let job = self.granted.id;
@@ -241,7 +246,10 @@ impl Job {
             self.limits = keeper.cgroups().map(|task| pod.cgroups.job_limits(&task));
             for (_, bytes) in self.limits.iter_mut().flat_map(|limits| &mut limits.memory) {
                 // The kernel keeps whole pages.
-                *bytes = self.granted.memory.map_or(*bytes, |fraction| fraction.of(*bytes >> 20) << 20);
+                *bytes = self
+                    .granted
+                    .memory
+                    .map_or(*bytes, |fraction| fraction.of(*bytes >> 20) << 20);
             }
         }
         let Some(limits) = &self.limits else { return Ok(()) };

@@ -103,15 +103,25 @@ impl Keeper {
         let (directory, mut records) = (self.directory.as_ref()?, Records::default());
         let written = |name: &str| {
             let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-            Some(Duration::new(stat.st_mtime.try_into().ok()?, stat.st_mtime_nsec.try_into().ok()?))
+            Some(Duration::new(
+                stat.st_mtime.try_into().ok()?,
+                stat.st_mtime_nsec.try_into().ok()?,
+            ))
         };
-        let age = |written: Duration| std::time::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(written);
+        let age = |written: Duration| {
+            std::time::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .saturating_sub(written)
+        };
         records.ending = written(ENDING_FILE).map(age);
         for entry in Dir::read_from(directory).ok()?.take(MOST_FILES).flatten() {
             let name = entry.file_name().to_str().unwrap_or_default();
             if let Some(signal) = recorded_signals().find(|signal| name.strip_prefix(SIGNAL_FILE) == Some(signal)) {
                 let is_new = |at: &Duration| written(&format!("{PASSED_FILE}{signal}.{pod_uid}")) < Some(*at);
-                records.signals.extend(written(name).filter(is_new).map(|at| (signal, age(at))));
+                records
+                    .signals
+                    .extend(written(name).filter(is_new).map(|at| (signal, age(at))));
             }
         }
         Some(records)
@@ -235,7 +245,10 @@ mod tests {
         assert!(directory.path().join("pod.other").exists());
         assert_eq!(keeper.look("uid").unwrap().signals[0].0, "USR1");
         assert!(keeper.take_signal("USR1", "uid"));
-        assert_eq!(["uid", "other"].map(|pod| keeper.look(pod).unwrap().signals.len()), [0, 1]);
+        assert_eq!(
+            ["uid", "other"].map(|pod| keeper.look(pod).unwrap().signals.len()),
+            [0, 1]
+        );
         assert!(!absent.exists() && std::fs::read_to_string(present).unwrap() == "text");
         child.wait().unwrap();
     }

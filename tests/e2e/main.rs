@@ -9,6 +9,7 @@ mod crashes;
 mod ends;
 mod every_pod;
 mod fake_slurm;
+mod gang_shapes;
 mod gangs;
 mod last_word;
 mod main_job;

@@ -429,3 +429,24 @@ fn flux_runs_a_job_across_the_pods_and_follows_their_number() {
     desk.await_phase("Succeeded");
     lab.await_no_jobs();
 }
+
+#[test]
+fn a_cluster_of_more_pods_than_nodes_shares_them() {
+    let lab = Lab::both_nodes();
+    let container = json!({
+        "name": "main", "image": "lab.local/cuda:1", "command": "echo started $NVIDIA_VISIBLE_DEVICES",
+        "resources": { "limits": { "nvidia.com/gpu": 2 } },
+    });
+    let keys = json!({ "labels": { "k8s-slurm-injector/gang-pods-per-node": "2" } });
+    Cluster::create(
+        &lab,
+        "dense",
+        json!({ "size": 4, "pod": keys, "containers": [container] }),
+    );
+    let pods = lab.await_pods(4);
+    assert_eq!(
+        Vec::from_iter(pods.iter().map(Pod::await_start)),
+        ["0,1", "2,3", "0,1", "2,3"]
+    );
+    assert!(pods.iter().all(|pod| pod.job() == pods[0].job()));
+}

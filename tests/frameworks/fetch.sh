@@ -2,7 +2,7 @@
 # Fetches the programs under test into LAB_CACHE, once, and puts them where the lab's pods can mount them.
 #
 #   bookworm, trixie    Debian root file systems with Open MPI 4 and 5, and mpi4py
-#   torch               PyTorch for the CPU and Lightning
+#   torch               PyTorch for the CPU, Lightning and Ray
 
 # shellcheck source-path=SCRIPTDIR
 set -euo pipefail
@@ -23,9 +23,9 @@ fetch_debian() {
 }
 
 fetch_torch() {
-  has micromamba || die "install micromamba, which fetches PyTorch and Lightning"
+  has micromamba || die "install micromamba, which fetches PyTorch, Lightning and Ray"
   quietly micromamba create -y -p "$CACHE/$1" --override-channels -c conda-forge \
-    python=3.12 'pytorch=2.*=cpu_generic*' 'lightning=2.*'
+    python=3.12 'pytorch=2.*=cpu_generic*' 'lightning=2.*' 'ray-core=2.*'
 }
 
 # once FUNCTION NAME
@@ -41,6 +41,8 @@ once() {
 mkdir -p "$CACHE"
 exec 8<"$CACHE"
 flock 8
+# A cache from before Ray was among them.
+[[ -e $CACHE/torch/bin/ray ]] || rm -f "$CACHE/torch.done"
 once fetch_torch torch
 once fetch_debian trixie
 once fetch_debian bookworm

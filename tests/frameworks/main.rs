@@ -4,3 +4,5 @@
 mod lightning;
 mod open_mpi;
 mod programs;
+mod ray;
+mod torchrun;

@@ -159,7 +159,14 @@ impl Layout {
             for (rank, need) in &members {
                 let part = weight(need);
                 let memory = (members.len() > 1).then_some(Fraction { part, whole });
-                slots.insert(*rank, Slot { node, first_gpu, memory });
+                slots.insert(
+                    *rank,
+                    Slot {
+                        node,
+                        first_gpu,
+                        memory,
+                    },
+                );
                 first_gpu = first_gpu.saturating_add(need.gpu_count());
             }
         }
@@ -182,7 +189,9 @@ impl Layout {
         }
         let nodes = self.by_node();
         let most = |amount: &dyn Fn(&Need) -> u64| {
-            let sums = nodes.iter().map(|members| sum(members.iter().map(|(_, need)| amount(need))));
+            let sums = nodes
+                .iter()
+                .map(|members| sum(members.iter().map(|(_, need)| amount(need))));
             sums.max().unwrap_or(0)
         };
         let gpus = self.needs.iter().find_map(|(_, need)| need.gpus.clone());
@@ -221,9 +230,11 @@ mod tests {
     use super::*;
 
     fn member(cpus: u32, memory_mib: Option<u64>, gpus: u32) -> Request {
-        let gpus = (gpus > 0).then(|| json!({ "gres": { "name": "gpu", "count": gpus }, "resource": "", "variable": "", "shares": {} }));
+        let gpus = (gpus > 0)
+            .then(|| json!({ "gres": { "name": "gpu", "count": gpus }, "resource": "", "variable": "", "shares": {} }));
         let gang = json!({ "name": "g", "size": 9 });
-        from_value(json!({ "tasks": 1, "cpusPerTask": cpus, "memoryMib": memory_mib, "gpus": gpus, "gang": gang })).unwrap()
+        from_value(json!({ "tasks": 1, "cpusPerTask": cpus, "memoryMib": memory_mib, "gpus": gpus, "gang": gang }))
+            .unwrap()
     }
 
     fn job(members: &[&Request]) -> String {
@@ -242,8 +253,14 @@ mod tests {
         assert_eq!(job(&gang), "10 CPUs, 400 MiB, 4 GPUs, in gang g of 2");
         assert_eq!(places(&gang), [(0, 4), (0, 0), (1, 0)]);
         let slots = Layout::new(gang).slots();
-        assert_eq!(Vec::from_iter(slots.iter().map(|slot| slot.memory.map(|it| it.of(400)))), [Some(100), Some(300), None]);
-        assert_eq!(job(&[&head, &head, &head, &worker, &worker]), "12 CPUs, 500 MiB, 4 GPUs, in gang g of 2");
+        assert_eq!(
+            Vec::from_iter(slots.iter().map(|slot| slot.memory.map(|it| it.of(400)))),
+            [Some(100), Some(300), None]
+        );
+        assert_eq!(
+            job(&[&head, &head, &head, &worker, &worker]),
+            "12 CPUs, 500 MiB, 4 GPUs, in gang g of 2"
+        );
     }
 
     #[test]

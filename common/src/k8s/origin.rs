@@ -15,16 +15,25 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub(super) fn read(labels: &BTreeMap<String, String>, controller: Option<&OwnerReference>, request: &Request) -> Self {
+    pub(super) fn read(
+        labels: &BTreeMap<String, String>,
+        controller: Option<&OwnerReference>,
+        request: &Request,
+    ) -> Self {
         // LeaderWorkerSet's own webhook adds some of these, and may be called after ours.
-        let of_set = |name: &str| labels.get(&format!("leaderworkerset.sigs.k8s.io/{name}")).map(String::as_str);
+        let of_set = |name: &str| {
+            labels
+                .get(&format!("leaderworkerset.sigs.k8s.io/{name}"))
+                .map(String::as_str)
+        };
         let group = of_set("group-index").or(of_set("group-key")).map(|group| {
             let [name, revision] = ["name", "template-revision-hash"].map(|name| of_set(name).unwrap_or_default());
             format!("{name}/{group}/{revision}")
         });
-        let revision = labels.get("pod-template-hash").zip(controller).and_then(|(hash, owner)| {
-            Some((owner.name.strip_suffix(hash)?.to_owned(), hash.clone()))
-        });
+        let revision = labels
+            .get("pod-template-hash")
+            .zip(controller)
+            .and_then(|(hash, owner)| Some((owner.name.strip_suffix(hash)?.to_owned(), hash.clone())));
         Self {
             group: group.or_else(|| request.membership.group.clone()),
             revision,

@@ -122,7 +122,9 @@ impl Annotations {
             pinned_at: time(annotation::PINNED_AT),
             gang_id: text(annotation::GANG_ID),
             rank: number(annotation::RANK),
-            layout: annotations.get(annotation::GANG_LAYOUT).and_then(|json| serde_json::from_str(json).ok()),
+            layout: annotations
+                .get(annotation::GANG_LAYOUT)
+                .and_then(|json| serde_json::from_str(json).ok()),
             master: text(&format!("{}MASTER_ADDR", annotation::ENV)),
             partition: text(&format!("{}SLURM_JOB_PARTITION", annotation::ENV)),
         }
@@ -174,8 +176,14 @@ impl Pod {
             progress: Progress::read(&spec, &status, &request),
             outcome: outcome.filter(|_| meta.deletion_timestamp.is_none()),
             size: Size::of_pod(&spec),
-            origin: request.gang.as_ref().map(|_| Box::new(Origin::read(&labels, controller.as_ref(), &request))),
-            index: request.membership.rank.or_else(|| INDEX_LABELS.iter().find_map(|label| labels.get(*label)?.parse().ok())),
+            origin: request
+                .gang
+                .as_ref()
+                .map(|_| Box::new(Origin::read(&labels, controller.as_ref(), &request))),
+            index: request
+                .membership
+                .rank
+                .or_else(|| INDEX_LABELS.iter().find_map(|label| labels.get(*label)?.parse().ok())),
             request,
             marks: Annotations::read(&annotations),
             apps: spec.containers.iter().map(|app| app.name.clone()).collect(),

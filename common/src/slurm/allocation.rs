@@ -76,7 +76,9 @@ impl Allocation {
         });
         Self {
             cpus: self.cpus.min(member.cpus()),
-            memory_mib: slot.memory.map_or(self.memory_mib, |fraction| fraction.of(self.memory_mib)),
+            memory_mib: slot
+                .memory
+                .map_or(self.memory_mib, |fraction| fraction.of(self.memory_mib)),
             gres: gpus.collect(),
             ..self.clone()
         }

@@ -12,7 +12,8 @@ static HEAP: PeakAlloc = PeakAlloc;
 const MINUTE: Duration = Duration::from_secs(60);
 
 fn main() {
-    simulate(gang());
+    simulate(gang(1, 3));
+    simulate(gang(4, 5));
     simulate(rounds());
 }
 
@@ -29,10 +30,12 @@ fn simulate(scenario: impl Future<Output = ()>) {
         });
 }
 
-async fn gang() {
+async fn gang(pods_per_node: u32, target: u32) {
+    let size = 128 * pods_per_node;
     let (cluster, mut members) = (Cluster::start(128, &[]).await, Vec::new());
-    for number in 0..128 {
-        let member = pod(&format!("m{number:03}")).gpus(4).in_gang("g", 128);
+    for number in 0..size {
+        let member = pod(&format!("m{number:03}")).gpus(4 / pods_per_node).in_gang("g", size);
+        let member = member.key("gang-pods-per-node", &pods_per_node.to_string());
         members.push(cluster.create(member).await);
     }
     let runs = || {
@@ -44,7 +47,7 @@ async fn gang() {
     let is_granted = |member: &Pod| !member.annotation("granted").is_empty();
     until(60, "every member has its grant", || members.iter().all(is_granted)).await;
     println!(
-        "A gang of 128, from RUNNING to every grant: {:.2?} of waiting and {:.2?} of computing (target: 3 s)",
+        "A gang of {size} on 128 nodes, from RUNNING to every grant: {:.2?} of waiting and {:.2?} of computing (target: {target} s)",
         simulated.elapsed(),
         real.elapsed()
     );

@@ -17,9 +17,21 @@ pub struct Checker {
 }
 
 impl Checker {
-    /// Promise 1. `granted` is what the pod's job holds on its node, if it has one there.
-    pub(crate) fn app_starts(&mut self, pod: &str, node: usize, sees: &[u32], granted: Option<&[u32]>) {
-        if granted != Some(sees) {
+    /// Promise 1. `granted` is what the pod's job holds on its node, if it has one there. A gang's member that may
+    /// share its node has a part of that, which no other pod uses.
+    pub(crate) fn app_starts(
+        &mut self,
+        pod: &str,
+        node: usize,
+        sees: &[u32],
+        granted: Option<&[u32]>,
+        shares_node: bool,
+    ) {
+        let is_granted = granted.is_some_and(|granted| match shares_node {
+            true => sees.iter().all(|gpu| granted.contains(gpu)),
+            false => granted == sees,
+        });
+        if !is_granted || sees.iter().any(|gpu| self.in_use.contains_key(&(node, *gpu))) {
             self.record(format!(
                 "promise 1: {pod} starts with GPUs {sees:?}, and Slurm granted {granted:?}"
             ));

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::api::NVIDIA_VARIABLE;
+use common::api::keys::annotation;
+use common::api::layout::Layout;
 use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -206,6 +208,10 @@ fn start_app(pod: &Pod, seen: &Value, node: usize) {
     tracing::info!("The app starts on {} with GPUs {gpus:?}", node_name(node));
     let mut slurm = pod.cluster.slurm();
     let granted = slurm.held_for(&pod.uid, node);
-    slurm.checker.app_starts(&pod.name, node, &gpus, granted.as_deref());
+    let layout = seen["metadata"]["annotations"][annotation::GANG_LAYOUT].as_str();
+    let shares_node = layout.is_some_and(|layout| !serde_json::from_str::<Layout>(layout).unwrap().is_plain());
+    slurm
+        .checker
+        .app_starts(&pod.name, node, &gpus, granted.as_deref(), shares_node);
     pod.cluster.started.lock().insert(pod.uid.clone(), env);
 }

@@ -72,6 +72,11 @@ impl PodSpec {
         self
     }
 
+    pub fn metadata(mut self, fields: &Value) -> Self {
+        json_patch::merge(&mut self.manifest["metadata"], fields);
+        self
+    }
+
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.manifest["spec"]["containers"][0]["env"] = json!([{ "name": name, "value": value }]);
         self

@@ -30,20 +30,17 @@ fn able_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<usize> 
     Some(able.take(request.nodes() as usize).count())
 }
 
-pub fn check_pods_per_node(request: &Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
-    match able_nodes(request, inputs) {
-        Some(0) if request.gpus.is_some() => Err(Denial::Unservable(complaint(
-            Key::GangPodsPerNode,
-            &request.pods_per_node().to_string(),
-            &format!("fewer, since no node holds so many pods of {request}"),
-        ))),
-        _ => Ok(()),
-    }
-}
-
 /// For a gang whose members are all alike.
 pub fn too_few_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
     let able = able_nodes(request, inputs).filter(|able| *able < request.nodes() as usize)?;
+    if able == 0 {
+        let allowed = format!("fewer, since no node holds so many pods of {request}");
+        return Some(complaint(
+            Key::GangPodsPerNode,
+            &request.pods_per_node().to_string(),
+            &allowed,
+        ));
+    }
     let allowed = format!(
         "at most {}, which is all that the nodes hold at {} a node, or set {}",
         able * request.pods_per_node() as usize,
@@ -61,7 +58,8 @@ pub fn check_workload(
     inputs: &AdmissionInputs<'_>,
 ) -> Result<Option<String>, Denial> {
     let template = &spec["template"];
-    let is_operators = operators::owner(template).is_some() || operators::key(template, LEADER_WORKER_SET, "name").is_some();
+    let is_operators =
+        operators::owner(template).is_some() || operators::key(template, LEADER_WORKER_SET, "name").is_some();
     let Some(gang) = request.gang.as_ref().filter(|_| !is_operators) else {
         return Ok(None);
     };
@@ -89,7 +87,10 @@ pub fn check_workload(
             )
         }),
     ];
-    Ok(problems.into_iter().flatten().reduce(|first, second| format!("{first}. Also, {second}")))
+    Ok(problems
+        .into_iter()
+        .flatten()
+        .reduce(|first, second| format!("{first}. Also, {second}")))
 }
 
 /// Whether the Deployment controller makes a whole new gang before any of its pods is Ready.
@@ -97,7 +98,9 @@ fn can_roll(strategy: &Value, replicas: u64, size: u64) -> bool {
     let hundredths = |field: &str| {
         let value = &strategy["rollingUpdate"][field];
         let percent = text(value).trim_end_matches('%').parse().unwrap_or(25);
-        value.as_u64().map_or(replicas.saturating_mul(percent), |pods| pods.saturating_mul(100))
+        value
+            .as_u64()
+            .map_or(replicas.saturating_mul(percent), |pods| pods.saturating_mul(100))
     };
     let (surge, unavailable) = (hundredths("maxSurge").div_ceil(100), hundredths("maxUnavailable") / 100);
     strategy["type"] == "Recreate" || unavailable >= replicas || (surge + unavailable).max(1).min(replicas) >= size
@@ -120,9 +123,13 @@ pub fn waits_for_itself(object: &Value) -> Option<String> {
     });
     let fix = match leads_gang {
         true if spec["startupPolicy"] == "LeaderReady" => "set startupPolicy to LeaderCreated".to_owned(),
-        true if is_exclusive(object, LEADER_WORKER_SET) => format!("remove the annotation {LEADER_WORKER_SET}exclusive-topology"),
+        true if is_exclusive(object, LEADER_WORKER_SET) => {
+            format!("remove the annotation {LEADER_WORKER_SET}exclusive-topology")
+        }
         _ if has_exclusive_gang => format!("remove the annotation {alpha}exclusive-topology"),
         _ => return None,
     };
-    Some(format!("the other pods are made only once the first has a node, so the gang will never be whole: {fix}"))
+    Some(format!(
+        "the other pods are made only once the first has a node, so the gang will never be whole: {fix}"
+    ))
 }

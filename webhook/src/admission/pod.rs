@@ -40,7 +40,9 @@ pub fn admit(
     let Some(mut request) = request_of(pod, &review.owner, &keys, &matched, by_default, inputs, warnings)? else {
         return Ok(());
     };
-    warnings.extend(gang::too_few_nodes(&request, inputs).map(|why| format!("if all of the gang's pods are like this one, {why}")));
+    // An operator shows no warning, and its gangs are seldom all alike.
+    let too_large = gang::too_few_nodes(&request, inputs).filter(|_| request.membership.group.is_none());
+    warnings.extend(too_large.map(|why| format!("if all of the gang's pods are like this one, {why}")));
     guard::add_toleration(pod, inputs.settings);
     let sets_ntasks = matched
         .keys(pod, &keys, inputs.settings, &mut Vec::new())
@@ -97,7 +99,6 @@ pub fn request_of(
     request.grace = grace::to_be_capped(pod, inputs);
     guard::check_injected(pod, matched.namespace, inputs.settings)?;
     check::against_slurm(&mut request, inputs)?;
-    gang::check_pods_per_node(&request, inputs)?;
     affinity::check_size(pod, &request, inputs)?;
     warnings.extend(conflicts(pod).chain(check::too_long(&request, inputs)));
     warnings.extend(check::signal_without_agent(pod, &request, inputs));

@@ -73,8 +73,17 @@ impl TemplateCheck<'_> {
     fn template(&mut self, kind: &str, spec: &Value, keys: &Keys) -> Result<(), Denial> {
         let mut pod = spec["template"].clone();
         let by_default = undo::undo(&mut pod) || pod::is_targeted(&pod, self.namespace, self.inputs);
-        if let Some(request) = pod::request_of(&pod, self.owner, keys, &self.matched, by_default, self.inputs, self.warnings)? {
-            self.warnings.extend(gang::check_workload(kind, spec, &request, self.inputs)?);
+        if let Some(request) = pod::request_of(
+            &pod,
+            self.owner,
+            keys,
+            &self.matched,
+            by_default,
+            self.inputs,
+            self.warnings,
+        )? {
+            self.warnings
+                .extend(gang::check_workload(kind, spec, &request, self.inputs)?);
         }
         Ok(())
     }
@@ -90,10 +99,14 @@ impl TemplateCheck<'_> {
                 added.push((Key::Time, seconds.div_ceil(60).min(i32::MAX as u64).to_string()));
             }
             let is_told = |gang| operators::tell(template, self.owner, gang, None).size.is_some();
-            let is_sizeless_gang = keys.get(Key::Gang).is_some_and(|gang| !is_told(gang)) && keys.get(Key::GangSize).is_none();
+            let is_sizeless_gang =
+                keys.get(Key::Gang).is_some_and(|gang| !is_told(gang)) && keys.get(Key::GangSize).is_none();
             let jobs = operators::number(template, JOB_SET, "replicatedjob-replicas").unwrap_or(1);
             if is_sizeless_gang && job["spec"]["completionMode"] == "Indexed" {
-                added.push((Key::GangSize, self.size_of_gang(job)?.saturating_mul(jobs.into()).to_string()));
+                added.push((
+                    Key::GangSize,
+                    self.size_of_gang(job)?.saturating_mul(jobs.into()).to_string(),
+                ));
             }
         }
         for (key, value) in added {

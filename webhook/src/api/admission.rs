@@ -71,13 +71,16 @@ impl Admission {
         if is_large && let Some(refusal) = blocking_if(true, || refuse_unread(body)).map_err(unreadable)? {
             return Ok(refusal);
         }
-        let Review { request: mut review } = blocking_if(is_large, || serde_json::from_slice(body)).map_err(unreadable)?;
+        let Review { request: mut review } =
+            blocking_if(is_large, || serde_json::from_slice(body)).map_err(unreadable)?;
         if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
             match read_owner(&self.context, &review.namespace, &owner).await {
                 Ok(object) => review.owner = object,
                 Err(error) if is_needed => {
                     let (Owner { plural, name, .. }, key) = (owner, Key::GangSize.qualified());
-                    let why = format!("cannot read {plural}/{name} for the size of the gang: {error:#}. Try again, or set {key}");
+                    let why = format!(
+                        "cannot read {plural}/{name} for the size of the gang: {error:#}. Try again, or set {key}"
+                    );
                     let (result, warnings) = (Err(Denial::Unservable(why)), Vec::new());
                     return Ok(conclude(Decision { result, warnings }, &review.uid));
                 }

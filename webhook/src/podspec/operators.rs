@@ -39,7 +39,9 @@ struct Role {
 /// Operators write some of their keys as labels, some as annotations and some as both.
 pub fn key<'a>(pod: &'a Value, prefix: &str, name: &str) -> Option<&'a str> {
     let (metadata, name) = (&pod["metadata"], [prefix, name].concat());
-    metadata["labels"][&name].as_str().or(metadata["annotations"][&name].as_str())
+    metadata["labels"][&name]
+        .as_str()
+        .or(metadata["annotations"][&name].as_str())
 }
 
 pub fn number(pod: &Value, prefix: &str, name: &str) -> Option<u32> {
@@ -94,9 +96,15 @@ pub fn tell(pod: &Value, object: &Value, gang: &str, size: Option<u32>) -> Told 
         // Where a rule gives the key, no template has it.
         let is_member = |it: &&Role| it.stage == own.stage && (own.gang.is_none() || it.gang.as_deref() == Some(gang));
         let count = |sum: u32, it: &Role| sum.saturating_add(it.pods);
-        let before = roles.iter().take_while(|it| it.name != role).filter(is_member).fold(0, count);
+        let before = roles
+            .iter()
+            .take_while(|it| it.name != role)
+            .filter(is_member)
+            .fold(0, count);
         told.size = Some(roles.iter().filter(is_member).fold(0, count));
-        told.membership.rank = index.filter(|index| *index < own.pods).map(|index| before.saturating_add(index));
+        told.membership.rank = index
+            .filter(|index| *index < own.pods)
+            .map(|index| before.saturating_add(index));
         group.extend((!own.stage.is_empty()).then(|| format!("/after {}", own.stage)));
     }
     // A size that the user gives may count the pods of other objects.
@@ -117,7 +125,8 @@ fn gang_of(template: &Value) -> Option<String> {
 
 fn job_set(pod: &Value, spec: &Value, size: Option<u32>) -> Reading {
     let pods_of_a_job = |job: &Value| {
-        let [parallelism, completions] = ["parallelism", "completions"].map(|name| amount(&job["template"]["spec"][name]));
+        let [parallelism, completions] =
+            ["parallelism", "completions"].map(|name| amount(&job["template"]["spec"][name]));
         parallelism.unwrap_or(1).min(completions.unwrap_or(u32::MAX))
     };
     let role = |(place, job): (usize, &Value)| Role {
@@ -129,7 +138,10 @@ fn job_set(pod: &Value, spec: &Value, size: Option<u32>) -> Reading {
             false => Vec::from_iter(list(&job["dependsOn"]).iter().map(|it| text(&it["name"]))).join(","),
         },
     };
-    let (jobs, name) = (list(&spec["replicatedJobs"]), key(pod, JOB_SET, "replicatedjob-name").unwrap_or_default());
+    let (jobs, name) = (
+        list(&spec["replicatedJobs"]),
+        key(pod, JOB_SET, "replicatedjob-name").unwrap_or_default(),
+    );
     let index = |pods: u32| {
         let own = number(pod, "batch.kubernetes.io/", "job-completion-index").filter(|own| *own < pods)?;
         number(pod, JOB_SET, "job-index")?.checked_mul(pods)?.checked_add(own)
@@ -137,11 +149,20 @@ fn job_set(pod: &Value, spec: &Value, size: Option<u32>) -> Reading {
     let mut told = Told::default();
     let replicas = number(pod, JOB_SET, "replicatedjob-replicas");
     if number(pod, JOB_SET, "global-replicas").is_none_or(|all| Some(all) == replicas) {
-        told.membership.rank = size.zip(replicas).and_then(|(size, replicas)| index(size.checked_div(replicas)?));
+        told.membership.rank = size
+            .zip(replicas)
+            .and_then(|(size, replicas)| index(size.checked_div(replicas)?));
     }
     told.membership.is_head = name == "launcher";
-    let index = jobs.iter().find(|job| job["name"] == name).and_then(|job| index(pods_of_a_job(job)));
-    (told, jobs.iter().enumerate().map(role).collect(), (name.to_owned(), index))
+    let index = jobs
+        .iter()
+        .find(|job| job["name"] == name)
+        .and_then(|job| index(pods_of_a_job(job)));
+    (
+        told,
+        jobs.iter().enumerate().map(role).collect(),
+        (name.to_owned(), index),
+    )
 }
 
 fn ray(pod: &Value, spec: &Value) -> Reading {
@@ -155,7 +176,11 @@ fn ray(pod: &Value, spec: &Value) -> Reading {
         let [wanted, least, most] = ["replicas", "minReplicas", "maxReplicas"].map(|name| amount(&group[name]));
         let replicas = wanted.max(least).unwrap_or(0).min(most.unwrap_or(u32::MAX));
         let pods = replicas.saturating_mul(amount(&group["numOfHosts"]).unwrap_or(1));
-        role(text(&group["groupName"]), group, if group["suspend"] == true { 0 } else { pods })
+        role(
+            text(&group["groupName"]),
+            group,
+            if group["suspend"] == true { 0 } else { pods },
+        )
     });
     let head = Some(&spec["headGroupSpec"]).filter(|head| !head.is_null());
     let roles = head.map(|head| role("", head, 1)).into_iter().chain(workers).collect();
@@ -195,11 +220,20 @@ fn kubeflow(pod: &Value, spec: &Value) -> Reading {
     let name = key(pod, KUBEFLOW, "replica-type").or(key(pod, KUBEFLOW, "job-role"));
     let name = name.unwrap_or_default().to_ascii_lowercase();
     // Some releases of the MPI operator count the launcher in a worker's label, and none does in its name.
-    let in_name = text(&pod["metadata"]["name"]).rsplit('-').next().and_then(|last| last.parse().ok());
-    let index = if name == "launcher" { Some(0) } else { in_name.or(number(pod, KUBEFLOW, "replica-index")) };
+    let in_name = text(&pod["metadata"]["name"])
+        .rsplit('-')
+        .next()
+        .and_then(|last| last.parse().ok());
+    let index = if name == "launcher" {
+        Some(0)
+    } else {
+        in_name.or(number(pod, KUBEFLOW, "replica-index"))
+    };
     let variable = |name: &str| {
         let mut variables = containers(pod).flat_map(|container| list(&container["env"]));
-        text(&variables.find(|variable| variable["name"] == name)?["value"]).parse().ok()
+        text(&variables.find(|variable| variable["name"] == name)?["value"])
+            .parse()
+            .ok()
     };
     let membership = Membership {
         rank: variable("PET_NODE_RANK").or_else(|| variable("RANK")),

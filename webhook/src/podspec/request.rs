@@ -15,7 +15,13 @@ use super::{operators, resources};
 use crate::config::{GpuResource, Settings};
 
 /// `owner` is the object that an operator made the pod for, or null.
-pub fn build(pod: &Value, owner: &Value, keys: &Keys, settings: &Settings, warnings: &mut Vec<String>) -> Result<Request, String> {
+pub fn build(
+    pod: &Value,
+    owner: &Value,
+    keys: &Keys,
+    settings: &Settings,
+    warnings: &mut Vec<String>,
+) -> Result<Request, String> {
     let mut reader = Reader {
         keys,
         problems: keys.problems.clone(),
@@ -236,8 +242,11 @@ impl Reader<'_> {
         let pods_per_node = self.read(Key::GangPodsPerNode, per_node);
         let gang = Key::Gang.qualified();
         if self.keys.get(Key::Gang).is_none() {
-            let given = [Key::GangSize, Key::GangPodsPerNode].into_iter().filter(|key| self.keys.get(*key).is_some());
-            self.problems.extend(given.map(|key| format!("{} needs {gang}, the gang's name", key.qualified())));
+            let given = [Key::GangSize, Key::GangPodsPerNode]
+                .into_iter()
+                .filter(|key| self.keys.get(*key).is_some());
+            self.problems
+                .extend(given.map(|key| format!("{} needs {gang}, the gang's name", key.qualified())));
         }
         let name = name?;
         let told = operators::tell(pod, owner, &name, size);
@@ -249,7 +258,10 @@ impl Reader<'_> {
                 Key::GangSize.qualified()
             ));
         }
-        let (size, index) = (size?, text(&pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]));
+        let (size, index) = (
+            size?,
+            text(&pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]),
+        );
         let membership = Membership {
             pods_per_node,
             ..told.membership

@@ -41,7 +41,11 @@ const FOR_ALL: &[Variable] = &[
     ("SLURM_CLUSTER_NAME", |granted| granted.cluster.to_owned()),
     ("SLURM_JOB_NODELIST", |granted| granted.job.nodes.clone()),
     ("SLURM_JOB_NUM_NODES", |granted| {
-        let nodes = granted.request.gang.as_ref().and_then(|_| hostlist::expand(&granted.job.nodes));
+        let nodes = granted
+            .request
+            .gang
+            .as_ref()
+            .and_then(|_| hostlist::expand(&granted.job.nodes));
         nodes.map_or(1, |nodes| nodes.len()).to_string()
     }),
     // Frameworks read these two, and to them each pod is a node.
@@ -126,7 +130,9 @@ fn sets_up_torchrun(container: &Value, theirs: &[&str]) -> bool {
     let words = line.flat_map(|argument| text(argument).split(|c: char| c.is_whitespace() || c == '='));
     let words = Vec::from_iter(words.filter(|word| !word.is_empty()));
     let is_setting = |name: &&str| is_for_torchrun(name) || *name == "PET_STANDALONE" || name.starts_with("PET_RDZV_");
-    theirs.iter().any(is_setting) || words.contains(&"--standalone") || words.windows(2).any(|pair| pair == ["--nnodes", "1"])
+    theirs.iter().any(is_setting)
+        || words.contains(&"--standalone")
+        || words.windows(2).any(|pair| pair == ["--nnodes", "1"])
 }
 
 fn end_time(job: &Job) -> Option<Epoch> {

@@ -1,6 +1,7 @@
 //! Admission, from an object to what the API server would store.
 #![cfg(test)]
 
+mod gangs;
 mod golden;
 mod memory;
 mod pods;

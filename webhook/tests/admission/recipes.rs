@@ -29,7 +29,9 @@ fn recipe(heading: &str) -> Value {
 }
 
 fn admit(object: &Value) -> Admitted {
-    let admitted = site().create(object).unwrap();
+    let mut site = site();
+    site.owner = recipe("Ray");
+    let admitted = site.create(object).unwrap();
     // Nearly every pod gets that one, for Kubernetes' default of 30 s.
     let is_usual = |warning: &String| warning.contains("terminationGracePeriodSeconds");
     assert!(admitted.warnings.iter().all(is_usual), "{:?}", admitted.warnings);
@@ -94,11 +96,6 @@ fn deployment_pods(deployment: &Value) -> Vec<Value> {
     (0..count(&spec["replicas"])).map(pod).collect()
 }
 
-fn with_gang_size(pod: Value, size: u64) -> Value {
-    let annotations = qualified(&[("gang-size", &size.to_string())]);
-    merged(pod, json!({ "metadata": { "annotations": annotations } }))
-}
-
 /// One StatefulSet has all the leaders, and each leader has another for its workers.
 fn leader_worker_set_pods(set: &Value) -> Vec<Value> {
     let (name, templates) = (name_of(set), &set["spec"]["leaderWorkerTemplate"]);
@@ -119,7 +116,6 @@ fn leader_worker_set_pods(set: &Value) -> Vec<Value> {
         let annotations = json!({ "leaderworkerset.sigs.k8s.io/size": size.to_string() });
         let metadata = json!({ "metadata": { "name": format!("{owner}-{ordinal}"), "annotations": annotations } });
         let pod = owned(template, &apps_object("StatefulSet", &owner), labels);
-        let pod = with_gang_size(pod, size); // REMOVE once admission reads the size annotation.
         merged(pod, metadata)
     };
     (0..count(&set["spec"]["replicas"]))
@@ -134,7 +130,6 @@ fn ray_pods(cluster: &Value) -> Vec<Value> {
             "ray.io/group": group["groupName"].as_str().unwrap_or("headgroup"),
         });
         let pod = owned(&group["template"], cluster, labels);
-        let pod = with_gang_size(pod, 2); // REMOVE once admission reads the RayCluster, and expect "one of 3".
         let size = json!({ "cpu": "200m", "memory": "256Mi" });
         let wait = json!({ "name": "wait-gcs-ready", "resources": { "requests": size, "limits": size } });
         merged(
@@ -217,8 +212,8 @@ fn request_of(pod: &Value) -> String {
 #[test]
 fn every_recipes_pods_ask_slurm_for_what_the_page_says() {
     let (head, worker) = (
-        "Slurm: 2 CPUs, 8192 MiB, time 4h, one of 2",
-        "Slurm: 8 CPUs, 32768 MiB, 4 GPUs, time 4h, one of 2",
+        "Slurm: 2 CPUs, 8192 MiB, time 4h, one of 3",
+        "Slurm: 8 CPUs, 32768 MiB, 4 GPUs, time 4h, one of 3",
     );
     let step = "Auto: 2 CPUs, 4096 MiB, 1 GPU, time 2h";
     let expected = [

@@ -46,7 +46,11 @@ fn a_refusal_names_the_key_the_value_and_what_is_allowed() {
         (&[("gres", "gpu:1,MPS:50")], "ask for whole GPUs or MIG devices"),
         (&[("gang", "g")], "needs k8s-slurm-injector/gang-size"),
         (&[("gang", "g"), ("gang-size", "0")], "use a whole number from 1"),
-        (&[("gang", "g"), ("gang-size", "3"), ("ngpus", "1")], "use at most 2"),
+        (&[("gang-pods-per-node", "2")], "needs k8s-slurm-injector/gang,"),
+        (
+            &[("gang", "g"), ("gang-size", "2"), ("gang-pods-per-node", "0")],
+            "from 1 to 256",
+        ),
     ];
     for (keys, words) in cases {
         let refusal = create(&pod(keys)).unwrap_err();

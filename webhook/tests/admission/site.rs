@@ -21,6 +21,8 @@ pub struct Site {
     settings: Settings,
     pub picture: Option<ClusterInfo>,
     pub range: LimitRange,
+    /// What the API server has for a pod that an operator made.
+    pub owner: Value,
     nodes: Items<Node>,
 }
 
@@ -45,6 +47,7 @@ impl Site {
             settings: Settings::from_flags(&[&["--webhook-ssh-destination=k8s@login"], flags].concat()).unwrap(),
             picture: Some(ClusterInfo::parse(NODES, PARTITIONS)),
             range: LimitRange::default(),
+            owner: Value::Null,
             nodes: [
                 node("node1", None),
                 node("node2.lab.example", None),
@@ -55,11 +58,12 @@ impl Site {
     }
 
     pub fn review(&self, namespace: &str, object: &Value, old: &Value) -> Result<Admitted, String> {
-        let review: AdmissionRequest = serde_json::from_value(json!({
+        let mut review: AdmissionRequest = serde_json::from_value(json!({
             "uid": "1", "kind": { "kind": object["kind"].as_str().unwrap_or("Pod") }, "namespace": namespace,
             "operation": if old.is_null() { "CREATE" } else { "UPDATE" }, "object": object, "oldObject": old,
         }))
         .unwrap();
+        review.owner = self.owner.clone();
         let inputs = AdmissionInputs {
             settings: &self.settings,
             own_namespace: "k8s-slurm-injector",

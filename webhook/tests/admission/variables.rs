@@ -111,6 +111,8 @@ fn a_gangs_member_sees_these_variables_and_no_others() {
         "OMPI_MCA_ras": "^slurm", "OMPI_MCA_plm": "^slurm", "PRTE_MCA_ras": "^slurm", "PRTE_MCA_plm": "^slurm",
         // No LOCAL_RANK: to Lightning it means that someone else starts the processes.
         "RANK": "1", "NODE_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500",
+        "PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_NPROC_PER_NODE": "2",
+        "PET_MASTER_ADDR": "10.0.0.1", "PET_MASTER_PORT": "29500",
     });
     assert_eq!(
         json!(seen_by(&with_gpus(2, &[GANG[0], GANG[1], ("ntasks", "1")]), 0)),
@@ -234,4 +236,29 @@ fn a_copy_of_a_pod_gets_the_variables_of_what_it_asks_for_now() {
         env.iter().map(|variable| &variable["name"]).collect::<Vec<_>>(),
         ["NVIDIA_VISIBLE_DEVICES", "OMPI_MCA_plm"]
     );
+}
+
+#[test]
+fn torchrun_is_set_up_only_in_a_gang_whose_container_does_not_do_so_itself() {
+    let ours = |pod: &Value| seen_by(pod, 0).get("PET_NPROC_PER_NODE").cloned();
+    let running = |line: &str| {
+        let container = json!({ "name": "main", "command": ["sh", "-c"], "args": [line] });
+        merged(pod(&GANG), json!({ "spec": { "containers": [container] } }))
+    };
+    for set_up in [
+        running("torchrun --nnodes 12 a.py"),
+        with_env(pod(&GANG), "PET_MAX_RESTARTS", "3"),
+    ] {
+        assert_eq!(ours(&set_up).unwrap(), "1");
+    }
+    let own = ["PET_NNODES", "PET_MASTER_PORT", "PET_RDZV_ENDPOINT", "PET_STANDALONE"]
+        .map(|name| with_env(pod(&GANG), name, "1"));
+    let alone = [
+        pod(&[]),
+        running("exec torchrun --standalone a.py"),
+        running("torchrun --nnodes=1 a.py"),
+    ];
+    for pod in own.iter().chain(&alone) {
+        assert_eq!(ours(pod), None, "{pod}");
+    }
 }

@@ -108,7 +108,11 @@ impl Grant {
         let layout = self.pod.layout();
         request.gang.iter_mut().for_each(|gang| gang.size = layout.size());
         let (request, whole) = (&request, allocation);
-        let allocation = &if layout.is_plain() { whole.clone() } else { whole.part_for(request, self.slot) };
+        let allocation = &if layout.is_plain() {
+            whole.clone()
+        } else {
+            whole.part_for(request, self.slot)
+        };
         let mut annotations = StatusUpdate {
             reason: None,
             ..StatusUpdate::of(job)

@@ -424,7 +424,9 @@ impl<'a> JobPods<'a> {
                 self.update(pod, StatusUpdate::of(job));
                 continue;
             }
-            let slot = slots.get_or_insert_with(|| layout.slots()).get(pod.marks.rank.unwrap_or(0) as usize);
+            let slot = slots
+                .get_or_insert_with(|| layout.slots())
+                .get(pod.marks.rank.unwrap_or(0) as usize);
             let slot = slot.copied().unwrap_or_default();
             match self.next_step(pod, job, nodes.get(slot.node).map_or("", String::as_str), slot, master) {
                 Ok(Some(step)) => self.plan.steps.push(step),
@@ -449,7 +451,14 @@ impl<'a> JobPods<'a> {
     }
 
     /// The way of a pod whose job runs: to its node, then to its grant.
-    fn next_step(&self, pod: &Arc<Pod>, job: &Job, node: &str, slot: Slot, master: Option<&str>) -> Result<Option<Step>, Stop> {
+    fn next_step(
+        &self,
+        pod: &Arc<Pod>,
+        job: &Job,
+        node: &str,
+        slot: Slot,
+        master: Option<&str>,
+    ) -> Result<Option<Step>, Stop> {
         let PlanInputs {
             now,
             nodes,

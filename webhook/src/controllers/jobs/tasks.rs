@@ -117,7 +117,12 @@ impl Tasks {
                     self.start(claim([&pod]), async move { reconciler.pin(&pod, &update, &node).await })
                 }
                 Step::Hold(job, held) => self.hold(job, held, pods),
-                Step::AssignRank { pod, gang_id, rank, layout } => {
+                Step::AssignRank {
+                    pod,
+                    gang_id,
+                    rank,
+                    layout,
+                } => {
                     self.annotate(
                         pod,
                         json!({
@@ -128,7 +133,8 @@ impl Tasks {
                     );
                 }
                 Step::SetMaster(pod, master) => {
-                    let [plain, for_torchrun] = ["MASTER_ADDR", "PET_MASTER_ADDR"].map(|name| [annotation::ENV, name].concat());
+                    let [plain, for_torchrun] =
+                        ["MASTER_ADDR", "PET_MASTER_ADDR"].map(|name| [annotation::ENV, name].concat());
                     self.annotate(pod, json!({ plain: master, for_torchrun: master }))
                 }
             }

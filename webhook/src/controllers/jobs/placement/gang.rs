@@ -22,7 +22,10 @@ pub fn assign_ranks(pods: &[Arc<Pod>]) -> Vec<Step> {
     for pod in pods.iter().filter(|pod| pod.needs_its_job()) {
         if let Some(gang) = &pod.request.gang {
             let group = pod.origin.as_ref().and_then(|origin| origin.group.as_ref());
-            by_name.entry((&pod.namespace, &gang.name, group)).or_default().push(pod);
+            by_name
+                .entry((&pod.namespace, &gang.name, group))
+                .or_default()
+                .push(pod);
             by_id.entry(pod.owner()).or_default().push(pod);
         }
     }
@@ -93,7 +96,9 @@ fn is_extra(pod: &Pod) -> bool {
 fn take_of_revision<'a>(members: &[&'a Arc<Pod>], pods: &mut Pods<'a>) -> Pods<'a> {
     let revision = |pod: &'a Arc<Pod>| pod.origin.as_ref()?.revision.as_ref().map(|(name, hash)| (name, hash));
     let mut revisions = HashMap::<_, _>::from_iter(members.iter().filter_map(|pod| revision(pod)));
-    let fits = |pod: &mut &'a Arc<Pod>| revision(pod).is_none_or(|(name, hash)| *revisions.entry(name).or_insert(hash) == hash);
+    let fits = |pod: &mut &'a Arc<Pod>| {
+        revision(pod).is_none_or(|(name, hash)| *revisions.entry(name).or_insert(hash) == hash)
+    };
     pods.extract_if(.., fits).collect()
 }
 
@@ -166,7 +171,10 @@ fn fill(first: &Pod, members: &[&Arc<Pod>], newcomers: &[&Arc<Pod>]) -> Vec<Step
             *holder = Some(*member);
         }
     }
-    let (alike, unlike): (Vec<_>, Vec<_>) = newcomers.iter().partition(|pod| difference(first, pod).is_none());
+    let (alike, unlike): (Vec<_>, Vec<_>) = newcomers
+        .iter()
+        .copied()
+        .partition(|pod| difference(first, pod).is_none());
     let mut steps = Vec::from_iter(unlike.iter().filter_map(|pod| tell(pod, &difference(first, pod)?)));
     let left_over = give_ranks(&mut holders, &alike, |rank, pod| *needs[rank] == Need::of(&pod.request));
     let gang = first.title();
@@ -182,11 +190,17 @@ fn fill(first: &Pod, members: &[&Arc<Pod>], newcomers: &[&Arc<Pod>]) -> Vec<Step
                 "the job of gang {gang} has no free place for {}: ask for what the pod before did, or replace all of its pods",
                 pod.request
             ),
-            None => format!("gang {gang} has its {} already, and this is one too many", count(layout.size(), "pod")),
+            None => format!(
+                "gang {gang} has its {} already, and this is one too many",
+                count(layout.size(), "pod")
+            ),
         };
         steps.extend(tell(pod, &why));
     }
-    let joining = holders.into_iter().zip(0..).filter_map(|(pod, rank)| Some((pod?, rank)));
+    let joining = holders
+        .into_iter()
+        .zip(0..)
+        .filter_map(|(pod, rank)| Some((pod?, rank)));
     let joining = joining.filter(|(pod, _)| pod.marks.gang_id.is_none());
     steps.extend(joining.map(|(pod, rank)| assign(pod, first.owner().unwrap_or_default(), rank, &layout)));
     steps
@@ -200,7 +214,10 @@ fn give_ranks<'a>(
 ) -> Vec<LeftOver<'a>> {
     let (mut left_over, mut unnumbered) = (Vec::new(), Vec::new());
     for &pod in pods {
-        let wanted = pod.index.map(|index| index as usize).filter(|rank| *rank < holders.len());
+        let wanted = pod
+            .index
+            .map(|index| index as usize)
+            .filter(|rank| *rank < holders.len());
         match wanted.map(|rank| (rank, holders[rank])) {
             Some((rank, None)) if suits(rank, pod) => holders[rank] = Some(pod),
             Some((rank, Some(holder))) if holder.index == pod.index && is_same_numbering(holder, pod) => {

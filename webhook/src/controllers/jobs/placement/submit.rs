@@ -23,7 +23,7 @@ const BETWEEN_UPDATES: Duration = Duration::from_secs(1);
 /// A look at a pod's volumes takes calls to the API server.
 const BETWEEN_VOLUME_LOOKS: Duration = Duration::from_millis(100);
 const PASS_OVER_SECONDS: Epoch = 60;
-/// The oldest check of a user, and the oldest login, under which a job is submitted.
+/// The oldest check of a user under which a job is submitted.
 const JUST_NOW: Duration = Duration::from_secs(1);
 
 pub async fn submit(reconciler: &Reconciler, lines: Vec<(Line, Vec<Candidate>)>) -> anyhow::Result<()> {
@@ -205,7 +205,7 @@ async fn send(
     for namespace in BTreeSet::from_iter(pods.map(|pod| &pod.namespace)) {
         slurm.verify_owner(namespace, user, JUST_NOW).await?;
     }
-    slurm.owners.run(user, script, JUST_NOW).await
+    slurm.owners.run(user, script, Duration::ZERO).await
 }
 
 async fn tell(reconciler: &Reconciler, candidate: &Candidate, update: &StatusUpdate) -> anyhow::Result<()> {
