@@ -21,6 +21,7 @@ mod outages;
 mod owners;
 mod placement;
 mod plugin;
+mod renewal;
 mod rules;
 mod runtimes;
 mod saving;

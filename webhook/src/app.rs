@@ -24,7 +24,7 @@ use tracing_subscriber::prelude::*;
 use crate::api::{admission, shims};
 use crate::config::{Listen, Settings};
 use crate::context::Context;
-use crate::controllers::{accounting, jobs, node_labels, registration};
+use crate::controllers::{accounting, jobs, node_labels, registration, renewal};
 use crate::http::Server;
 use crate::k8s::{Events, LimitRange, Mirror, State, leader};
 use crate::readiness::Readiness;
@@ -206,6 +206,7 @@ pub async fn lead(context: Arc<Context>) {
     controllers.spawn(accounting::run(context.clone()));
     controllers.spawn(node_labels::run(context.clone()));
     controllers.spawn(minicluster::run(context.clone()));
+    controllers.spawn(renewal::run(context.clone()));
     // A controller that is turned off returns, and the others go on.
     while let Some(Ok(())) = controllers.join_next().await {}
 }

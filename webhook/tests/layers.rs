@@ -18,6 +18,7 @@ const WEBHOOK: Layers = &[
         "controllers::minicluster",
         "controllers::node_labels",
         "controllers::registration",
+        "controllers::renewal",
     ],
     &["context"],
     &["admission"],

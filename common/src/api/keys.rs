@@ -123,6 +123,8 @@ pub mod annotation {
     pub const SIGNED_GRANT: &str = "k8s-slurm-injector/signed-grant";
     /// That the job is about to be preempted or to reach its time limit, in words.
     pub const WARNING: &str = "k8s-slurm-injector/warning";
+    /// Whether a replica is renewed before its time limit, in words.
+    pub const RENEWAL: &str = "k8s-slurm-injector/renewal";
     /// Why the pod can no longer have a job, in one word.
     pub const STOPPED: &str = "k8s-slurm-injector/stopped";
     /// The Kubernetes node that Slurm picked.
@@ -153,6 +155,7 @@ pub mod annotation {
             GRANTED,
             SIGNED_GRANT,
             WARNING,
+            RENEWAL,
             STOPPED,
             PINNED,
             PINNED_AT,

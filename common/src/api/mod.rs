@@ -31,6 +31,8 @@ pub const VENDORS_GPUS: [&str; 6] = [
 pub const REACTION_SECONDS: i64 = 10;
 /// What the API server gives a pod that names no grace period.
 pub const DEFAULT_GRACE_SECONDS: i64 = 30;
+/// The reason of the Event that tells of a replica's eviction ahead of its time limit.
+pub const RENEWAL_EVENT: &str = "SlurmRenewal";
 /// The variables from which the vendors' container runtimes read devices.
 pub const NVIDIA_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const AMD_VARIABLE: &str = "AMD_VISIBLE_DEVICES";

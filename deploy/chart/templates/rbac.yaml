@@ -19,6 +19,13 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # To renew replicas before their time limit, within their budget.
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   # For the node labels.
   - apiGroups: [""]
     resources: [nodes]

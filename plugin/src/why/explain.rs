@@ -1,6 +1,6 @@
 //! From a pod, its Events and its shim's log to an explanation. No I/O and no clock.
 
-use common::api::StopReason;
+use common::api::{RENEWAL_EVENT, StopReason};
 use std::fmt;
 
 use common::Epoch;
@@ -122,6 +122,9 @@ fn deleted(inputs: &WhyInputs) -> Option<Explanation> {
             ))
         })
     };
+    if let Some((_, event)) = ours().find(|(reason, _)| *reason == RENEWAL_EVENT) {
+        return Some(Explanation::new(format!("Pod {name} was renewed, and is deleted")).with([message(event)]));
+    }
     Some(
         match ours().find_map(|(reason, event)| Some((StopReason::from_event_reason(reason)?, event))) {
             Some((reason, event)) => {
@@ -230,6 +233,11 @@ impl Case<'_> {
         pods::annotation(self.whole, annotation::GRANTED).map(|words| format!("Slurm granted {words}"))
     }
 
+    fn renewal_event(&self) -> Option<&str> {
+        let is_renewal = |event: &&Event| event.reason.as_deref() == Some(RENEWAL_EVENT);
+        self.inputs.events.iter().find(is_renewal).map(message)
+    }
+
     /// What the shim is retrying, unless it has had better news since.
     fn shim_problem(&self) -> Option<&str> {
         let mut news = self
@@ -303,7 +311,8 @@ impl Case<'_> {
             (PodState::Live, ..) => return None,
             _ if whole.metadata.deletion_timestamp.is_some() => Explanation::new(format!(
                 "Pod {name} is being deleted. Its job ends when its containers have"
-            )),
+            ))
+            .with(self.renewal_event()),
             (_, "Failed", Some((word, message))) => {
                 let message = message.as_deref().unwrap_or_default();
                 // The shim has the kubelet evict a pod whose job has ended, if the webhook is out of reach.
@@ -349,6 +358,7 @@ impl Case<'_> {
                     .clone()
                     .or(left.map(|left| format!("Its time limit runs out in {}", span(left)))),
             )
+            .with(pods::annotation(self.whole, annotation::RENEWAL))
             .with(
                 self.shim_problem()
                     .map(|problem| format!("Its shim has trouble, which stops no pod: {problem}")),

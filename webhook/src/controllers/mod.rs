@@ -5,3 +5,4 @@ pub mod jobs;
 pub mod minicluster;
 pub mod node_labels;
 pub mod registration;
+pub mod renewal;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use common::Epoch;
-use common::api::{DEFAULT_GRACE_SECONDS, REACTION_SECONDS, StopReason};
+use common::api::StopReason;
 use common::clock::timestamp;
-use common::k8s::Pod;
+use common::k8s::{Pod, early_stop};
 use common::slurm::{Job, Partition};
 
 use super::Stop;
@@ -14,8 +14,6 @@ use super::plan::PlanInputs;
 
 /// How long before the stop a pod is warned of its time limit.
 const WARNING_SECONDS: Epoch = 300;
-/// For our next look at the queue, and for the stop to reach the app.
-const STOP_DELAY: Epoch = 6;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Warning {
@@ -23,13 +21,8 @@ pub struct Warning {
     pub message: String,
 }
 
-/// The grace period of a pod that asked for more than is left after its job's end, and that can have it.
 pub fn long_grace(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
-    let asked = Epoch::try_from(pod.asked_grace_seconds()).ok()?;
-    // The default is no sign that the app saves anything, and it would lose time by an early stop.
-    let is_long = asked != DEFAULT_GRACE_SECONDS && asked > inputs.config.kill_wait_seconds - REACTION_SECONDS;
-    let can_have = pod.request.grace.is_none() || is_under_agent(pod, inputs);
-    (pod.marks.granted && is_long && can_have).then_some(asked)
+    early_stop::long_grace(pod, inputs.config.kill_wait_seconds, is_under_agent(pod, inputs))
 }
 
 /// When Slurm ends a running job for its time, and how long the job will then have run.
@@ -86,9 +79,8 @@ pub fn early_stop<'a>(
         if is_in_grace_time(pod, job, inputs) {
             return Some(StopReason::Preempted);
         }
-        // Half of the job's time is left for work, whatever the pod asked for.
         let (end, length) = time_limit(pod, job, inputs)?;
-        (inputs.now >= end - grace.saturating_add(STOP_DELAY).min(length / 2)).then_some(StopReason::TimeLimit)
+        (inputs.now >= early_stop::time(grace, end, length)).then_some(StopReason::TimeLimit)
     })
 }
 
