@@ -64,6 +64,16 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [get]
+  # For the size of a gang that an operator makes.
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [get]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs, tfjobs, mpijobs]
+    verbs: [get]
+  - apiGroups: [ray.io]
+    resources: [rayclusters]
+    verbs: [get]
   # For MiniClusters. A Job's Events say why its pods are refused. The Secrets are written and never read.
   - apiGroups: [k8s-slurm-injector.io]
     resources: [miniclusters]

@@ -90,6 +90,23 @@ webhooks:
             [level.?metadata.?labels.orValue({}), level.?metadata.?annotations.orValue({})].exists(names,
               names.exists(name, name.contains('slurm-injector') && (request.kind.kind == 'Namespace' ||
                 !name.matches('^k8s-slurm-injector(/|.io/(creator|minicluster|part|headless)$)')))))
+  # Warns of a gang that its operator would never make whole. Nothing depends on the answer.
+  - name: operators.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: k8s-slurm-injector, path: /wh/mutating/injectsidecar }
+    rules:
+      - { apiGroups: [leaderworkerset.x-k8s.io], apiVersions: [v1], resources: [leaderworkersets], operations: [CREATE, UPDATE] }
+      - { apiGroups: [jobset.x-k8s.io], apiVersions: [v1alpha2], resources: [jobsets], operations: [CREATE] }
+    matchConditions:
+      - name: makes-pods-in-turn
+        expression: >-
+          object.?spec.?startupPolicy.orValue('') == 'LeaderReady' ||
+          ([object] + object.?spec.?replicatedJobs.orValue([]).map(job, job.template)).exists(level,
+            level.?metadata.?annotations.orValue({}).exists(name, name.endsWith('/exclusive-topology')))
   # Refuses the Accounts and Users that the settings forbid. It changes nothing.
   - name: accounting.k8s-slurm-injector.io
     admissionReviewVersions: [v1]
