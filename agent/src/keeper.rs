@@ -21,7 +21,7 @@ use crate::steps::Steps;
 
 /// A keeper has a dozen, and a few more for each pod.
 const MOST_FILES: usize = 2048;
-/// Followed by a signal and a pod. The signal's own record stays, for the job's other pods on the node.
+/// Followed by a signal and a pod, and as old as that signal. The signal's own record stays, for the job's other pods on the node.
 const PASSED_FILE: &str = "passed.";
 
 pub struct Keeper {
@@ -101,13 +101,7 @@ impl Keeper {
 
     fn records(&self, pod_uid: &str) -> Option<Records> {
         let (directory, mut records) = (self.directory.as_ref()?, Records::default());
-        let written = |name: &str| {
-            let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-            Some(Duration::new(
-                stat.st_mtime.try_into().ok()?,
-                stat.st_mtime_nsec.try_into().ok()?,
-            ))
-        };
+        let written = |name: &str| written_at(directory, name);
         let age = |written: Duration| {
             std::time::UNIX_EPOCH
                 .elapsed()
@@ -118,7 +112,7 @@ impl Keeper {
         for entry in Dir::read_from(directory).ok()?.take(MOST_FILES).flatten() {
             let name = entry.file_name().to_str().unwrap_or_default();
             if let Some(signal) = recorded_signals().find(|signal| name.strip_prefix(SIGNAL_FILE) == Some(signal)) {
-                let is_new = |at: &Duration| written(&format!("{PASSED_FILE}{signal}.{pod_uid}")) < Some(*at);
+                let is_new = |at: &Duration| written(&format!("{PASSED_FILE}{signal}.{pod_uid}")) != Some(*at);
                 records
                     .signals
                     .extend(written(name).filter(is_new).map(|at| (signal, age(at))));
@@ -130,10 +124,12 @@ impl Keeper {
     /// Whether it has noted the signal as passed on to this pod, so that it is passed on once.
     pub fn take_signal(&self, name: &str, pod_uid: &str) -> bool {
         let note = format!("{PASSED_FILE}{name}.{pod_uid}");
-        if let Some(directory) = &self.directory {
+        let noted = self.directory.as_ref().and_then(|directory| {
+            let at = std::time::UNIX_EPOCH.checked_add(written_at(directory, &format!("{SIGNAL_FILE}{name}"))?)?;
             _ = rustix::fs::unlinkat(directory, &note, AtFlags::empty());
-        }
-        self.create(&note).is_some()
+            self.create(&note)?.set_modified(at).ok()
+        });
+        noted.is_some()
     }
 
     pub fn beat(&self, pod_uid: &str) {
@@ -168,6 +164,14 @@ impl Keeper {
             };
         }
     }
+}
+
+fn written_at(directory: &File, name: &str) -> Option<Duration> {
+    let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+    Some(Duration::new(
+        stat.st_mtime.try_into().ok()?,
+        stat.st_mtime_nsec.try_into().ok()?,
+    ))
 }
 
 #[cfg(test)]

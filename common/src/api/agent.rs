@@ -80,7 +80,7 @@ pub struct GrantedJob {
     pub warning_signal: Option<u8>,
     /// The extended resource that the GPUs stand for, such as `nvidia.com/gpu`.
     pub gpu_resource: String,
-    /// Slurm's numbers for the pod's GPUs.
+    /// Slurm's numbers for the job's GPUs on this node.
     pub gpu_indexes: Vec<u32>,
     /// By container: UUIDs, or else indexes.
     pub gpus: BTreeMap<String, Vec<String>>,

@@ -27,7 +27,7 @@ pub struct Need {
 }
 
 impl Need {
-    pub fn of(request: &Request) -> Self {
+    fn of(request: &Request) -> Self {
         Self {
             cpus: request.cpus(),
             memory_mib: request.memory_mib,
@@ -35,6 +35,16 @@ impl Need {
             gres: request.gres.clone(),
             is_head: request.membership.is_head && request.gpus.is_none(),
         }
+    }
+
+    /// A gang of the first release does not know its head.
+    pub fn is_that_of(&self, request: &Request) -> bool {
+        let need = Self::of(request);
+        *self
+            == Self {
+                is_head: need.is_head && self.is_head,
+                ..need
+            }
     }
 
     fn gpu_count(&self) -> u64 {

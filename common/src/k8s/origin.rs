@@ -17,6 +17,7 @@ pub struct Origin {
 impl Origin {
     pub(super) fn read(
         labels: &BTreeMap<String, String>,
+        annotations: &BTreeMap<String, String>,
         controller: Option<&OwnerReference>,
         request: &Request,
     ) -> Self {
@@ -26,10 +27,17 @@ impl Origin {
                 .get(&format!("leaderworkerset.sigs.k8s.io/{name}"))
                 .map(String::as_str)
         };
-        let group = of_set("group-index").or(of_set("group-key")).map(|group| {
-            let [name, revision] = ["name", "template-revision-hash"].map(|name| of_set(name).unwrap_or_default());
-            format!("{name}/{group}/{revision}")
-        });
+        let size = annotations.get("leaderworkerset.sigs.k8s.io/size");
+        let spans_groups = size
+            .and_then(|size| size.parse().ok())
+            .is_some_and(|size| request.gang_size() > size);
+        let group = of_set("group-index")
+            .or(of_set("group-key"))
+            .filter(|_| !spans_groups)
+            .map(|group| {
+                let [name, revision] = ["name", "template-revision-hash"].map(|name| of_set(name).unwrap_or_default());
+                format!("{name}/{group}/{revision}")
+            });
         let revision = labels
             .get("pod-template-hash")
             .zip(controller)

@@ -179,7 +179,7 @@ impl Pod {
             origin: request
                 .gang
                 .as_ref()
-                .map(|_| Box::new(Origin::read(&labels, controller.as_ref(), &request))),
+                .map(|_| Box::new(Origin::read(&labels, &annotations, controller.as_ref(), &request))),
             index: request
                 .membership
                 .rank

@@ -104,6 +104,22 @@ webhooks:
           object.?spec.?startupPolicy.orValue('') == 'LeaderReady' ||
           ([object] + object.?spec.?replicatedJobs.orValue([]).map(job, job.template)).exists(level,
             level.?metadata.?annotations.orValue({}).exists(name, name.endsWith('/exclusive-topology')))
+  # The same for a change that leaves the template as it is.
+  - name: scaling.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: {{ .Release.Namespace }}, path: /wh/mutating/injectsidecar }
+    rules:
+      - { apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets], operations: [UPDATE] }
+    matchConditions:
+      - name: gang-rescaled
+        expression: >-
+          object.spec != oldObject.spec && object.spec.template == oldObject.spec.template &&
+          [object.spec.template.metadata].exists(pod, [pod.?labels.orValue({}), pod.?annotations.orValue({})].exists(names,
+            'k8s-slurm-injector/gang' in names))
   # Refuses the Accounts and Users that the settings forbid. It changes nothing.
   - name: accounting.k8s-slurm-injector.io
     admissionReviewVersions: [v1]

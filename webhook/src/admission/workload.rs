@@ -57,6 +57,26 @@ pub fn admit(
             }
             check.template(&review.kind.kind, &object["spec"], &keys)
         }
+        // Scaling must work whatever has become of Slurm or the rules, so this only warns.
+        kind @ ("Deployment" | "StatefulSet") if object["spec"] != old["spec"] => {
+            let (pod, ignored) = (json::at(object, &TEMPLATE), &mut Vec::new());
+            let by_default = pod::is_targeted(pod, &review.namespace, inputs);
+            let request = pod::request_of(
+                pod,
+                &Value::Null,
+                &Keys::of_pod(pod),
+                &check.matched,
+                by_default,
+                inputs,
+                ignored,
+            );
+            let told = request
+                .ok()
+                .flatten()
+                .map(|request| gang::check_workload(kind, &object["spec"], &request, inputs));
+            check.warnings.extend(told.and_then(Result::ok).flatten());
+            Ok(())
+        }
         _ => Ok(()),
     }
 }

@@ -76,6 +76,11 @@ pub fn owner(pod: &Value) -> Option<Owner> {
     })
 }
 
+/// KubeRay's Job that cleans up after a cluster is a copy of the head, our keys and all.
+pub fn is_outside_its_gang(pod: &Value) -> bool {
+    key(pod, RAY, "node-type") == Some("redis-cleanup")
+}
+
 /// `object` is the pod's [`owner`], or null if there is none to read. `size` is what the pod's own key says.
 pub fn tell(pod: &Value, object: &Value, gang: &str, size: Option<u32>) -> Told {
     let Some(owner) = owner(pod) else {
@@ -108,11 +113,7 @@ pub fn tell(pod: &Value, object: &Value, gang: &str, size: Option<u32>) -> Told 
         group.extend((!own.stage.is_empty()).then(|| format!("/after {}", own.stage)));
     }
     // A size that the user gives may count the pods of other objects.
-    if size.zip(told.size).is_some_and(|(given, told)| given != told) {
-        told.membership.is_elastic = false;
-    } else {
-        told.membership.group = Some(group);
-    }
+    told.membership.group = size.is_none().then_some(group);
     told
 }
 

@@ -248,7 +248,7 @@ impl Reader<'_> {
             self.problems
                 .extend(given.map(|key| format!("{} needs {gang}, the gang's name", key.qualified())));
         }
-        let name = name?;
+        let name = name.filter(|_| !operators::is_outside_its_gang(pod))?;
         let told = operators::tell(pod, owner, &name, size);
         let size = size.or(told.size.map(|size| size.max(1)));
         if size.is_none() && self.keys.get(Key::GangSize).is_none() {

@@ -251,3 +251,29 @@ fn an_operator_that_would_wait_for_the_gangs_first_pod_is_told_so() {
     );
     assert_eq!(set("JobSet", jobs, "a"), "");
 }
+
+#[test]
+fn a_change_of_the_replicas_alone_is_warned_of_too() {
+    let [old, new] = [2, 1].map(|replicas| workload("StatefulSet", "2", json!({ "replicas": replicas })));
+    assert!(Site::new(&[]).review("team", &new, &old).unwrap().warnings[0].contains("replicas is 1"));
+}
+
+#[test]
+fn a_size_that_is_given_keeps_a_pod_in_the_gang_of_its_name_and_rays_clean_up_is_in_none() {
+    let site = owned_by(&json!({ "headGroupSpec": { "template": template() } }));
+    let pod = |kind| {
+        made(
+            "p",
+            prefixed(
+                "ray.io",
+                &[("cluster", "c"), ("node-type", kind), ("group", "headgroup")],
+            ),
+        )
+    };
+    let sized = merged(
+        pod("head"),
+        json!({ "metadata": { "labels": qualified(&[("gang-size", "1")]) } }),
+    );
+    assert_eq!(site.create(&sized).unwrap().request().membership.group, None);
+    assert_eq!(site.create(&pod("redis-cleanup")).unwrap().request().gang, None);
+}

@@ -164,7 +164,7 @@ impl Grant {
                 annotations.insert(share.annotation(), settings.device_list(&gpus.variable, &names).into());
                 for_agent.gpus.insert(container.clone(), names);
             }
-            (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), indexes);
+            (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), whole.indexes(&gpus.gres));
             words += &format!(
                 ", GPU{} {}",
                 if gpus.gres.count == 1 { "" } else { "s" },

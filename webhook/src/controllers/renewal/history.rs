@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use common::Epoch;
+use kube::core::SelectorExt;
 
 use super::objects::{Budget, Replica};
 
@@ -22,9 +23,16 @@ impl History {
         let uids: HashSet<_> = replicas.iter().map(|replica| &replica.pod.uid).collect();
         self.first_ready.retain(|uid, _| uids.contains(uid));
         self.failures.retain(|uid, _| uids.contains(uid));
-        let names: HashSet<_> = budgets.iter().map(|budget| (&budget.namespace, &budget.name)).collect();
-        self.newest_at_eviction
-            .retain(|(namespace, name), _| names.contains(&(namespace, name)));
+        // Once a replacement has come, a later scale-down must not look like its absence.
+        let is_open = |budget: &Budget, then: Epoch| {
+            let mut newer = replicas.iter().filter(|replica| replica.pod.created > then);
+            !newer.any(|replica| replica.pod.namespace == budget.namespace && budget.selector.matches(&replica.labels))
+        };
+        self.newest_at_eviction.retain(|name, then| {
+            budgets
+                .iter()
+                .any(|budget| key(budget) == *name && is_open(budget, *then))
+        });
         for replica in replicas {
             if let Some(since) = replica.ready_since {
                 self.first_ready.entry(replica.pod.uid.clone()).or_insert(since);

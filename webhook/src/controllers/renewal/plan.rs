@@ -170,8 +170,9 @@ impl Group<'_> {
             .iter()
             .filter(|replica| !replica.is_ready())
             .any(|replica| {
-                let last = last_start.get(&replica.pod.controller).copied().flatten();
-                last < Some(replica.deleted_at.unwrap_or(replica.pod.created))
+                // A controller with no Ready replica is a rollout's, and that may be stuck.
+                let last = last_start.get(&replica.pod.controller);
+                last.is_some_and(|last| *last < Some(replica.deleted_at.unwrap_or(replica.pod.created)))
             })
     }
 

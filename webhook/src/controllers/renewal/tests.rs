@@ -345,3 +345,18 @@ fn only_the_pods_of_deployments_and_stateful_sets_that_are_no_gang_are_replicas(
         assert!(!is_replica(owner, json!({ "name": "g", "size": 2 })));
     }
 }
+
+#[test]
+fn neither_a_scale_down_nor_a_stuck_rollout_ends_renewal() {
+    let (mut service, late) = (Service::pair(), HOUR - 200);
+    service.history.record_eviction(&service.budgets[0], 0);
+    service.replicas.push(replica("replacement", 100, 60, HOUR));
+    service.plan(200);
+    service.replicas.pop();
+    assert_eq!(service.plan(late).evictions.len(), 1);
+
+    service.replicas.push(queued("surge", 300));
+    assert!(service.plan(late).evictions.is_empty());
+    service.replicas[2].pod.controller = Some("next revision".into());
+    assert_eq!(service.plan(late).evictions.len(), 1);
+}

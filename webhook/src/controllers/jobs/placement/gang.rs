@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use common::api::layout::{Layout, Need};
+use common::api::layout::Layout;
 use common::api::request::Request;
 use common::k8s::Pod;
 use common::text::count;
@@ -104,13 +104,14 @@ fn take_of_revision<'a>(members: &[&'a Arc<Pod>], pods: &mut Pods<'a>) -> Pods<'
 
 /// Members may differ in size, and in nothing that is the whole job's.
 fn difference(a: &Pod, b: &Pod) -> Option<String> {
+    let may_grow = a.request.membership.is_elastic || b.request.membership.is_elastic;
     let terms = |Pod { request, .. }: &Pod| Request {
         tasks: 0,
         cpus_per_task: 0,
         memory_mib: None,
         gpus: None,
         gres: Vec::new(),
-        gang: request.gang.clone().filter(|_| !request.membership.is_elastic),
+        gang: request.gang.clone().filter(|_| !may_grow),
         membership: Default::default(),
         enforced: Default::default(),
         grace: None,
@@ -176,7 +177,7 @@ fn fill(first: &Pod, members: &[&Arc<Pod>], newcomers: &[&Arc<Pod>]) -> Vec<Step
         .copied()
         .partition(|pod| difference(first, pod).is_none());
     let mut steps = Vec::from_iter(unlike.iter().filter_map(|pod| tell(pod, &difference(first, pod)?)));
-    let left_over = give_ranks(&mut holders, &alike, |rank, pod| *needs[rank] == Need::of(&pod.request));
+    let left_over = give_ranks(&mut holders, &alike, |rank, pod| needs[rank].is_that_of(&pod.request));
     let gang = first.title();
     for (pod, predecessor) in left_over {
         let why = match predecessor {
