@@ -90,7 +90,7 @@ webhooks:
             [level.?metadata.?labels.orValue({}), level.?metadata.?annotations.orValue({})].exists(names,
               names.exists(name, name.contains('slurm-injector') && (request.kind.kind == 'Namespace' ||
                 !name.matches('^k8s-slurm-injector(/|.io/(creator|minicluster|part|headless)$)')))))
-  # Warns of a gang that its operator would never make whole. Nothing depends on the answer.
+  # Warns of a gang that its operator would never make whole, and checks a MiniCluster as its controller will.
   - name: operators.k8s-slurm-injector.io
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -101,12 +101,29 @@ webhooks:
     rules:
       - { apiGroups: [leaderworkerset.x-k8s.io], apiVersions: [v1], resources: [leaderworkersets], operations: [CREATE, UPDATE] }
       - { apiGroups: [jobset.x-k8s.io], apiVersions: [v1alpha2], resources: [jobsets], operations: [CREATE] }
+      - { apiGroups: [k8s-slurm-injector.io], apiVersions: [v1alpha1], resources: [miniclusters], operations: [CREATE] }
     matchConditions:
-      - name: makes-pods-in-turn
+      - name: worth-a-look
         expression: >-
-          object.?spec.?startupPolicy.orValue('') == 'LeaderReady' ||
+          request.kind.kind == 'MiniCluster' || object.?spec.?startupPolicy.orValue('') == 'LeaderReady' ||
           ([object] + object.?spec.?replicatedJobs.orValue([]).map(job, job.template)).exists(level,
             level.?metadata.?annotations.orValue({}).exists(name, name.endsWith('/exclusive-topology')))
+  # The same for a change that leaves the template as it is.
+  - name: scaling.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: k8s-slurm-injector, path: /wh/mutating/injectsidecar }
+    rules:
+      - { apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets], operations: [UPDATE] }
+    matchConditions:
+      - name: gang-rescaled
+        expression: >-
+          object.spec != oldObject.spec && object.spec.template == oldObject.spec.template &&
+          [object.spec.template.metadata].exists(pod, [pod.?labels.orValue({}), pod.?annotations.orValue({})].exists(names,
+            'k8s-slurm-injector/gang' in names))
   # Refuses the Accounts and Users that the settings forbid. It changes nothing.
   - name: accounting.k8s-slurm-injector.io
     admissionReviewVersions: [v1]

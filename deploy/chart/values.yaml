@@ -21,6 +21,9 @@ image:
 # Any other flag of the webhook, without its dashes, such as {slurm-bin-dir: /opt/slurm/bin, log-format: json}.
 settings: {}
 
+# Also serves the Flux Operator's MiniClusters: see docs/minicluster.md.
+fluxOperatorApi: false
+
 replicas: 2
 resources:
   requests: { cpu: 100m, memory: 64Mi }

@@ -1,4 +1,4 @@
-# A pod to `kubectl exec` into, which `kubectl scale minicluster/desk --replicas=2` gives a second node.
+# A pod to `kubectl exec` into, which `kubectl scale smc/desk --replicas=2` gives a second node.
 apiVersion: k8s-slurm-injector.io/v1alpha1
 kind: MiniCluster
 metadata:

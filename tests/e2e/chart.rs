@@ -157,7 +157,7 @@ fn clear_the_cluster(lab: &Lab) {
         "kubectl -n {NAME} wait --for condition=Complete job/{NAME}-uninstall --timeout 100s"
     ));
     run(
-        "kubectl delete --ignore-not-found -f deploy/uninstall -f deploy/agent.yaml -f deploy/webhooks.yaml -f deploy/app.yaml -f deploy/crds.yaml",
+        "kubectl delete --ignore-not-found -f deploy/uninstall -f deploy/flux-operator-api -f deploy/agent.yaml -f deploy/webhooks.yaml -f deploy/app.yaml -f deploy/crds.yaml",
     );
 }
 

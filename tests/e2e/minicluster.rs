@@ -1,121 +1,9 @@
 //! MiniCluster: its three ways to run, its scaling, and what it refuses.
 
 use serde_json::{Value, json};
-use slurm_injector_tests::{Lab, Pod, Reply, get, items, repository, request, run, until};
+use slurm_injector_tests::*;
 
-const GROUP: &str = "apis/k8s-slurm-injector.io/v1alpha1";
-
-struct Cluster<'a> {
-    lab: &'a Lab,
-    name: &'a str,
-}
-
-impl<'a> Cluster<'a> {
-    fn example(lab: &'a Lab, file: &str, name: &'a str) -> Self {
-        lab.kubectl(&format!("apply -f deploy/examples/minicluster-{file}.yaml"));
-        Self::guard(lab, name)
-    }
-
-    fn create(lab: &'a Lab, name: &'a str, spec: Value) -> Self {
-        let reply = post(lab, name, spec, "");
-        assert!(reply.is_ok(), "{reply:?}");
-        Self::guard(lab, name)
-    }
-
-    /// Left alone, it would replace the pods that the harness deletes.
-    fn guard(lab: &'a Lab, name: &'a str) -> Self {
-        let cluster = Self { lab, name };
-        let path = cluster.path();
-        lab.afterwards(move || _ = request("DELETE", &path, &Value::Null));
-        cluster
-    }
-
-    fn path(&self) -> String {
-        format!("{}/{}", self.lab.path(GROUP, "miniclusters"), self.name)
-    }
-
-    #[track_caller]
-    fn await_status(&self, what: &str, accept: impl Fn(&Value) -> bool) -> Value {
-        until(
-            &format!("{} {what}", self.name),
-            || get(&self.path())["status"].take(),
-            accept,
-        )
-    }
-
-    /// Returns the status. Fails at once if the cluster ends in another way.
-    #[track_caller]
-    fn await_phase(&self, phase: &str) -> Value {
-        let phases = [phase, "Succeeded", "Failed"];
-        let status = self.await_status(&format!("is {phase}"), |status| {
-            phases.iter().any(|p| status["phase"] == *p)
-        });
-        assert_eq!(status["phase"], phase, "{status}");
-        status
-    }
-
-    #[track_caller]
-    fn await_message(&self, part: &str) -> Value {
-        self.await_status(&format!("says {part:?}"), |status| {
-            status["message"].as_str().is_some_and(|m| m.contains(part))
-        })
-    }
-
-    #[track_caller]
-    fn pod(&self, rank: u32) -> Pod {
-        let start = format!("{}-{rank}-", self.name);
-        let find = || self.lab.pods().into_iter().find(|pod| pod.name.starts_with(&start));
-        until(&format!("there is a pod {start}"), find, Option::is_some).unwrap()
-    }
-
-    fn log(&self, rank: u32) -> String {
-        self.pod(rank).log(self.name)
-    }
-
-    #[track_caller]
-    fn exec(&self, script: &str) -> String {
-        self.lab
-            .kubectl(&format!("exec {} -- sh -c '{script}'", self.pod(0).name))
-    }
-
-    fn scale(&self, size: u32) -> Result<String, String> {
-        self.lab
-            .try_kubectl(&format!("scale minicluster/{} --replicas {size}", self.name))
-    }
-}
-
-fn post(lab: &Lab, name: &str, spec: Value, query: &str) -> Reply {
-    let cluster = json!({
-        "apiVersion": "k8s-slurm-injector.io/v1alpha1", "kind": "MiniCluster", "metadata": { "name": name }, "spec": spec,
-    });
-    request("POST", &format!("{}{query}", lab.path(GROUP, "miniclusters")), &cluster)
-}
-
-fn busybox(fields: Value) -> Value {
-    let mut container = fields;
-    container["image"] = json!("lab.local/busybox:1");
-    container
-}
-
-fn build_image(arguments: &[&str]) {
-    let script = repository().join("tests/e2e/fixtures/minicluster/image.sh");
-    let output = std::process::Command::new(script).args(arguments).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-}
-
-fn true_conditions(status: &Value) -> Vec<&str> {
-    let conditions = status["conditions"].as_array().unwrap().iter();
-    conditions
-        .filter(|condition| condition["status"] == "True")
-        .filter_map(|c| c["type"].as_str())
-        .collect()
-}
-
-#[track_caller]
-fn assert_lines(log: &str, lines: &[&str]) {
-    let found: Vec<_> = log.lines().filter(|line| lines.contains(line)).collect();
-    assert_eq!(found, lines, "in: {log}");
-}
+use crate::clusters::*;
 
 #[test]
 fn mpi_reduces_across_both_nodes_in_one_slurm_job_that_ends_with_it() {
@@ -316,17 +204,13 @@ fn a_field_that_would_be_ignored_is_refused_by_name() {
     let refusals = [
         (
             flux(json!({ "bursting": { "hostlist": "a" } })),
-            "flux.bursting is not supported",
+            "does not list all of this MiniCluster's pods",
         ),
+        (flux(json!({ "arch": "riscv" })), "flux.arch must be arm or amd64"),
+        (with("flux", json!({ "container": {} })), "flux.container is for Flux"),
         (
-            flux(json!({ "container": { "disable": true, "image": "view" } })),
-            "flux.container.image is not supported",
-        ),
-        (flux(json!({ "container": {} })), "Put Flux in the image"),
-        (flux(json!({ "arch": "arm" })), "flux.arch is not supported"),
-        (
-            flux(json!({ "minimalService": true })),
-            "flux.minimalService is not supported",
+            with("flux", json!({ "minimalService": true })),
+            "flux.minimalService is for Flux",
         ),
         (with("flux", json!({ "logLevel": 7 })), "flux.logLevel is for Flux"),
         (with("archive", json!({ "path": "/a" })), "archive.path is for Flux"),
@@ -367,7 +251,7 @@ fn a_field_that_would_be_ignored_is_refused_by_name() {
         ),
         (
             one(json!({ "volumes": { "v": { "path": "/v", "claimName": "c", "hostPath": "/" } } })),
-            "only one of",
+            "several sources",
         ),
     ];
     for (spec, part) in refusals {
@@ -449,4 +333,37 @@ fn a_cluster_of_more_pods_than_nodes_shares_them() {
         ["0,1", "2,3", "0,1", "2,3"]
     );
     assert!(pods.iter().all(|pod| pod.job() == pods[0].job()));
+}
+
+#[test]
+fn a_cluster_runs_under_restricted_with_shared_memory_and_tries_its_command_again() {
+    let lab = Lab::shared();
+    run(&format!(
+        "kubectl label namespace {} pod-security.kubernetes.io/enforce=restricted",
+        lab.namespace
+    ));
+    let container = busybox(json!({
+        "command": "[ -e /dev/shm/tried ] || { touch /dev/shm/tried; exit 3; }; echo $(id -u) $(df -k /dev/shm | grep -c 8192)",
+        "volumes": { "shm": { "emptyDir": true, "emptyDirMedium": "memory", "emptyDirSizeLimit": "8Mi" } },
+        "securityContext": { "allowPrivilegeEscalation": false, "capabilities": { "drop": ["ALL"] } },
+    }));
+    let user = json!({ "runAsNonRoot": true, "runAsUser": 1234, "seccompProfile": { "type": "RuntimeDefault" } });
+    let pod = json!({ "securityContext": user, "runtimeClassName": "plain", "nodeAffinity": { "kubernetes.io/hostname": ["node2"] } });
+    lab.apply(&json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": { "name": "plain" }, "handler": "plain" }));
+    let spec = json!({ "backoffLimit": 1, "pod": pod, "containers": [container] });
+    assert!(
+        post(&lab, "safe", spec.clone(), "?dryRun=All")
+            .warnings
+            .contains("once in every pod")
+    );
+    let cluster = Cluster::create(&lab, "safe", spec);
+    cluster.await_phase("Succeeded");
+    assert_lines(
+        &cluster.log(0),
+        &[
+            "minicluster: the command exited with 3, and runs again in 5 s",
+            "1234 1",
+        ],
+    );
+    assert_eq!(cluster.pod(0).node(), "node2");
 }

@@ -135,6 +135,7 @@ pub async fn connect(
         limit_ranges: Mirror::default(),
         rules: rules::Watch::new(&settings)?,
         serving: Serving::default(),
+        owns_flux_crd: tokio::sync::watch::Sender::new(None),
         client,
         settings,
         installation,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use common::api::agent::GrantSigner;
 use common::k8s::Node;
 use kube::Client;
+use tokio::sync::watch;
 
 use crate::config::Settings;
 use crate::k8s::{Events, LimitRange, Mirror, State};
@@ -27,6 +28,8 @@ pub struct Context {
     pub serving: Serving,
     pub events: Events,
     pub readiness: Arc<Readiness>,
+    /// Whether the CRD of the Flux Operator's group is ours, once the leader has looked.
+    pub owns_flux_crd: watch::Sender<Option<bool>>,
 }
 
 impl Context {

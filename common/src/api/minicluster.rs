@@ -43,7 +43,9 @@ pub struct MiniClusterConfig {
     pub slots: u32,
     /// Whether rank 0 may run commands in the other pods.
     pub remote_shell: bool,
-    /// Whether the command is a Flux broker, which says by itself when the cluster has started.
+    /// Whether the other pods are not in DNS.
+    pub only_lead_is_named: bool,
+    /// Whether rank 0's command is Flux's lead broker, which says by itself when the cluster has started.
     pub flux: bool,
     /// Whether the pods stay when their command has ended.
     pub stay: bool,

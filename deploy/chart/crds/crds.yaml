@@ -637,6 +637,8 @@ spec:
   names:
     kind: MiniCluster
     plural: miniclusters
+    shortNames:
+    - smc
     singular: minicluster
   scope: Namespaced
   versions:
@@ -683,6 +685,15 @@ spec:
                     nullable: true
                     type: string
                 type: object
+              backoffLimit:
+                description: >-
+                  How often a command that fails is run again, in the same pods and the same
+                  Slurm job.
+                format: uint32
+                maximum: 2147483647.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               cleanup:
                 default: false
                 description: Deletes the pods, and so their logs, when the MiniCluster has finished.
@@ -753,6 +764,10 @@ spec:
                       description: It needs `/bin/sh` to run a command, unless `noWrapEntrypoint` is set.
                       minLength: 1
                       type: string
+                    imagePullPolicy:
+                      description: As in a pod. `pullAlways` beats it.
+                      nullable: true
+                      type: string
                     imagePullSecret:
                       description: A Secret for the image's registry.
                       nullable: true
@@ -810,6 +825,13 @@ spec:
                       default: {}
                       description: What the container asks of Kubernetes, and so of Slurm.
                       properties:
+                        claims:
+                          description: "Refused: Slurm knows nothing of the devices that a claim gives."
+                          items:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          type: array
                         limits:
                           additionalProperties:
                             description: >-
@@ -851,19 +873,80 @@ spec:
                       description: Variables whose values come from Secrets, by variable.
                       type: object
                     securityContext:
-                      default:
-                        privileged: false
-                      description: Privileges. The namespace's Pod Security level still applies.
+                      default: {}
+                      description: As in a pod. The namespace's Pod Security level still applies.
                       properties:
                         addCapabilities:
-                          description: Linux capabilities, such as `IPC_LOCK`.
                           items:
                             type: string
                           type: array
-                        privileged:
-                          default: false
-                          description: Runs the container privileged.
+                        allowPrivilegeEscalation:
                           type: boolean
+                        appArmorProfile:
+                          properties:
+                            localhostProfile:
+                              type: string
+                            type:
+                              type: string
+                          required:
+                          - type
+                          type: object
+                        capabilities:
+                          properties:
+                            add:
+                              items:
+                                type: string
+                              type: array
+                            drop:
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                        privileged:
+                          type: boolean
+                        procMount:
+                          type: string
+                        readOnlyRootFilesystem:
+                          type: boolean
+                        runAsGroup:
+                          format: int64
+                          type: integer
+                        runAsNonRoot:
+                          type: boolean
+                        runAsUser:
+                          format: int64
+                          type: integer
+                        seLinuxOptions:
+                          properties:
+                            level:
+                              type: string
+                            role:
+                              type: string
+                            type:
+                              type: string
+                            user:
+                              type: string
+                          type: object
+                        seccompProfile:
+                          properties:
+                            localhostProfile:
+                              type: string
+                            type:
+                              type: string
+                          required:
+                          - type
+                          type: object
+                        windowsOptions:
+                          properties:
+                            gmsaCredentialSpec:
+                              type: string
+                            gmsaCredentialSpecName:
+                              type: string
+                            hostProcess:
+                              type: boolean
+                            runAsUserName:
+                              type: string
+                          type: object
                       type: object
                     volumes:
                       additionalProperties:
@@ -875,6 +958,26 @@ spec:
                             type: string
                           configMapName:
                             description: A ConfigMap.
+                            nullable: true
+                            type: string
+                          csiDriver:
+                            description: The driver of an inline CSI volume.
+                            nullable: true
+                            type: string
+                          csiDriverAttributes:
+                            additionalProperties:
+                              type: string
+                            description: What that driver is given.
+                            type: object
+                          emptyDir:
+                            description: An empty directory.
+                            type: boolean
+                          emptyDirMedium:
+                            description: "`memory` keeps that directory in memory."
+                            nullable: true
+                            type: string
+                          emptyDirSizeLimit:
+                            description: That directory's greatest size.
                             nullable: true
                             type: string
                           hostPath:
@@ -889,7 +992,7 @@ spec:
                               default all.
                             type: object
                           path:
-                            description: Where the container sees it.
+                            description: Where the container sees it. For an `emptyDir` it is `/dev/shm` by default.
                             type: string
                           readOnly:
                             default: false
@@ -899,8 +1002,6 @@ spec:
                             description: A Secret.
                             nullable: true
                             type: string
-                        required:
-                        - path
                         type: object
                         x-kubernetes-validations:
                         - message: give only one of claimName, configMapName, secretName and hostPath
@@ -964,7 +1065,7 @@ spec:
                 description: Options for `runFlux`.
                 properties:
                   arch:
-                    description: "Refused: nothing is downloaded."
+                    description: "`arm` or `amd64`. It picks the nodes, and among the published view images."
                     nullable: true
                     type: string
                   brokerConfig:
@@ -974,9 +1075,59 @@ spec:
                     nullable: true
                     type: string
                   bursting:
-                    description: "Refused: use `maxSize` and `kubectl scale`."
+                    description: >-
+                      One Flux instance over several MiniClusters, each with a Slurm job of its own.
+                      All must list the same hosts.
+                    nullable: true
+                    properties:
+                      clusters:
+                        description: The followers, in the order of their ranks.
+                        items:
+                          properties:
+                            name:
+                              description: By default `burst-N`.
+                              nullable: true
+                              type: string
+                            size:
+                              description: By default this MiniCluster's `size`.
+                              format: uint32
+                              maximum: 10000.0
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                          type: object
+                        maxItems: 1000
+                        type: array
+                      hostlist:
+                        description: All the instance's hosts, the lead's first, in place of `clusters`.
+                        nullable: true
+                        type: string
+                      leadBroker:
+                        description: Makes this MiniCluster a follower of that one.
+                        nullable: true
+                        properties:
+                          address:
+                            description: The name or address at which the lead's rank 0 is reached.
+                            type: string
+                          name:
+                            description: The lead's name.
+                            type: string
+                          port:
+                            description: By default 8050.
+                            format: uint16
+                            maximum: 65535.0
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          size:
+                            description: The lead's greatest size.
+                            format: uint32
+                            maximum: 10000.0
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                        type: object
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
                   completeWorkers:
                     default: false
                     description: >-
@@ -989,45 +1140,143 @@ spec:
                     pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)?$
                     type: string
                   container:
-                    description: >-
-                      The separate image that holds Flux. Here Flux comes from the container's own
-                      image, so only `disable` is taken.
+                    description: "The view: an init container that brings Flux, so that the other images need none."
                     nullable: true
                     properties:
                       disable:
                         default: false
-                        description: Must be true.
+                        description: Takes Flux from the main container's own image.
                         type: boolean
                       image:
-                        description: Refused.
+                        description: >-
+                          An image with a Spack view in `/opt/view` and its software in `/opt/software`.
+                          By default a published one.
                         nullable: true
                         type: string
                       imagePullSecret:
-                        description: Refused.
+                        description: A Secret for the image's registry.
                         nullable: true
                         type: string
                       mountPath:
-                        description: Refused.
+                        description: Where the containers see the view. By default `/mnt/flux`.
                         nullable: true
                         type: string
                       name:
-                        description: Refused.
+                        description: The init container's name. By default `flux-view`.
                         nullable: true
                         type: string
                       pullAlways:
-                        description: Refused.
+                        description: Pulls the image even if the node has it.
                         nullable: true
                         type: boolean
                       pythonPath:
-                        description: Refused.
+                        description: What is added to `PYTHONPATH`, in place of the view's packages.
                         nullable: true
                         type: string
                       resources:
-                        description: Refused.
+                        description: By default the main container's CPU and memory.
+                        nullable: true
+                        properties:
+                          claims:
+                            description: "Refused: Slurm knows nothing of the devices that a claim gives."
+                            items:
+                              additionalProperties:
+                                type: string
+                              type: object
+                            type: array
+                          limits:
+                            additionalProperties:
+                              description: >-
+                                IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                                YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                                This allows you to have, for example, a JSON field that can accept a name or number.
+                              x-kubernetes-int-or-string: true
+                            description: As in a pod.
+                            type: object
+                          requests:
+                            additionalProperties:
+                              description: >-
+                                IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                                YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                                This allows you to have, for example, a JSON field that can accept a name or number.
+                              x-kubernetes-int-or-string: true
+                            description: As in a pod.
+                            type: object
                         type: object
-                        x-kubernetes-preserve-unknown-fields: true
+                      securityContext:
+                        description: By default the main container's, without its privileges.
+                        nullable: true
+                        properties:
+                          allowPrivilegeEscalation:
+                            type: boolean
+                          appArmorProfile:
+                            properties:
+                              localhostProfile:
+                                type: string
+                              type:
+                                type: string
+                            required:
+                            - type
+                            type: object
+                          capabilities:
+                            properties:
+                              add:
+                                items:
+                                  type: string
+                                type: array
+                              drop:
+                                items:
+                                  type: string
+                                type: array
+                            type: object
+                          privileged:
+                            type: boolean
+                          procMount:
+                            type: string
+                          readOnlyRootFilesystem:
+                            type: boolean
+                          runAsGroup:
+                            format: int64
+                            type: integer
+                          runAsNonRoot:
+                            type: boolean
+                          runAsUser:
+                            format: int64
+                            type: integer
+                          seLinuxOptions:
+                            properties:
+                              level:
+                                type: string
+                              role:
+                                type: string
+                              type:
+                                type: string
+                              user:
+                                type: string
+                            type: object
+                          seccompProfile:
+                            properties:
+                              localhostProfile:
+                                type: string
+                              type:
+                                type: string
+                            required:
+                            - type
+                            type: object
+                          windowsOptions:
+                            properties:
+                              gmsaCredentialSpec:
+                                type: string
+                              gmsaCredentialSpecName:
+                                type: string
+                              hostProcess:
+                                type: boolean
+                              runAsUserName:
+                                type: string
+                            type: object
+                        type: object
                       workingDir:
-                        description: Refused.
+                        description: The init container's working directory.
                         nullable: true
                         type: string
                     type: object
@@ -1035,6 +1284,16 @@ spec:
                     description: A certificate from `flux keygen`, in place of a generated one.
                     nullable: true
                     type: string
+                  disableSocket:
+                    description: >-
+                      Leaves it to Flux to make the broker's socket in its run directory. The path is
+                      the same.
+                    type: boolean
+                  environment:
+                    additionalProperties:
+                      type: string
+                    description: Variables that the view's `flux-view.sh` exports.
+                    type: object
                   logLevel:
                     default: 6
                     description: The brokers log messages up to this syslog level.
@@ -1044,7 +1303,7 @@ spec:
                     type: integer
                   minimalService:
                     default: false
-                    description: "Refused: every pod needs its name."
+                    description: Puts only rank 0 in DNS.
                     type: boolean
                   mungeSecret:
                     description: A Secret whose `munge.key` is mounted in `/etc/munge`.
@@ -1069,9 +1328,18 @@ spec:
                         nullable: true
                         pattern: ^(fcfs|easy|hybrid|conservative)$
                         type: string
+                      simple:
+                        description: Uses Flux's own scheduler even where the image has Fluxion.
+                        type: boolean
                     type: object
                   submitCommand:
                     description: What submits the command and waits for it, in place of `flux run`.
+                    nullable: true
+                    type: string
+                  topology:
+                    description: >-
+                      The shape of the brokers' tree, such as `kary:2`. By default each connects to
+                      rank 0.
                     nullable: true
                     type: string
                   wrap:
@@ -1079,31 +1347,6 @@ spec:
                     nullable: true
                     type: string
                 type: object
-                x-kubernetes-validations:
-                - message: "flux.container.image is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.image)"
-                - message: "flux.container.imagePullSecret is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.imagePullSecret)"
-                - message: "flux.container.mountPath is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.mountPath)"
-                - message: "flux.container.name is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.name)"
-                - message: "flux.container.pullAlways is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.pullAlways)"
-                - message: "flux.container.pythonPath is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.pythonPath)"
-                - message: "flux.container.resources is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.resources)"
-                - message: "flux.container.workingDir is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field"
-                  rule: "!has(self.container) || !has(self.container.workingDir)"
-                - message: "flux.container is not supported: there is no separate Flux view image. Put Flux in the image of the runFlux container, and remove the field or leave only disable: true"
-                  rule: "!has(self.container) || self.container.disable"
-                - message: "flux.bursting is not supported: all nodes come from this site's Slurm. Set maxSize, and grow with kubectl scale"
-                  rule: "!has(self.bursting)"
-                - message: "flux.arch is not supported: nothing is downloaded. Select kubernetes.io/arch in pod.nodeSelector"
-                  rule: "!has(self.arch)"
-                - message: "flux.minimalService is not supported: every pod waits for its own name in DNS. Remove it"
-                  rule: "!self.minimalService"
               interactive:
                 default: false
                 description: >-
@@ -1191,10 +1434,31 @@ spec:
                       type: string
                     description: Annotations. The `k8s-slurm-injector/` keys can go here.
                     type: object
+                  automountServiceAccountToken:
+                    description: Whether the containers get the service account's token.
+                    nullable: true
+                    type: boolean
+                  dnsPolicy:
+                    description: "`ClusterFirst` or `ClusterFirstWithHostNet`."
+                    nullable: true
+                    type: string
+                  hostIPC:
+                    description: Shares the node's IPC namespace.
+                    type: boolean
+                  hostPID:
+                    description: Shares the node's PID namespace.
+                    type: boolean
                   labels:
                     additionalProperties:
                       type: string
                     description: Labels. The `k8s-slurm-injector/` keys can go here.
+                    type: object
+                  nodeAffinity:
+                    additionalProperties:
+                      items:
+                        type: string
+                      type: array
+                    description: For each label, the values of which a node must have one.
                     type: object
                   nodeSelector:
                     additionalProperties:
@@ -1212,14 +1476,118 @@ spec:
                       The request and limit of the main container, for each resource that it does not
                       name itself.
                     type: object
+                  restartPolicy:
+                    description: "`Never`, or `OnFailure` for a `backoffLimit` of 100 by default."
+                    nullable: true
+                    type: string
+                  runtimeClassName:
+                    description: The pods' runtime class.
+                    nullable: true
+                    type: string
                   schedulerName:
                     description: The scheduler that binds the pods to the nodes that Slurm picked.
                     nullable: true
                     type: string
+                  securityContext:
+                    description: As in a pod.
+                    nullable: true
+                    properties:
+                      appArmorProfile:
+                        properties:
+                          localhostProfile:
+                            type: string
+                          type:
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      fsGroup:
+                        format: int64
+                        type: integer
+                      fsGroupChangePolicy:
+                        type: string
+                      runAsGroup:
+                        format: int64
+                        type: integer
+                      runAsNonRoot:
+                        type: boolean
+                      runAsUser:
+                        format: int64
+                        type: integer
+                      seLinuxChangePolicy:
+                        type: string
+                      seLinuxOptions:
+                        properties:
+                          level:
+                            type: string
+                          role:
+                            type: string
+                          type:
+                            type: string
+                          user:
+                            type: string
+                        type: object
+                      seccompProfile:
+                        properties:
+                          localhostProfile:
+                            type: string
+                          type:
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      supplementalGroups:
+                        items:
+                          format: int64
+                          type: integer
+                        type: array
+                      supplementalGroupsPolicy:
+                        type: string
+                      sysctls:
+                        items:
+                          properties:
+                            name:
+                              type: string
+                            value:
+                              type: string
+                          required:
+                          - name
+                          - value
+                          type: object
+                        type: array
+                      windowsOptions:
+                        properties:
+                          gmsaCredentialSpec:
+                            type: string
+                          gmsaCredentialSpecName:
+                            type: string
+                          hostProcess:
+                            type: boolean
+                          runAsUserName:
+                            type: string
+                        type: object
+                    type: object
                   serviceAccountName:
                     description: The pods' service account.
                     nullable: true
                     type: string
+                  tolerations:
+                    description: The taints that the pods tolerate.
+                    items:
+                      properties:
+                        effect:
+                          type: string
+                        key:
+                          type: string
+                        operator:
+                          type: string
+                        tolerationSeconds:
+                          format: int64
+                          type: integer
+                        value:
+                          type: string
+                      type: object
+                    type: array
                 type: object
                 x-kubernetes-validations:
                 - message: "remove k8s-slurm-injector/gang: the pods are a gang already"
@@ -1313,6 +1681,10 @@ spec:
                       description: It needs `/bin/sh` to run a command, unless `noWrapEntrypoint` is set.
                       minLength: 1
                       type: string
+                    imagePullPolicy:
+                      description: As in a pod. `pullAlways` beats it.
+                      nullable: true
+                      type: string
                     imagePullSecret:
                       description: A Secret for the image's registry.
                       nullable: true
@@ -1370,6 +1742,13 @@ spec:
                       default: {}
                       description: What the container asks of Kubernetes, and so of Slurm.
                       properties:
+                        claims:
+                          description: "Refused: Slurm knows nothing of the devices that a claim gives."
+                          items:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          type: array
                         limits:
                           additionalProperties:
                             description: >-
@@ -1411,19 +1790,80 @@ spec:
                       description: Variables whose values come from Secrets, by variable.
                       type: object
                     securityContext:
-                      default:
-                        privileged: false
-                      description: Privileges. The namespace's Pod Security level still applies.
+                      default: {}
+                      description: As in a pod. The namespace's Pod Security level still applies.
                       properties:
                         addCapabilities:
-                          description: Linux capabilities, such as `IPC_LOCK`.
                           items:
                             type: string
                           type: array
-                        privileged:
-                          default: false
-                          description: Runs the container privileged.
+                        allowPrivilegeEscalation:
                           type: boolean
+                        appArmorProfile:
+                          properties:
+                            localhostProfile:
+                              type: string
+                            type:
+                              type: string
+                          required:
+                          - type
+                          type: object
+                        capabilities:
+                          properties:
+                            add:
+                              items:
+                                type: string
+                              type: array
+                            drop:
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                        privileged:
+                          type: boolean
+                        procMount:
+                          type: string
+                        readOnlyRootFilesystem:
+                          type: boolean
+                        runAsGroup:
+                          format: int64
+                          type: integer
+                        runAsNonRoot:
+                          type: boolean
+                        runAsUser:
+                          format: int64
+                          type: integer
+                        seLinuxOptions:
+                          properties:
+                            level:
+                              type: string
+                            role:
+                              type: string
+                            type:
+                              type: string
+                            user:
+                              type: string
+                          type: object
+                        seccompProfile:
+                          properties:
+                            localhostProfile:
+                              type: string
+                            type:
+                              type: string
+                          required:
+                          - type
+                          type: object
+                        windowsOptions:
+                          properties:
+                            gmsaCredentialSpec:
+                              type: string
+                            gmsaCredentialSpecName:
+                              type: string
+                            hostProcess:
+                              type: boolean
+                            runAsUserName:
+                              type: string
+                          type: object
                       type: object
                     volumes:
                       additionalProperties:
@@ -1435,6 +1875,26 @@ spec:
                             type: string
                           configMapName:
                             description: A ConfigMap.
+                            nullable: true
+                            type: string
+                          csiDriver:
+                            description: The driver of an inline CSI volume.
+                            nullable: true
+                            type: string
+                          csiDriverAttributes:
+                            additionalProperties:
+                              type: string
+                            description: What that driver is given.
+                            type: object
+                          emptyDir:
+                            description: An empty directory.
+                            type: boolean
+                          emptyDirMedium:
+                            description: "`memory` keeps that directory in memory."
+                            nullable: true
+                            type: string
+                          emptyDirSizeLimit:
+                            description: That directory's greatest size.
                             nullable: true
                             type: string
                           hostPath:
@@ -1449,7 +1909,7 @@ spec:
                               default all.
                             type: object
                           path:
-                            description: Where the container sees it.
+                            description: Where the container sees it. For an `emptyDir` it is `/dev/shm` by default.
                             type: string
                           readOnly:
                             default: false
@@ -1459,8 +1919,6 @@ spec:
                             description: A Secret.
                             nullable: true
                             type: string
-                        required:
-                        - path
                         type: object
                         x-kubernetes-validations:
                         - message: give only one of claimName, configMapName, secretName and hostPath
@@ -1526,9 +1984,7 @@ spec:
             - message: size must be at least minSize
               rule: "!has(self.minSize) || self.size >= self.minSize"
             - message: size must be at most maxSize
-              rule: "!has(self.maxSize) || self.size <= self.maxSize"
-            - message: "network.disableAffinity is for the pods beyond minSize, as Slurm gives each of the others a node: set minSize, or remove it"
-              rule: "!self.network.disableAffinity || has(self.minSize) || has(self.maxSize)"
+              rule: "!has(self.maxSize) || self.maxSize == 0 || self.size <= self.maxSize"
             - message: only one container can have runFlux or launcher
               rule: self.containers.filter(c, c.runFlux || c.launcher).size() <= 1
             - message: a launcher needs a command, unless the MiniCluster is interactive
@@ -1561,6 +2017,12 @@ spec:
               rule: "!has(self.flux.curveCert) || self.containers.exists(c, c.runFlux)"
             - message: "flux.mungeSecret is for Flux: set runFlux on a container, or remove it"
               rule: "!has(self.flux.mungeSecret) || self.containers.exists(c, c.runFlux)"
+            - message: "flux.bursting is for Flux: set runFlux on a container, or remove it"
+              rule: "!has(self.flux.bursting) || self.containers.exists(c, c.runFlux)"
+            - message: "flux.topology is for Flux: set runFlux on a container, or remove it"
+              rule: "!has(self.flux.topology) || self.containers.exists(c, c.runFlux)"
+            - message: "flux.environment is for Flux: set runFlux on a container, or remove it"
+              rule: "!has(self.flux.environment) || self.containers.exists(c, c.runFlux)"
             - message: "flux.scheduler.queuePolicy is for Flux: set runFlux on a container, or remove it"
               rule: "!has(self.flux.scheduler.queuePolicy) || self.containers.exists(c, c.runFlux)"
             - message: "archive.path is for Flux: set runFlux on a container, or remove it"
@@ -1569,14 +2031,26 @@ spec:
               rule: "!self.flux.completeWorkers || self.containers.exists(c, c.runFlux)"
             - message: "flux.noWaitSocket is for Flux: set runFlux on a container, or remove it"
               rule: "!self.flux.noWaitSocket || self.containers.exists(c, c.runFlux)"
+            - message: "flux.minimalService is for Flux: set runFlux on a container, or remove it"
+              rule: "!self.flux.minimalService || self.containers.exists(c, c.runFlux)"
             - message: "logging.zeromq is for Flux: set runFlux on a container, or remove it"
               rule: "!self.logging.zeromq || self.containers.exists(c, c.runFlux)"
+            - message: "flux.disableSocket is for Flux: set runFlux on a container, or remove it"
+              rule: "!has(self.flux.disableSocket) || !self.flux.disableSocket || self.containers.exists(c, c.runFlux)"
+            - message: "flux.scheduler.simple is for Flux: set runFlux on a container, or remove it"
+              rule: "!has(self.flux.scheduler.simple) || !self.flux.scheduler.simple || self.containers.exists(c, c.runFlux)"
+            - message: "flux.container is for Flux: set runFlux on a container, or remove it"
+              rule: "!has(self.flux.container) || self.flux.container.disable || self.containers.exists(c, c.runFlux)"
             - message: "flux.connectTimeout is for Flux: set runFlux on a container, or remove it"
               rule: self.flux.connectTimeout == '5s' || self.containers.exists(c, c.runFlux)
             - message: "flux.logLevel is for Flux: set runFlux on a container, or remove it"
               rule: self.flux.logLevel == 6 || self.containers.exists(c, c.runFlux)
+            - message: "network.disableAffinity is for the pods beyond minSize, as Slurm gives each of the others a node: set minSize, or remove it"
+              rule: "!self.network.disableAffinity || has(self.minSize) || has(self.maxSize)"
             - message: "archive cannot change, only size can: delete the MiniCluster and create it again"
               rule: "has(self.archive) ? has(oldSelf.archive) && self.archive == oldSelf.archive : !has(oldSelf.archive)"
+            - message: "backoffLimit cannot change, only size can: delete the MiniCluster and create it again"
+              rule: "has(self.backoffLimit) ? has(oldSelf.backoffLimit) && self.backoffLimit == oldSelf.backoffLimit : !has(oldSelf.backoffLimit)"
             - message: "cleanup cannot change, only size can: delete the MiniCluster and create it again"
               rule: "has(self.cleanup) ? has(oldSelf.cleanup) && self.cleanup == oldSelf.cleanup : !has(oldSelf.cleanup)"
             - message: "containers cannot change, only size can: delete the MiniCluster and create it again"
@@ -1610,7 +2084,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Queued, Running and Finished.
+                description: Queued, Running and Finished, and in the Flux Operator's group its five too.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1710,7 +2184,7 @@ spec:
             type: object
         required:
         - spec
-        title: MiniCluster
+        title: Definition
         type: object
         x-kubernetes-validations:
         - message: "the name starts each pod's host name: use at most 54 characters, and no dot"
@@ -1722,7 +2196,7 @@ spec:
           rule: "!has(self.status) || self.spec.size <= self.status.maximumSize"
         - fieldPath: .spec.size
           message: "size is below the least size, which is minSize or else the first size: those pods share one Slurm job. To shrink further, create the MiniCluster with a lower minSize"
-          rule: "!has(self.status) || self.spec.size >= self.status.minimumSize"
+          rule: "!has(self.status) || self.spec.size >= self.status.minimumSize || false"
         - fieldPath: .spec.size
           message: "the MiniCluster has finished, so its size cannot change: create a new one"
           rule: "!has(self.status) || !(self.status.phase in ['Succeeded', 'Failed']) || self.spec.size == oldSelf.spec.size"

@@ -52,6 +52,9 @@ spec:
             {{- if .Values.ssh.enroll }}
             - --enroll
             {{- end }}
+            {{- if .Values.fluxOperatorApi }}
+            - --flux-operator-api
+            {{- end }}
             {{- if include "injector.tlsSecret" . }}
             - --tls-cert-file-path=/tls/tls.crt
             - --tls-key-file-path=/tls/tls.key

@@ -87,7 +87,7 @@ webhooks:
             [level.?metadata.?labels.orValue({}), level.?metadata.?annotations.orValue({})].exists(names,
               names.exists(name, name.contains('slurm-injector') && (request.kind.kind == 'Namespace' ||
                 !name.matches('^k8s-slurm-injector(/|.io/(creator|minicluster|part|headless)$)')))))
-  # Warns of a gang that its operator would never make whole. Nothing depends on the answer.
+  # Warns of a gang that its operator would never make whole, and checks a MiniCluster as its controller will.
   - name: operators.k8s-slurm-injector.io
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -98,10 +98,11 @@ webhooks:
     rules:
       - { apiGroups: [leaderworkerset.x-k8s.io], apiVersions: [v1], resources: [leaderworkersets], operations: [CREATE, UPDATE] }
       - { apiGroups: [jobset.x-k8s.io], apiVersions: [v1alpha2], resources: [jobsets], operations: [CREATE] }
+      - { apiGroups: [k8s-slurm-injector.io], apiVersions: [v1alpha1], resources: [miniclusters], operations: [CREATE] }
     matchConditions:
-      - name: makes-pods-in-turn
+      - name: worth-a-look
         expression: >-
-          object.?spec.?startupPolicy.orValue('') == 'LeaderReady' ||
+          request.kind.kind == 'MiniCluster' || object.?spec.?startupPolicy.orValue('') == 'LeaderReady' ||
           ([object] + object.?spec.?replicatedJobs.orValue([]).map(job, job.template)).exists(level,
             level.?metadata.?annotations.orValue({}).exists(name, name.endsWith('/exclusive-topology')))
   # The same for a change that leaves the template as it is.

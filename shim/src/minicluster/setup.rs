@@ -20,7 +20,8 @@ pub async fn prepare(config: &MiniClusterConfig) -> anyhow::Result<i32> {
     let copied = std::env::current_exe().and_then(|me| std::fs::copy(me, run_file("slurm-shim")));
     copied.context("cannot copy the shim into the pod's shared directory")?;
     let Some(rank) = rank() else { return Ok(0) };
-    if timeout(DNS_TIMEOUT, own_name_resolves(config, rank)).await.is_err() {
+    let is_named = rank == 0 || !config.only_lead_is_named;
+    if is_named && timeout(DNS_TIMEOUT, own_name_resolves(config, rank)).await.is_err() {
         eprintln!(
             "minicluster: cluster DNS does not know {}, so the other pods may not find it",
             config.host(rank)

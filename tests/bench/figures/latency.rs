@@ -7,7 +7,7 @@ use slurm_injector_tests::*;
 
 use crate::{median, report};
 
-const ROUNDS: usize = 7;
+pub const ROUNDS: usize = 7;
 pub const NODES: [(&str, &str); 2] = [("node1", "with the agent"), ("node2", "without")];
 
 pub fn uptime() -> f64 {
@@ -49,7 +49,7 @@ pub fn stamp(lab: &Lab, name: &str, which: &str) -> f64 {
 }
 
 /// Keeps the rounds out of step with the one- and three-second cycles of the kubelet and of Slurm.
-fn idle_a_while() {
+pub fn idle_a_while() {
     std::thread::sleep(Duration::from_millis(fastrand::u64(1000..4000)));
 }
 

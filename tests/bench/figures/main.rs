@@ -4,6 +4,7 @@ mod admission;
 mod agent;
 mod latency;
 mod load;
+mod minicluster;
 mod scale;
 mod sweep;
 
@@ -11,10 +12,11 @@ use slurm_injector_tests::{Lab, NAME, webhook};
 
 type Figure = (&'static str, fn(&Lab));
 
-const FIGURES: [Figure; 10] = [
+const FIGURES: [Figure; 11] = [
     ("idle", scale::idle),
     ("start", latency::start),
     ("end", latency::end),
+    ("minicluster", minicluster::start),
     ("sweep", sweep::sweep),
     ("admission", admission::rates),
     ("crowd", scale::crowd),

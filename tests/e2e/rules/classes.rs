@@ -173,6 +173,12 @@ fn a_workloads_pods_are_of_whoever_last_changed_its_template() {
         alice,
         json!({ "apiVersion": "k8s-slurm-injector.io/v1alpha1", "kind": "MiniCluster", "metadata": { "name": "mini" }, "spec": spec }),
     );
+    let spec =
+        json!({ "containers": [{ "image": "lab.local/busybox:1" }], "flux": { "container": { "disable": true } } });
+    create(
+        alice,
+        json!({ "apiVersion": "flux-framework.org/v1alpha2", "kind": "MiniCluster", "metadata": { "name": "flux" }, "spec": spec }),
+    );
 
     let notebook = |name: &str| {
         let user = json!({ "metadata": { "labels": { "opendatahub.io/user": "mary-2djo-40example-2eedu" } } });
@@ -192,7 +198,7 @@ fn a_workloads_pods_are_of_whoever_last_changed_its_template() {
         &copy("web-pod").json,
     ));
 
-    for app in ["web", "job", "set", "cron", "mini", "mary"] {
+    for app in ["web", "job", "set", "cron", "mini", "flux-operator", "mary"] {
         assert!(is_in_class(&format!("app={app}")), "{app} is not in the class");
     }
     for app in ["not-mary", "web-copy", "web-replica", "web-pod"] {
@@ -209,7 +215,7 @@ fn a_workloads_pods_are_of_whoever_last_changed_its_template() {
     scaled["spec"]["template"]["metadata"]["labels"]["version"] = "2".into();
     accepted(request_as(bob, "PUT", &path, &scaled));
     assert!(!is_in_class("version=2"));
-    lab.kubectl("delete miniclusters,cronjobs,jobs,deployments,replicasets,statefulsets --all --wait=false");
+    lab.kubectl("delete smc,miniclusters.flux-framework.org,cronjobs,jobs,deployments,replicasets,statefulsets --all --wait=false");
 }
 
 #[test]

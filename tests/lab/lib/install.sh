@@ -60,6 +60,7 @@ install_product() {
   create secret generic $NAME-ssh-id-rsa --namespace $NAME --from-file /lab/id_rsa --from-file /lab/id_rsa.pub
   create configmap $NAME-settings --namespace $NAME --from-env-file tests/lab/settings.env
   ! grep -q ^kind: deploy/crds.yaml || kube apply --server-side --filename deploy/crds.yaml >&2
+  kube apply --filename deploy/flux-operator-api >&2
   existing=$(kube get deployment $NAME --namespace $NAME --ignore-not-found --output name)
   sed -e "s/<SSH Destination>/k8s@${ALIAS[head]}/" -e 's/<SSH Port>/22/' deploy/app.yaml | kube apply --filename - >&2
 

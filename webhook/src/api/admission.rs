@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 
 use crate::admission::{self, AdmissionInputs, AdmissionRequest, Decision, Denial, Review};
 use crate::context::Context;
-use crate::controllers::accounting;
+use crate::controllers::{accounting, minicluster};
 use crate::http::{Handler, Rejection, Request, Response, Server, read_body, respond};
 use crate::k8s::LimitRange;
 use crate::metrics::{METRICS, Outcome};
@@ -81,18 +81,21 @@ impl Admission {
                     let why = format!(
                         "cannot read {plural}/{name} for the size of the gang: {error:#}. Try again, or set {key}"
                     );
-                    let (result, warnings) = (Err(Denial::Unservable(why)), Vec::new());
-                    return Ok(conclude(Decision { result, warnings }, &review.uid));
+                    return Ok(refuse(Denial::Unservable(why), &review.uid));
                 }
                 Err(_) => {}
             }
         }
+        let warnings = match minicluster::review(&self.context, &review).await {
+            Ok(warnings) => warnings,
+            Err(denial) => return Ok(refuse(denial, &review.uid)),
+        };
         let rules = self
             .context
             .rules
             .for_namespace(&review.namespace, &self.context.state.now())
             .await;
-        blocking_if(is_large, || answer(&self.context, review, rules))
+        blocking_if(is_large, || answer(&self.context, review, rules, warnings))
     }
 }
 
@@ -133,14 +136,13 @@ fn refuse_unread(body: &[u8]) -> serde_json::Result<Option<Response>> {
         return Ok(None);
     }
     let problem = format!("the request holds {objects} JSON objects, and the limit is {MOST_OBJECTS}: make it smaller");
-    let decision = Decision {
-        result: Err(Denial::Invalid(problem)),
-        warnings: Vec::new(),
-    };
-    Ok(Some(conclude(
-        decision,
-        &serde_json::from_slice::<Envelope>(body)?.request.uid,
-    )))
+    let uid = serde_json::from_slice::<Envelope>(body)?.request.uid;
+    Ok(Some(refuse(Denial::Invalid(problem), &uid)))
+}
+
+fn refuse(denial: Denial, uid: &str) -> Response {
+    let (result, warnings) = (Err(denial), Vec::new());
+    conclude(Decision { result, warnings }, uid)
 }
 
 fn conclude(decision: Decision, uid: &str) -> Response {
@@ -156,7 +158,12 @@ fn blocking_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
     }
 }
 
-fn answer(context: &Context, review: AdmissionRequest, rules: Option<Rules>) -> Result<Response, Rejection> {
+fn answer(
+    context: &Context,
+    review: AdmissionRequest,
+    rules: Option<Rules>,
+    warnings: Vec<String>,
+) -> Result<Response, Rejection> {
     let (state, nodes, snapshot) = (context.state.now(), context.nodes.now(), context.slurm.cache.current());
     let (Some(authority), Some(nodes), Some(rules), Some(ranges)) =
         (state.get(AUTHORITY), nodes, rules, context.limit_ranges.now())
@@ -179,9 +186,10 @@ fn answer(context: &Context, review: AdmissionRequest, rules: Option<Rules>) -> 
         nodes: &nodes,
         rules: &rules,
     };
-    let decision = accounting::review(context, &review).unwrap_or_else(|| {
+    let mut decision = accounting::review(context, &review).unwrap_or_else(|| {
         admission::decide_within(&LimitRange::of_namespace(&ranges, &review.namespace), &review, &inputs)
     });
+    decision.warnings.extend(warnings);
     if let Err(Denial::Unservable(_)) = decision.result {
         // If the partition or node is new, the user's next try finds it.
         context.slurm.cache.refresh_all();

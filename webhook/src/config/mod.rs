@@ -70,6 +70,9 @@ pub struct Settings {
     /// Gives a pod's containers memory limits that come to its job's memory. It does nothing with `--omit-memory`.
     #[arg(long)]
     pub enforce_memory: bool,
+    /// Also serves the Flux Operator's MiniClusters, `flux-framework.org/v1alpha2`, unless that operator has installed its CRD.
+    #[arg(long)]
+    pub flux_operator_api: bool,
     /// Caps a pod's grace period at `KillWait` less 10 s. With `false`, a slow pod can overlap the next job on a node without the agent.
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
     pub cap_grace_period: bool,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,9 @@ pub struct Container {
     /// Pulls the image even if the node has it.
     #[serde(default)]
     pub pull_always: bool,
+    /// As in a pod. `pullAlways` beats it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_pull_policy: Option<String>,
     /// Shell text, for bash if the image has it. With no command the image's own entrypoint runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
@@ -126,7 +130,8 @@ pub struct SecretKey {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Volume {
-    /// Where the container sees it.
+    /// Where the container sees it. For an `emptyDir` it is `/dev/shm` by default.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub path: String,
     /// Mounts it read-only.
     #[serde(default)]
@@ -146,6 +151,33 @@ pub struct Volume {
     /// The keys of the ConfigMap or Secret to show, each with its file's name. By default all.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub items: BTreeMap<String, String>,
+    /// An empty directory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub empty_dir: bool,
+    /// `memory` keeps that directory in memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub empty_dir_medium: Option<String>,
+    /// That directory's greatest size.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub empty_dir_size_limit: Option<String>,
+    /// The driver of an inline CSI volume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub csi_driver: Option<String>,
+    /// What that driver is given.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub csi_driver_attributes: BTreeMap<String, String>,
+}
+
+pub const SHARED_MEMORY: &str = "/dev/shm";
+
+impl Volume {
+    pub fn mount_path(&self) -> &str {
+        if self.path.is_empty() && self.empty_dir {
+            SHARED_MEMORY
+        } else {
+            &self.path
+        }
+    }
 }
 
 /// What the container asks of Kubernetes, and so of Slurm.
@@ -158,6 +190,9 @@ pub struct Resources {
     /// As in a pod.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub limits: Amounts,
+    /// Refused: Slurm knows nothing of the devices that a claim gives.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<BTreeMap<String, String>>,
 }
 
 /// Shell text for the kubelet's hooks.
@@ -172,13 +207,24 @@ pub struct LifeCycle {
     pub pre_stop_exec: Option<String>,
 }
 
-/// Privileges. The namespace's Pod Security level still applies.
+/// As in a pod. The namespace's Pod Security level still applies.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SecurityContext {
-    /// Runs the container privileged.
-    pub privileged: bool,
+    #[serde(flatten)]
+    pub core: core::SecurityContext,
     /// Linux capabilities, such as `IPC_LOCK`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub add_capabilities: Vec<String>,
+}
+
+impl SecurityContext {
+    pub fn for_pod(&self) -> core::SecurityContext {
+        let mut context = self.core.clone();
+        if !self.add_capabilities.is_empty() {
+            let added = context.capabilities.get_or_insert_default().add.get_or_insert_default();
+            added.extend_from_slice(&self.add_capabilities);
+        }
+        context
+    }
 }

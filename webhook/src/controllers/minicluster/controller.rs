@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use common::api::keys::annotation;
+use common::api::keys::{annotation, node};
 use futures::StreamExt;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher;
@@ -16,14 +16,14 @@ use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tracing::{debug, info, warn};
 
+use super::group::{self, Group, Stored};
 use super::layout::{CLUSTER_LABEL, Layout, Part};
 use super::member::members;
 use super::objects::{Installation, cluster_domain};
 use super::provision::{NameTaken, api, is_owned_by, provision};
-use super::spec::MiniCluster;
 use super::status::{Phase, Progress, Status};
 use super::template::InvalidSpec;
-use super::{growth, progress};
+use super::{growth, objects, progress, serving};
 use crate::context::Context;
 use crate::k8s::EventType;
 
@@ -41,14 +41,25 @@ struct Reconciler {
 }
 
 pub async fn run(context: Arc<Context>) {
+    tokio::join!(
+        run_group(context.clone(), Group::Ours),
+        serving::while_ours(&context, || run_group(context.clone(), Group::FluxOperator))
+    );
+}
+
+async fn run_group(context: Arc<Context>, group: Group) {
     let resolv_conf = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     let installation = Installation {
         shim_image: context.settings.shim_image.clone(),
         cluster_domain: cluster_domain(&resolv_conf).into(),
+        nodes: 0,
     };
     let (client, ours) = (&context.client, watcher::Config::default().labels(CLUSTER_LABEL));
-    let cluster_of = |pod: Pod| Some(ObjectRef::new(pod.labels().get(CLUSTER_LABEL)?).within(&pod.namespace()?));
-    Controller::new(Api::<MiniCluster>::all(client.clone()), watcher::Config::default())
+    let cluster_of = move |pod: Pod| {
+        Some(ObjectRef::new_with(pod.labels().get(CLUSTER_LABEL)?, group.resource()).within(&pod.namespace()?))
+    };
+    let clusters = Api::<Stored>::all_with(client.clone(), &group.resource());
+    Controller::new_with(clusters, watcher::Config::default(), group.resource())
         .owns(Api::<Job>::all(client.clone()), ours.clone())
         .watches(Api::<Pod>::all(client.clone()), ours, cluster_of)
         .with_config(
@@ -75,7 +86,8 @@ pub async fn run(context: Arc<Context>) {
 }
 
 impl Reconciler {
-    async fn reconcile(&self, cluster: &MiniCluster) -> anyhow::Result<Action> {
+    async fn reconcile(&self, stored: &Stored) -> anyhow::Result<Action> {
+        let cluster = &group::read(stored)?.0;
         let layout = Layout::of(cluster);
         let outcome = match &cluster.status {
             _ if cluster.metadata.deletion_timestamp.is_some() => Ok(Action::await_change()),
@@ -104,7 +116,13 @@ impl Reconciler {
     }
 
     async fn create(&self, layout: &Layout<'_>) -> anyhow::Result<Action> {
-        let progress = match provision(&self.context.client, layout, &self.installation).await {
+        let nodes = self.context.nodes.filled().await;
+        let shared = nodes.values().filter(|it| it.labels.contains_key(node::NAME));
+        let installation = Installation {
+            nodes: shared.count().try_into()?,
+            ..self.installation.clone()
+        };
+        let progress = match provision(&self.context.client, layout, &installation).await {
             Ok(()) => Progress::new(Phase::Queued, "Queued", "waiting for Slurm"),
             Err(error) if error.is::<InvalidSpec>() => Progress::new(Phase::Failed, "Invalid", error.to_string()),
             Err(error) if error.is::<NameTaken>() => Progress::new(Phase::Pending, "NameTaken", error.to_string()),
@@ -151,6 +169,14 @@ impl Reconciler {
                 .patch(&member.pod.name_any(), &PatchParams::default(), &Patch::Merge(patch))
                 .await?;
         }
+        for member in &members {
+            if let Some(labels) = objects::missing_labels(layout, *member) {
+                let patch = Patch::Merge(json!({ "metadata": { "labels": labels } }));
+                self.api::<Pod>(layout)
+                    .patch_metadata(&member.pod.name_any(), &PatchParams::default(), &patch)
+                    .await?;
+            }
+        }
         // No watch tells of a pod that could not be created.
         Ok(if lacks_pods {
             Action::requeue(RETRY)
@@ -164,6 +190,17 @@ impl Reconciler {
         let since = Duration::try_from(jiff::Timestamp::now().duration_since(finished.0)).unwrap_or_default();
         let mut action = Action::await_change();
         for part in layout.parts() {
+            if layout.is_bare_pod(part) {
+                let (pods, name) = (self.api::<Pod>(layout), layout.job_name(part));
+                if pods
+                    .get_metadata_opt(&name)
+                    .await?
+                    .is_some_and(|pod| is_owned_by(&pod, &layout.uid))
+                {
+                    pods.delete_opt(&name, &DeleteParams::default()).await?;
+                }
+                continue;
+            }
             let Some(job) = self.job(layout, part).await? else {
                 continue;
             };
@@ -176,6 +213,15 @@ impl Reconciler {
             let is_suspended = job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true));
             if since < WORKERS_GRACE && progress::workers_are_leaving(&members) {
                 action = Action::requeue(WORKERS_GRACE.saturating_sub(since));
+            } else if layout.spec.cleanup && layout.group == Group::FluxOperator {
+                let only_this_one = Preconditions {
+                    uid: Some(layout.uid.clone()),
+                    resource_version: None,
+                };
+                self.clusters(layout)
+                    .delete_opt(&layout.name, &DeleteParams::background().preconditions(only_this_one))
+                    .await?;
+                return Ok(action);
             } else if layout.spec.cleanup {
                 self.api::<Job>(layout)
                     .delete(&job.name_any(), &DeleteParams::background())
@@ -202,6 +248,11 @@ impl Reconciler {
         K: Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
     {
         api(&self.context.client, layout)
+    }
+
+    fn clusters(&self, layout: &Layout<'_>) -> Api<Stored> {
+        let namespace = layout.cluster.namespace().unwrap_or_default();
+        Api::namespaced_with(self.context.client.clone(), &namespace, &layout.group.resource())
     }
 
     /// From the API server and not from a cache, since its absence is final.
@@ -273,7 +324,7 @@ impl Reconciler {
                 progress.message
             );
             self.context.events.publish(
-                layout.cluster.object_ref(&()),
+                layout.cluster.object_ref(&layout.group.resource()),
                 event_type,
                 &progress.reason,
                 &progress.message,
@@ -285,7 +336,7 @@ impl Reconciler {
     /// Only over the version that we read, so that no phase goes backwards.
     async fn write(&self, layout: &Layout<'_>, status: &Status) -> anyhow::Result<()> {
         let patch = json!({ "metadata": { "resourceVersion": layout.cluster.resource_version() }, "status": status });
-        self.api::<MiniCluster>(layout)
+        self.clusters(layout)
             .patch_status(&layout.name, &PatchParams::default(), &Patch::Merge(patch))
             .await?;
         Ok(())

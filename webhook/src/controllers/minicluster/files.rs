@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use common::api::minicluster::{CONFIG_FILE, FILES_DIR, SSH_KEY_FILE};
 
-use super::curve;
 use super::layout::{Layout, NamedContainer, Part, Role};
+use super::{bursting, curve};
 
 const SCRIPTS: [(&str, &str); 3] = [
     ("entry.sh", include_str!("scripts/entry.sh")),
@@ -51,6 +51,14 @@ pub fn files(layout: &Layout<'_>, part: Part) -> anyhow::Result<BTreeMap<String,
                     .clone()
                     .map_or_else(|| curve::generate_certificate(&layout.name), Ok)?,
             );
+            if layout.view().is_some() {
+                add("view.sh", include_str!("scripts/view.sh"));
+                let export = |(name, value): (&String, &String)| format!("export {name}=\"{value}\"\n");
+                add(
+                    "view-environment",
+                    &String::from_iter(flux.environment.iter().map(export)),
+                );
+            }
             flux.broker_config.iter().for_each(|config| add("broker.toml", config));
         }
     }
@@ -90,6 +98,24 @@ fn settings(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>, role: R
         ("hook_service_pre", hooks.service_pre.clone()),
         ("hook_post", hooks.post.clone()),
     ];
+    if part == Part::Members {
+        settings.extend([
+            ("flux_mount", layout.flux_mount().map(str::to_owned)),
+            ("flux_view", switch(layout.view().is_some())),
+            (
+                "flux_python_path",
+                layout.view().and_then(|view| view.python_path.clone()),
+            ),
+            ("flux_simple", switch(layout.spec.flux.scheduler.simple)),
+            (
+                "retries",
+                layout
+                    .retries()
+                    .filter(|_| named.is_main)
+                    .map(|retries| retries.to_string()),
+            ),
+        ]);
+    }
     if role == Role::Flux {
         settings.extend(flux_settings(layout, named));
     }
@@ -112,10 +138,10 @@ fn flux_settings(layout: &Layout<'_>, named: &NamedContainer<'_>) -> Vec<(&'stat
     ];
     let submit = flux.submit_command.as_deref().map_or("flux run", str::trim);
     vec![
-        (
-            "flux_hosts",
-            Some(format!("{}-[0-{}]", layout.name, layout.greatest.saturating_sub(1)).replace("[0-0]", "0")),
-        ),
+        ("flux_hosts", Some(bursting::hosts(layout))),
+        ("flux_lead", bursting::lead_address(layout)),
+        ("flux_topology", flux.topology.clone()),
+        ("flux_own_socket", switch(flux.disable_socket)),
         ("flux_slots", Some(layout.slots().to_string())),
         ("flux_quorum", Some(layout.least.to_string())),
         ("flux_way", way.map(str::to_owned)),

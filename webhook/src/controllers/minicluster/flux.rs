@@ -1,11 +1,17 @@
-//! The options of the Flux instance, as users write them. Those that we refuse are here so that we can say why.
+//! The options of the Flux instance, as users write them.
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::SecurityContext;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+
+use super::container::Resources;
+use super::spec::LARGEST;
 
 pub const CONNECT_TIMEOUT: &str = "5s";
 pub const LOG_LEVEL: u8 = 6;
+pub const BROKER_PORT: u16 = 8050;
 
 /// Options for `runFlux`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -42,15 +48,22 @@ pub struct Flux {
     pub scheduler: Scheduler,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container: Option<View>,
-    /// Refused: every pod needs its name.
+    /// Puts only rank 0 in DNS.
     pub minimal_service: bool,
-    /// Refused: nothing is downloaded.
+    /// `arm` or `amd64`. It picks the nodes, and among the published view images.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arch: Option<String>,
-    /// Refused: use `maxSize` and `kubectl scale`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "any_object")]
-    pub bursting: Option<Value>,
+    pub bursting: Option<Bursting>,
+    /// The shape of the brokers' tree, such as `kary:2`. By default each connects to rank 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topology: Option<String>,
+    /// Leaves it to Flux to make the broker's socket in its run directory. The path is the same.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub disable_socket: bool,
+    /// Variables that the view's `flux-view.sh` exports.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub environment: BTreeMap<String, String>,
 }
 
 impl Default for Flux {
@@ -71,6 +84,9 @@ impl Default for Flux {
             minimal_service: false,
             arch: None,
             bursting: None,
+            topology: None,
+            disable_socket: false,
+            environment: BTreeMap::new(),
         }
     }
 }
@@ -83,41 +99,87 @@ pub struct Scheduler {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(pattern(r"^(fcfs|easy|hybrid|conservative)$"))]
     pub queue_policy: Option<String>,
+    /// Uses Flux's own scheduler even where the image has Fluxion.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub simple: bool,
 }
 
-/// The separate image that holds Flux. Here Flux comes from the container's own image, so only `disable` is taken.
+/// The view: an init container that brings Flux, so that the other images need none.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct View {
-    /// Must be true.
+    /// Takes Flux from the main container's own image.
     pub disable: bool,
-    /// Refused.
+    /// An image with a Spack view in `/opt/view` and its software in `/opt/software`. By default a published one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// Refused.
+    /// A Secret for the image's registry.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_secret: Option<String>,
-    /// Refused.
+    /// Where the containers see the view. By default `/mnt/flux`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mount_path: Option<String>,
-    /// Refused.
+    /// The init container's name. By default `flux-view`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Refused.
+    /// Pulls the image even if the node has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pull_always: Option<bool>,
-    /// Refused.
+    /// What is added to `PYTHONPATH`, in place of the view's packages.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub python_path: Option<String>,
-    /// Refused.
+    /// By default the main container's CPU and memory.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "any_object")]
-    pub resources: Option<Value>,
-    /// Refused.
+    pub resources: Option<Resources>,
+    /// By default the main container's, without its privileges.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub security_context: Option<SecurityContext>,
+    /// The init container's working directory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub working_dir: Option<String>,
 }
 
-fn any_object(_: &mut SchemaGenerator) -> Schema {
-    json_schema!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true })
+/// One Flux instance over several MiniClusters, each with a Slurm job of its own. All must list the same hosts.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Bursting {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lead_broker: Option<LeadBroker>,
+    /// The followers, in the order of their ranks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub clusters: Vec<Follower>,
+    /// All the instance's hosts, the lead's first, in place of `clusters`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hostlist: Option<String>,
+}
+
+/// Makes this MiniCluster a follower of that one.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct LeadBroker {
+    /// The name or address at which the lead's rank 0 is reached.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub address: String,
+    /// The lead's name.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    /// The lead's greatest size.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = LARGEST))]
+    pub size: Option<u32>,
+    /// By default 8050.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Follower {
+    /// By default `burst-N`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// By default this MiniCluster's `size`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = LARGEST))]
+    pub size: Option<u32>,
 }

@@ -1,10 +1,13 @@
 //! What follows from a MiniCluster's spec: its sizes, its names, and the part that each container plays.
 
-use common::api::minicluster::MiniClusterConfig;
+use common::api::minicluster::{MiniClusterConfig, RUN_DIR};
 use kube::ResourceExt;
 
 use super::container::Container;
+use super::flux::View;
+use super::group::Group;
 use super::spec::{MiniCluster, MiniClusterSpec, NO_DEADLINE};
+use super::{bursting, view};
 
 /// On everything that we make for one MiniCluster. The value is its name.
 pub const CLUSTER_LABEL: &str = "k8s-slurm-injector.io/minicluster";
@@ -12,6 +15,11 @@ pub const CLUSTER_LABEL: &str = "k8s-slurm-injector.io/minicluster";
 pub const PART_LABEL: &str = "k8s-slurm-injector.io/part";
 /// On a headless Service of ours, and on the pods that it names.
 pub const HEADLESS_LABEL: &str = "k8s-slurm-injector.io/headless";
+
+/// The Flux Operator's, for autoscalers.
+pub const SCALE_LABEL: &str = "hpa-selector";
+/// What that operator gives a Job.
+const USUAL_RETRIES: u32 = 100;
 
 /// The two Jobs of a MiniCluster.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,6 +58,7 @@ pub struct NamedContainer<'a> {
 #[derive(Debug)]
 pub struct Layout<'a> {
     pub cluster: &'a MiniCluster,
+    pub group: Group,
     pub spec: &'a MiniClusterSpec,
     pub name: String,
     pub uid: String,
@@ -67,6 +76,7 @@ impl<'a> Layout<'a> {
         };
         Self {
             cluster,
+            group: Group::of(cluster),
             spec,
             name: cluster.name_any(),
             uid: cluster.uid().unwrap_or_default(),
@@ -105,6 +115,44 @@ impl<'a> Layout<'a> {
 
     pub fn selector(&self) -> String {
         format!("{CLUSTER_LABEL}={},{PART_LABEL}={}", self.name, Part::Members.label())
+    }
+
+    /// For `status.selector`.
+    pub fn scale_selector(&self) -> String {
+        match self.group {
+            Group::Ours => self.selector(),
+            Group::FluxOperator => format!("{SCALE_LABEL}={}", self.name),
+        }
+    }
+
+    /// Otherwise it is a Job's. The operator's clients know that pod by its exact name.
+    pub fn is_bare_pod(&self, part: Part) -> bool {
+        (self.group, part) == (Group::FluxOperator, Part::Services)
+    }
+
+    pub fn view(&self) -> Option<&'a View> {
+        self.spec.flux.container.as_ref().filter(|view| !view.disable)
+    }
+
+    /// Where the view is, and Flux's files in the operator's layout.
+    pub fn flux_mount(&self) -> Option<&'a str> {
+        let view = self.spec.flux.container.as_ref()?;
+        let is_used = !view.disable || view.mount_path.is_some() || self.group == Group::FluxOperator;
+        is_used.then(|| view.mount_path.as_deref().unwrap_or(view::DEFAULT_MOUNT))
+    }
+
+    pub fn flux_socket(&self) -> String {
+        self.flux_mount().map_or(format!("{RUN_DIR}/flux/local"), |mount| {
+            format!("{mount}/config/run/flux/local")
+        })
+    }
+
+    pub fn retries(&self) -> Option<u32> {
+        let restarts = self.spec.pod.restart_policy.as_deref() == Some("OnFailure");
+        self.spec
+            .backoff_limit
+            .or(restarts.then_some(USUAL_RETRIES))
+            .filter(|retries| *retries > 0)
     }
 
     pub fn slots(&self) -> u32 {
@@ -186,7 +234,8 @@ impl<'a> Layout<'a> {
             },
             slots: self.slots(),
             remote_shell: role == Some(Role::Launcher),
-            flux: role == Some(Role::Flux),
+            flux: role == Some(Role::Flux) && bursting::lead(self).is_none(),
+            only_lead_is_named: self.spec.flux.minimal_service,
             stay: self.spec.interactive && role != Some(Role::Flux),
             quiet: self.spec.logging.quiet,
             timed: self.spec.logging.timed,
@@ -195,11 +244,22 @@ impl<'a> Layout<'a> {
 }
 
 #[cfg(test)]
-pub fn example(spec: serde_json::Value) -> MiniCluster {
+fn example_in(group: Group, spec: serde_json::Value) -> MiniCluster {
     let metadata = serde_json::json!({ "name": "sim", "namespace": "lab", "uid": "0123456789ab" });
-    let kind = "MiniCluster";
-    let object = serde_json::json!({ "apiVersion": "k8s-slurm-injector.io/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec });
-    serde_json::from_value(object).unwrap()
+    let mut object =
+        serde_json::json!({ "apiVersion": group.resource().api_version, "kind": "MiniCluster", "metadata": metadata });
+    object["spec"] = spec;
+    super::group::read(&serde_json::from_value(object).unwrap()).unwrap().0
+}
+
+#[cfg(test)]
+pub fn example(spec: serde_json::Value) -> MiniCluster {
+    example_in(Group::Ours, spec)
+}
+
+#[cfg(test)]
+pub fn operators_example(spec: serde_json::Value) -> MiniCluster {
+    example_in(Group::FluxOperator, spec)
 }
 
 #[cfg(test)]

@@ -4,19 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use common::api::keys::{Key, PREFIX};
 use common::api::minicluster::REPLACE_ME;
-use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
+use super::group::Group;
 use super::growth::GATE;
-use super::layout::{CLUSTER_LABEL, HEADLESS_LABEL, Layout, PART_LABEL, Part};
+use super::layout::{CLUSTER_LABEL, HEADLESS_LABEL, Layout, NamedContainer, PART_LABEL, Part, SCALE_LABEL};
+use super::member::Member;
 use super::template::{self, InvalidSpec};
+use super::view;
 
 /// What the pods need to know of the installation.
 #[derive(Debug, Clone)]
 pub struct Installation {
     pub shim_image: String,
     pub cluster_domain: String,
+    /// How many nodes Slurm and Kubernetes share.
+    pub nodes: u32,
 }
 
 /// Reads the domain from a pod's `resolv.conf`.
@@ -30,11 +35,19 @@ pub fn cluster_domain(resolv_conf: &str) -> &str {
         .unwrap_or("cluster.local")
 }
 
+/// A Job, or a bare pod.
 pub fn job(layout: &Layout<'_>, part: Part, installation: &Installation) -> Result<Value, InvalidSpec> {
     let mut labels = layout.spec.job_labels.clone();
     labels.extend(our_labels(layout, part));
-    let (pod_labels, annotations) = pod_metadata(layout, part);
-    let template = json!({ "metadata": { "labels": pod_labels, "annotations": annotations }, "spec": pod(layout, part, installation)? });
+    let (pod_labels, annotations) = pod_metadata(layout, part, installation);
+    let mut template = json!({ "metadata": { "labels": pod_labels, "annotations": annotations }, "spec": pod(layout, part, installation)? });
+    let owner = layout.cluster.controller_owner_ref(&layout.group.resource());
+    if layout.is_bare_pod(part) {
+        (template["apiVersion"], template["kind"]) = (json!("v1"), json!("Pod"));
+        template["metadata"]["name"] = json!(layout.job_name(part));
+        template["metadata"]["ownerReferences"] = json!(owner.as_slice());
+        return Ok(template);
+    }
     let spec = match part {
         Part::Services => json!({ "backoffLimit": i32::MAX, "template": template }),
         // A pod that fails leaves the others be: they end with rank 0, and their logs stay.
@@ -48,7 +61,6 @@ pub fn job(layout: &Layout<'_>, part: Part, installation: &Installation) -> Resu
             "template": template,
         }),
     };
-    let owner = layout.cluster.controller_owner_ref(&());
     let metadata = json!({ "name": layout.job_name(part), "labels": labels, "ownerReferences": owner.as_slice() });
     Ok(json!({ "apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec }))
 }
@@ -69,7 +81,11 @@ fn our_labels(layout: &Layout<'_>, part: Part) -> [(String, String); 2] {
 }
 
 /// The labels, then the annotations.
-fn pod_metadata(layout: &Layout<'_>, part: Part) -> (BTreeMap<String, String>, BTreeMap<String, String>) {
+fn pod_metadata(
+    layout: &Layout<'_>,
+    part: Part,
+    installation: &Installation,
+) -> (BTreeMap<String, String>, BTreeMap<String, String>) {
     let (mut labels, mut annotations) = (layout.spec.pod.labels.clone(), layout.spec.pod.annotations.clone());
     let is_given = |key: Key| {
         [&labels, &annotations]
@@ -84,6 +100,15 @@ fn pod_metadata(layout: &Layout<'_>, part: Part) -> (BTreeMap<String, String>, B
         ]);
         keys.extend((!is_given(Key::Name)).then(|| (Key::Name, layout.name.clone())));
         keys.extend((!is_given(Key::Ntasks) && layout.slots() > 1).then(|| (Key::Ntasks, layout.slots().to_string())));
+        // The operator spreads the pods where it can, and else lets them share nodes.
+        let pods_per_node = layout.least.div_ceil(installation.nodes.max(1));
+        if layout.group == Group::FluxOperator
+            && installation.nodes > 0
+            && pods_per_node > 1
+            && !is_given(Key::GangPodsPerNode)
+        {
+            keys.push((Key::GangPodsPerNode, pods_per_node.to_string()));
+        }
         if let Some(main) = layout.main() {
             annotations
                 .entry("kubectl.kubernetes.io/default-container".into())
@@ -108,8 +133,34 @@ fn pod_metadata(layout: &Layout<'_>, part: Part) -> (BTreeMap<String, String>, B
     }
     annotations.extend(keys.into_iter().map(|(key, value)| (key.qualified(), value)));
     labels.extend(our_labels(layout, part));
-    labels.insert(HEADLESS_LABEL.into(), layout.spec.network.headless_name.clone());
+    if part == Part::Services || !layout.spec.flux.minimal_service {
+        labels.insert(HEADLESS_LABEL.into(), layout.spec.network.headless_name.clone());
+    }
+    if layout.group == Group::FluxOperator {
+        let operators = [
+            ("app", "flux-operator"),
+            ("app.kubernetes.io/name", &layout.name),
+            (
+                "namespace",
+                layout.cluster.metadata.namespace.as_deref().unwrap_or_default(),
+            ),
+            (
+                if part == Part::Members { SCALE_LABEL } else { "job-name" },
+                &layout.name,
+            ),
+        ];
+        labels.extend(operators.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    }
     (labels, annotations)
+}
+
+/// Those that depend on the rank, and so cannot be in the Job's template. Nothing if the pod has them.
+pub fn missing_labels(layout: &Layout<'_>, member: Member<'_>) -> Option<BTreeMap<&'static str, String>> {
+    let index = (layout.group == Group::FluxOperator).then(|| ("job-index", member.rank.to_string()));
+    let name = (member.rank == 0).then(|| (HEADLESS_LABEL, layout.spec.network.headless_name.clone()));
+    let mut labels = BTreeMap::from_iter(index.into_iter().chain(name));
+    labels.retain(|name, _| !member.pod.labels().contains_key(*name));
+    (member.is_live() && !labels.is_empty()).then_some(labels)
 }
 
 fn pod(layout: &Layout<'_>, part: Part, installation: &Installation) -> Result<Value, InvalidSpec> {
@@ -119,7 +170,14 @@ fn pod(layout: &Layout<'_>, part: Part, installation: &Installation) -> Result<V
         .containers(part)
         .iter()
         .filter_map(|named| named.container.image_pull_secret.as_ref())
+        .chain(layout.view().and_then(|view| view.image_pull_secret.as_ref()))
         .collect();
+    let mut selector = settings.node_selector.clone();
+    let arch = layout.spec.flux.arch.as_deref().and_then(view::architecture);
+    selector.extend(arch.map(|arch| ("kubernetes.io/arch".to_owned(), arch.to_owned())));
+    let one_of = |(key, values)| json!({ "key": key, "operator": "In", "values": values });
+    let term = json!({ "matchExpressions": Vec::from_iter(settings.node_affinity.iter().map(one_of)) });
+    let affinity = json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [term] } } });
     let is_member = part == Part::Members;
     let namespace = layout.cluster.namespace().unwrap_or_default();
     Ok(json!({
@@ -134,7 +192,15 @@ fn pod(layout: &Layout<'_>, part: Part, installation: &Installation) -> Result<V
         "shareProcessNamespace": layout.spec.share_process_namespace,
         "serviceAccountName": settings.service_account_name,
         "schedulerName": settings.scheduler_name,
-        "nodeSelector": settings.node_selector,
+        "nodeSelector": selector,
+        "affinity": (!settings.node_affinity.is_empty()).then_some(affinity),
+        "tolerations": settings.tolerations,
+        "runtimeClassName": settings.runtime_class_name,
+        "securityContext": settings.security_context,
+        "automountServiceAccountToken": settings.automount_service_account_token,
+        "dnsPolicy": settings.dns_policy,
+        "hostIPC": settings.host_ipc,
+        "hostPID": settings.host_pid,
         "imagePullSecrets": secrets.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
         "initContainers": init_containers,
         "containers": containers,
@@ -143,9 +209,13 @@ fn pod(layout: &Layout<'_>, part: Part, installation: &Installation) -> Result<V
 }
 
 /// It belongs to the Job, so that `cleanup` takes the keys away too.
-pub fn secret(layout: &Layout<'_>, part: Part, job: &Job, files: &BTreeMap<String, String>) -> Value {
+pub fn secret(
+    layout: &Layout<'_>,
+    part: Part,
+    owner: Option<&OwnerReference>,
+    files: &BTreeMap<String, String>,
+) -> Value {
     let labels = BTreeMap::from(our_labels(layout, part));
-    let owner = job.owner_ref(&());
     let metadata = json!({ "name": layout.unique_name(part), "labels": labels, "ownerReferences": owner.as_slice() });
     json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": true, "stringData": files })
 }
@@ -153,7 +223,7 @@ pub fn secret(layout: &Layout<'_>, part: Part, job: &Job, files: &BTreeMap<Strin
 /// Each MiniCluster that uses the name adds itself as an owner, and the Service goes with the last.
 pub fn service(layout: &Layout<'_>) -> Value {
     let name = &layout.spec.network.headless_name;
-    let owner = layout.cluster.owner_ref(&());
+    let owner = layout.cluster.owner_ref(&layout.group.resource());
     json!({
         "apiVersion": "v1",
         "kind": "Service",
@@ -162,8 +232,29 @@ pub fn service(layout: &Layout<'_>) -> Value {
     })
 }
 
+/// The operator gives each sidecar that has ports a Service of the sidecar's name.
+pub fn port_services(layout: &Layout<'_>) -> Vec<Value> {
+    let owner = layout.cluster.controller_owner_ref(&layout.group.resource());
+    let mut sidecars = layout.containers(Part::Members);
+    sidecars.retain(|named| layout.group == Group::FluxOperator && !named.is_main && !named.container.ports.is_empty());
+    let port = |port: &i32| json!({ "name": format!("port-{port}"), "port": port });
+    let service = |named: NamedContainer<'_>| {
+        json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": { "name": named.name, "ownerReferences": owner.as_slice() },
+            "spec": {
+                "selector": BTreeMap::from(our_labels(layout, Part::Members)),
+                "ports": Vec::from_iter(named.container.ports.iter().map(port)),
+                // A pod is Ready only once the command has started, which may need the sidecar at once.
+                "publishNotReadyAddresses": true,
+            },
+        })
+    };
+    sidecars.into_iter().map(service).collect()
+}
+
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::batch::v1::Job;
     use k8s_openapi::api::core::v1::PodTemplateSpec;
 
     use super::*;
@@ -173,6 +264,7 @@ mod tests {
         let installation = Installation {
             shim_image: "shim:1".into(),
             cluster_domain: "cluster.local".into(),
+            nodes: 2,
         };
         job(&Layout::of(&example(spec)), part, &installation)
     }

@@ -1,18 +1,16 @@
 //! Creates a MiniCluster's objects. Any step can be repeated, and none touches an object that is someone else's.
 
-use std::fmt::Debug;
-
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Secret, Service};
-use kube::api::{Patch, PatchParams, PostParams};
+use k8s_openapi::api::core::v1::{Pod, Secret, Service};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::checks;
 use super::files::files;
-use super::layout::{HEADLESS_LABEL, Layout, Part};
+use super::layout::{HEADLESS_LABEL, Layout};
 use super::objects::{self, Installation};
 use super::template::InvalidSpec;
 
@@ -37,56 +35,81 @@ pub fn is_owned_by(object: &impl ResourceExt, uid: &str) -> bool {
 
 /// Fails with [`InvalidSpec`] where no retry can help.
 pub async fn provision(client: &Client, layout: &Layout<'_>, installation: &Installation) -> anyhow::Result<()> {
+    let problems = checks::problems(layout);
+    anyhow::ensure!(problems.is_empty(), InvalidSpec(problems.join("; ")));
+    let (secrets, services) = (Kind::of::<Secret>(client, layout), Kind::of::<Service>(client, layout));
     // Dry runs first: pods whose Secret is refused would hold their nodes and never start.
-    let mut jobs = Vec::new();
+    let mut workloads = Vec::new();
     for part in layout.parts() {
-        let (job, files) = (objects::job(layout, part, installation)?, files(layout, part)?);
-        if let Some(trial) = create::<Job>(client, layout, job.clone(), true).await? {
-            create::<Secret>(client, layout, objects::secret(layout, part, &trial, &files), true).await?;
+        let kind = if layout.is_bare_pod(part) {
+            Kind::of::<Pod>
+        } else {
+            Kind::of::<Job>
+        }(client, layout);
+        let (workload, files) = (objects::job(layout, part, installation)?, files(layout, part)?);
+        if let Some(trial) = kind.create(workload.clone(), true).await? {
+            secrets
+                .create(objects::secret(layout, part, Some(&trial), &files), true)
+                .await?;
         }
-        jobs.push((part, job, files));
+        workloads.push((part, kind, workload, files));
     }
     join_service(client, layout).await?;
-    for (part, job, files) in jobs {
-        let job = match create::<Job>(client, layout, job, false).await? {
-            Some(job) => job,
-            None => existing_job(client, layout, part).await?,
+    for service in objects::port_services(layout) {
+        services.create(service, false).await?;
+    }
+    for (part, kind, workload, files) in workloads {
+        let owner = match kind.create(workload, false).await? {
+            Some(created) => Some(created),
+            None => kind.existing(&layout.job_name(part), &layout.uid).await?,
         };
-        create::<Secret>(client, layout, objects::secret(layout, part, &job, &files), false).await?;
+        secrets
+            .create(objects::secret(layout, part, owner.as_ref(), &files), false)
+            .await?;
     }
     Ok(())
 }
 
-/// `None` if the name is in use.
-async fn create<K>(client: &Client, layout: &Layout<'_>, object: Value, dry_run: bool) -> anyhow::Result<Option<K>>
-where
-    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
-{
-    let parameters = PostParams {
-        dry_run,
-        ..PostParams::default()
-    };
-    match api::<K>(client, layout)
-        .create(&parameters, &serde_json::from_value(object)?)
-        .await
-    {
-        Ok(created) => Ok(Some(created)),
-        Err(kube::Error::Api(refusal)) if refusal.code == 409 => Ok(None),
-        Err(kube::Error::Api(refusal)) if matches!(refusal.code, 400 | 422) => Err(InvalidSpec(refusal.message).into()),
-        Err(error) => Err(error.into()),
-    }
+/// The objects of one kind in the MiniCluster's namespace.
+struct Kind {
+    resource: ApiResource,
+    api: Api<DynamicObject>,
 }
 
-async fn existing_job(client: &Client, layout: &Layout<'_>, part: Part) -> anyhow::Result<Job> {
-    let name = layout.job_name(part);
-    let job = api::<Job>(client, layout).get(&name).await?;
-    if is_owned_by(&job, &layout.uid) {
-        return Ok(job);
+impl Kind {
+    fn of<K: Resource<DynamicType = ()>>(client: &Client, layout: &Layout<'_>) -> Self {
+        let (resource, namespace) = (
+            ApiResource::erase::<K>(&()),
+            layout.cluster.namespace().unwrap_or_default(),
+        );
+        Self {
+            api: Api::namespaced_with(client.clone(), &namespace, &resource),
+            resource,
+        }
     }
-    Err(NameTaken(format!(
-        "another Job is named {name}: delete it, or give the MiniCluster another name"
-    ))
-    .into())
+
+    /// `None` if the name is in use.
+    async fn create(&self, object: Value, dry_run: bool) -> anyhow::Result<Option<OwnerReference>> {
+        let parameters = PostParams {
+            dry_run,
+            ..PostParams::default()
+        };
+        match self.api.create(&parameters, &serde_json::from_value(object)?).await {
+            Ok(created) => Ok(created.owner_ref(&self.resource)),
+            Err(kube::Error::Api(refusal)) if refusal.code == 409 => Ok(None),
+            Err(kube::Error::Api(refusal)) if matches!(refusal.code, 400 | 422) => {
+                Err(InvalidSpec(refusal.message).into())
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn existing(&self, name: &str, owner_uid: &str) -> anyhow::Result<Option<OwnerReference>> {
+        let (found, kind) = (self.api.get(name).await?, &self.resource.kind);
+        let taken = format!("another {kind} is named {name}: delete it, or give the MiniCluster another name");
+        anyhow::ensure!(is_owned_by(&found, owner_uid), NameTaken(taken));
+        Ok(found.owner_ref(&self.resource))
+    }
 }
 
 async fn join_service(client: &Client, layout: &Layout<'_>) -> anyhow::Result<()> {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::{PodSecurityContext, Toleration};
 use kube::CustomResource;
+use kube::core::Object;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -14,12 +16,17 @@ use super::status::Status;
 pub const NO_DEADLINE: i64 = 31_500_000;
 pub const LARGEST: u32 = 10_000;
 
+/// Of either group, in our own meanings.
+pub type MiniCluster = Object<MiniClusterSpec, Status>;
+
 /// Pods with stable names that act as one small HPC cluster, on nodes that Slurm grants together.
 #[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "k8s-slurm-injector.io",
     version = "v1alpha1",
     kind = "MiniCluster",
+    root = "Definition",
+    shortname = "smc",
     doc = "Pods with stable names that act as one small HPC cluster, on nodes that Slurm grants together.",
     namespaced,
     status = "Status",
@@ -58,6 +65,10 @@ pub struct MiniClusterSpec {
     #[serde(default = "no_deadline")]
     #[schemars(range(min = 1, max = i32::MAX))]
     pub deadline_seconds: i64,
+    /// How often a command that fails is run again, in the same pods and the same Slurm job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = i32::MAX))]
+    pub backoff_limit: Option<u32>,
     /// Keeps the pods up for `kubectl exec`, with or without a command, until the MiniCluster is deleted.
     #[serde(default)]
     pub interactive: bool,
@@ -164,4 +175,33 @@ pub struct PodSettings {
     /// The scheduler that binds the pods to the nodes that Slurm picked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scheduler_name: Option<String>,
+    /// For each label, the values of which a node must have one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_affinity: BTreeMap<String, Vec<String>>,
+    /// The taints that the pods tolerate.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    /// The pods' runtime class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime_class_name: Option<String>,
+    /// As in a pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub security_context: Option<PodSecurityContext>,
+    /// `Never`, or `OnFailure` for a `backoffLimit` of 100 by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart_policy: Option<String>,
+    /// Whether the containers get the service account's token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub automount_service_account_token: Option<bool>,
+    /// `ClusterFirst` or `ClusterFirstWithHostNet`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_policy: Option<String>,
+    /// Shares the node's IPC namespace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(rename = "hostIPC")]
+    pub host_ipc: bool,
+    /// Shares the node's PID namespace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(rename = "hostPID")]
+    pub host_pid: bool,
 }

@@ -4,10 +4,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::group::Group;
 use super::layout::Layout;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Phase {
+    #[default]
     Pending,
     Queued,
     Starting,
@@ -23,7 +25,7 @@ impl Phase {
 }
 
 /// What the controller last saw.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     /// Pending until the Job exists, Queued until Slurm grants the nodes, Starting until the pods have met.
@@ -40,7 +42,7 @@ pub struct Status {
     pub maximum_size: u32,
     /// The label selector of the pods.
     pub selector: String,
-    /// Queued, Running and Finished.
+    /// Queued, Running and Finished, and in the Flux Operator's group its five too.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }
@@ -82,11 +84,24 @@ impl Status {
                 observed_generation: layout.cluster.metadata.generation,
             }
         };
-        let kinds = [
+        let mut kinds = vec![
             ("Queued", phase == Phase::Queued),
             ("Running", phase == Phase::Running),
             ("Finished", phase.is_final()),
         ];
+        if layout.group == Group::FluxOperator {
+            kinds.extend([
+                ("JobRequested", phase == Phase::Pending),
+                (
+                    "JobWaitingForResources",
+                    matches!(phase, Phase::Queued | Phase::Starting),
+                ),
+                ("JobRunning", phase == Phase::Running),
+                // It stays true, as under the operator, or a script that waits for it could miss a short job.
+                ("JobMiniClusterReady", phase == Phase::Running || phase.is_final()),
+                ("JobFinished", phase.is_final()),
+            ]);
+        }
         Self {
             phase,
             message: progress.message.clone(),
@@ -94,8 +109,8 @@ impl Status {
             size: before.map_or(0, |before| before.size),
             minimum_size: layout.least,
             maximum_size: layout.greatest,
-            selector: layout.selector(),
-            conditions: kinds.map(condition).into(),
+            selector: layout.scale_selector(),
+            conditions: kinds.into_iter().map(condition).collect(),
         }
     }
 

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::container::{Amounts, Resources, Volume};
 use super::files::RSH_FILE;
 use super::layout::{Layout, NamedContainer, Part, Role};
+use super::view;
 
 pub const INDEX_KEY: &str = "batch.kubernetes.io/job-completion-index";
 const FILES_VOLUME: &str = "minicluster-files";
@@ -35,6 +36,8 @@ pub fn containers(layout: &Layout<'_>, part: Part, shim_image: &str) -> Result<(
     {
         first.push(setup(layout, part, wrapped, shim_image));
     }
+    let main = named.iter().find(|named| named.is_main);
+    first.extend(main.and_then(|main| view::container(layout, main)));
     for named in &named {
         let mut container = container(layout, part, named)?;
         if part == Part::Members && !named.is_main {
@@ -48,12 +51,22 @@ pub fn containers(layout: &Layout<'_>, part: Part, shim_image: &str) -> Result<(
     Ok((first, then))
 }
 
-fn setup(layout: &Layout<'_>, part: Part, like: &NamedContainer<'_>, shim_image: &str) -> Value {
-    // An init container with the amounts of a later one costs nothing, and keeps a quota and the QoS class content.
+/// An init container with the amounts of a later one costs nothing, and keeps a quota and the QoS class content.
+pub fn resources_for_init(layout: &Layout<'_>, like: &NamedContainer<'_>) -> Resources {
     let mut resources = resources(layout, like);
     for amounts in [&mut resources.requests, &mut resources.limits] {
         amounts.retain(|name, _| matches!(name.as_str(), "cpu" | "memory" | "ephemeral-storage"));
     }
+    resources
+}
+
+fn setup(layout: &Layout<'_>, part: Part, like: &NamedContainer<'_>, shim_image: &str) -> Value {
+    let pod_is_root = layout
+        .spec
+        .pod
+        .security_context
+        .as_ref()
+        .is_some_and(|pod| pod.run_as_user == Some(0));
     // Rank 0 answers only from the entry script, so without that there is no one to look for.
     let has_roll_call = part == Part::Members && layout.role().is_some();
     let env = [
@@ -65,9 +78,11 @@ fn setup(layout: &Layout<'_>, part: Part, like: &NamedContainer<'_>, shim_image:
         "image": shim_image,
         "args": ["minicluster", "setup"],
         "env": has_roll_call.then_some(env),
-        "resources": quantities(&resources),
+        "resources": quantities(&resources_for_init(layout, like)),
         "volumeMounts": our_mounts(),
         "securityContext": {
+            "runAsNonRoot": !pod_is_root,
+            "seccompProfile": { "type": "RuntimeDefault" },
             "allowPrivilegeEscalation": false,
             "readOnlyRootFilesystem": true,
             "capabilities": { "drop": ["ALL"] },
@@ -91,9 +106,12 @@ fn container(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>) -> Res
         })?),
         (None, None) => None,
     };
-    let mount = |(name, volume): (&String, &Volume)| json!({ "name": name, "mountPath": volume.path, "readOnly": volume.read_only });
+    let mount = |(name, volume): (&String, &Volume)| json!({ "name": name, "mountPath": volume.mount_path(), "readOnly": volume.read_only });
     let mut mounts: Vec<_> = container.volumes.iter().map(mount).collect();
     mounts.extend(our_mounts());
+    if part == Part::Members {
+        mounts.extend(view::mounts(layout));
+    }
     if named.role == Some(Role::Flux) && layout.spec.flux.munge_secret.is_some() {
         mounts.push(json!({ "name": MUNGE_VOLUME, "mountPath": "/etc/munge", "readOnly": true }));
     }
@@ -112,7 +130,7 @@ fn container(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>) -> Res
     Ok(json!({
         "name": named.name,
         "image": container.image,
-        "imagePullPolicy": if container.pull_always { "Always" } else { "IfNotPresent" },
+        "imagePullPolicy": if container.pull_always { "Always" } else { container.image_pull_policy.as_deref().unwrap_or("IfNotPresent") },
         "command": command,
         "workingDir": container.working_dir,
         "env": env(layout, part, named),
@@ -124,14 +142,11 @@ fn container(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>) -> Res
             "postStart": hooks.post_start_exec.as_ref().map(shell),
             "preStop": hooks.pre_stop_exec.as_ref().map(shell),
         },
-        "securityContext": {
-            "privileged": security.privileged.then_some(true),
-            "capabilities": { "add": security.add_capabilities },
-        },
+        "securityContext": security.for_pod(),
     }))
 }
 
-fn our_mounts() -> [Value; 2] {
+pub fn our_mounts() -> [Value; 2] {
     [
         json!({ "name": FILES_VOLUME, "mountPath": FILES_DIR, "readOnly": true }),
         json!({ "name": RUN_VOLUME, "mountPath": RUN_DIR }),
@@ -149,7 +164,7 @@ fn resources(layout: &Layout<'_>, named: &NamedContainer<'_>) -> Resources {
     resources
 }
 
-fn quantities(resources: &Resources) -> Value {
+pub fn quantities(resources: &Resources) -> Value {
     let text = |amount: &IntOrString| match amount {
         IntOrString::Int(number) => number.to_string(),
         IntOrString::String(text) => text.clone(),
@@ -182,7 +197,7 @@ fn env(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>) -> Vec<Value
         defaults.extend(for_mpi());
     }
     if part == Part::Members && layout.role() == Some(Role::Flux) {
-        defaults.push(("FLUX_URI", format!("local://{RUN_DIR}/flux/local")));
+        defaults.push(("FLUX_URI", format!("local://{}", layout.flux_socket())));
         defaults.push(("FLUX_SHELL_RC_PATH", FILES_DIR.to_owned()));
     }
     defaults.retain(|(name, _)| !container.environment.contains_key(*name) && !container.secrets.contains_key(*name));
@@ -250,6 +265,9 @@ pub fn volumes(layout: &Layout<'_>, part: Part) -> Result<Vec<Value>, InvalidSpe
         ),
         (RUN_VOLUME, ("emptyDir", json!({}))),
     ]);
+    if part == Part::Members && layout.flux_mount().is_some() {
+        sources.insert(view::VOLUME, ("emptyDir", json!({})));
+    }
     if let (Part::Members, Some(secret)) = (part, &layout.spec.flux.munge_secret) {
         sources.insert(
             MUNGE_VOLUME,
@@ -295,6 +313,25 @@ fn source(volume: &Volume) -> (&'static str, Value) {
         Volume {
             host_path: Some(path), ..
         } => ("hostPath", json!({ "path": path })),
-        _ => ("emptyDir", json!({})),
+        Volume {
+            csi_driver: Some(driver),
+            ..
+        } => (
+            "csi",
+            json!({ "driver": driver, "volumeAttributes": volume.csi_driver_attributes }),
+        ),
+        Volume {
+            empty_dir_medium: medium,
+            empty_dir_size_limit: limit,
+            ..
+        } => {
+            let in_memory = medium
+                .as_ref()
+                .is_some_and(|medium| medium.eq_ignore_ascii_case("memory"));
+            (
+                "emptyDir",
+                json!({ "medium": in_memory.then_some("Memory"), "sizeLimit": limit }),
+            )
+        }
     }
 }

@@ -10,27 +10,22 @@ use super::flux::{CONNECT_TIMEOUT, LOG_LEVEL};
 const HAS_FLUX: &str = "self.containers.exists(c, c.runFlux)";
 const HOOKS: [&str; 7] = ["init", "pre", "brokerPre", "workerPre", "servicePre", "post", "prefix"];
 
-pub fn add_to(root: &mut JSONSchemaProps) {
+fn fixed(root: &mut JSONSchemaProps) -> Vec<ValidationRule> {
     let fields = at(root, &["spec"]).and_then(|spec| spec.properties.as_ref());
-    let fixed: Vec<_> = fields
-        .into_iter()
-        .flat_map(|fields| fields.keys())
-        .filter(|f| *f != "size")
-        .cloned()
-        .collect();
-    let places: [(&[&str], Vec<ValidationRule>); 8] = [
-        (&[], whole()),
+    let names = fields.into_iter().flat_map(|fields| fields.keys());
+    names
+        .filter(|name| *name != "size")
+        .map(|name| unchanged(name))
+        .collect()
+}
+
+pub fn add_to(root: &mut JSONSchemaProps) {
+    let places: [(&[&str], Vec<ValidationRule>); _] = [
+        (&[], whole("false")),
         (
             &["spec"],
-            [
-                sizes(),
-                ways(),
-                without_flux(),
-                fixed.iter().map(|field| unchanged(field)).collect(),
-            ]
-            .concat(),
+            [sizes(), ways(), without_flux(), vec![affinity()], fixed(root)].concat(),
         ),
-        (&["spec", "flux"], beyond_us()),
         (&["spec", "pod"], keys(&["labels", "annotations"], Key::qualified)),
         (
             &["spec", "containers", "*"],
@@ -40,6 +35,25 @@ pub fn add_to(root: &mut JSONSchemaProps) {
         (&["spec", "containers", "*", "volumes", "*"], volume()),
         (&["spec", "services", "*", "volumes", "*"], volume()),
     ];
+    set(root, places);
+}
+
+/// There any field may be empty, so `checks` has the rest.
+pub fn add_operators_to(root: &mut JSONSchemaProps) {
+    let places: [(&[&str], Vec<ValidationRule>); _] = [
+        // As under the operator. The Slurm job keeps its nodes, and one that is still queued would never be whole.
+        (
+            &[],
+            whole("self.status.phase == 'Running' || self.spec.size >= oldSelf.spec.size"),
+        ),
+        (&["spec"], [sizes(), fixed(root)].concat()),
+        (&["spec", "pod"], keys(&["labels", "annotations"], Key::qualified)),
+        (&["spec", "containers", "*"], keys(&["environment"], Key::env_name)),
+    ];
+    set(root, places);
+}
+
+fn set<const N: usize>(root: &mut JSONSchemaProps, places: [(&[&str], Vec<ValidationRule>); N]) {
     for (path, rules) in places {
         if let Some(schema) = at(root, path) {
             schema.x_kubernetes_validations = Some(rules);
@@ -48,7 +62,7 @@ pub fn add_to(root: &mut JSONSchemaProps) {
 }
 
 /// `*` stands for the items of a list or the values of a map.
-fn at<'a>(root: &'a mut JSONSchemaProps, path: &[&str]) -> Option<&'a mut JSONSchemaProps> {
+pub fn at<'a>(root: &'a mut JSONSchemaProps, path: &[&str]) -> Option<&'a mut JSONSchemaProps> {
     path.iter().try_fold(root, |schema, step| {
         match (*step, &mut schema.items, &mut schema.additional_properties) {
             ("*", Some(JSONSchemaPropsOrArray::Schema(inner)), _)
@@ -66,8 +80,8 @@ fn rule(holds: impl Into<String>, otherwise: impl Into<String>) -> ValidationRul
     }
 }
 
-fn whole() -> Vec<ValidationRule> {
-    let of_size = |holds, otherwise| ValidationRule {
+fn whole(may_be_below_the_gang: &str) -> Vec<ValidationRule> {
+    let of_size = |holds: &str, otherwise| ValidationRule {
         field_path: Some(".spec.size".into()),
         ..rule(holds, otherwise)
     };
@@ -83,7 +97,7 @@ fn whole() -> Vec<ValidationRule> {
              To grow further, create the MiniCluster with a higher maxSize",
         ),
         of_size(
-            "!has(self.status) || self.spec.size >= self.status.minimumSize",
+            &format!("!has(self.status) || self.spec.size >= self.status.minimumSize || {may_be_below_the_gang}"),
             "size is below the least size, which is minSize or else the first size: those pods share one Slurm job. \
              To shrink further, create the MiniCluster with a lower minSize",
         ),
@@ -101,15 +115,18 @@ fn sizes() -> Vec<ValidationRule> {
             "size must be at least minSize",
         ),
         rule(
-            "!has(self.maxSize) || self.size <= self.maxSize",
+            "!has(self.maxSize) || self.maxSize == 0 || self.size <= self.maxSize",
             "size must be at most maxSize",
         ),
-        rule(
-            "!self.network.disableAffinity || has(self.minSize) || has(self.maxSize)",
-            "network.disableAffinity is for the pods beyond minSize, as Slurm gives each of the others a node: \
-             set minSize, or remove it",
-        ),
     ]
+}
+
+fn affinity() -> ValidationRule {
+    rule(
+        "!self.network.disableAffinity || has(self.minSize) || has(self.maxSize)",
+        "network.disableAffinity is for the pods beyond minSize, as Slurm gives each of the others a node: \
+             set minSize, or remove it",
+    )
 }
 
 fn unchanged(field: &str) -> ValidationRule {
@@ -191,14 +208,30 @@ fn without_flux() -> Vec<ValidationRule> {
         "brokerConfig",
         "curveCert",
         "mungeSecret",
+        "bursting",
+        "topology",
+        "environment",
     ];
     let texts = texts.map(|field| format!("flux.{field}")).into_iter();
     let texts = texts.chain(["flux.scheduler.queuePolicy".into(), "archive.path".into()]);
-    let switches = ["flux.completeWorkers", "flux.noWaitSocket", "logging.zeromq"];
+    let switches = [
+        "flux.completeWorkers",
+        "flux.noWaitSocket",
+        "flux.minimalService",
+        "logging.zeromq",
+    ];
     let at_default = texts
         .map(|field| (format!("!has(self.{field})"), field))
         .chain(switches.map(|field| (format!("!self.{field}"), field.to_owned())))
+        .chain(
+            ["flux.disableSocket", "flux.scheduler.simple"]
+                .map(|field| (format!("!has(self.{field}) || !self.{field}"), field.to_owned())),
+        )
         .chain([
+            (
+                "!has(self.flux.container) || self.flux.container.disable".to_owned(),
+                "flux.container".to_owned(),
+            ),
             (
                 format!("self.flux.connectTimeout == '{CONNECT_TIMEOUT}'"),
                 "flux.connectTimeout".to_owned(),
@@ -212,44 +245,6 @@ fn without_flux() -> Vec<ValidationRule> {
         )
     };
     at_default.map(refuse).collect()
-}
-
-fn beyond_us() -> Vec<ValidationRule> {
-    const NO_VIEW: &str = "there is no separate Flux view image. Put Flux in the image of the runFlux container";
-    let of_the_view = [
-        "image",
-        "imagePullSecret",
-        "mountPath",
-        "name",
-        "pullAlways",
-        "pythonPath",
-        "resources",
-        "workingDir",
-    ];
-    let of_the_view = of_the_view.map(|field| {
-        let message = format!("flux.container.{field} is not supported: {NO_VIEW}, and remove the field");
-        rule(format!("!has(self.container) || !has(self.container.{field})"), message)
-    });
-    let others = [
-        rule(
-            "!has(self.container) || self.container.disable",
-            format!("flux.container is not supported: {NO_VIEW}, and remove the field or leave only disable: true"),
-        ),
-        rule(
-            "!has(self.bursting)",
-            "flux.bursting is not supported: all nodes come from this site's Slurm. \
-             Set maxSize, and grow with kubectl scale",
-        ),
-        rule(
-            "!has(self.arch)",
-            "flux.arch is not supported: nothing is downloaded. Select kubernetes.io/arch in pod.nodeSelector",
-        ),
-        rule(
-            "!self.minimalService",
-            "flux.minimalService is not supported: every pod waits for its own name in DNS. Remove it",
-        ),
-    ];
-    of_the_view.into_iter().chain(others).collect()
 }
 
 /// The keys that make the pods a gang are ours to set, in whichever of these maps a user writes them.

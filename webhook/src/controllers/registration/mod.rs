@@ -35,6 +35,7 @@ pub async fn run(context: Arc<Context>) {
     let keep = async {
         let (mut edits, mut bundles) = (mirror.changes(), context.serving.ca_bundle.subscribe());
         let mut rule_sets = context.rules.rule_set.subscribe();
+        let mut flux_crd = context.owns_flux_crd.subscribe();
         loop {
             // Without the rules, we would take their entries out.
             let rule_set = rule_sets
@@ -44,7 +45,14 @@ pub async fn run(context: Arc<Context>) {
                 .and_then(|rule_set| rule_set.clone())
                 .unwrap_or_default();
             let guarded = guard::nodes(&*context.nodes.filled().await, &context.settings);
-            let for_rules = match_conditions::entries(&rule_set, &guarded, &context.settings);
+            let mut for_rules = match_conditions::entries(&rule_set, &guarded, &context.settings);
+            if flux_crd
+                .wait_for(Option::is_some)
+                .await
+                .is_ok_and(|is_ours| *is_ours == Some(true))
+            {
+                match_conditions::add_flux_group(&mut for_rules);
+            }
             let bundle = bundles.borrow_and_update().clone();
             let found: Option<Arc<Vec<MutatingWebhook>>> = mirror.filled().await.values().next().cloned();
             let mut pause = Duration::MAX;
@@ -73,6 +81,7 @@ pub async fn run(context: Arc<Context>) {
                 _ = edits.changed() => {}
                 _ = bundles.changed() => {}
                 _ = rule_sets.changed() => {}
+                _ = flux_crd.changed() => {}
                 () = guarded_nodes_change(&context, &guarded) => {}
                 () = tokio::time::sleep(pause) => {}
             }

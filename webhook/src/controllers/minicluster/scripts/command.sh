@@ -4,4 +4,6 @@
 # shellcheck source=SCRIPTDIR/prelude.sh
 . /minicluster/files/prelude.sh
 
-eval "exec $prefix \"\$shell\" -c \"\$command\""
+# Under Flux, instance.sh does the retries.
+if [ "$retries" ] && [ "$role" != flux ]; then start=retried; else start='exec'; fi
+eval "$start $prefix \"\$shell\" -c \"\$command\""

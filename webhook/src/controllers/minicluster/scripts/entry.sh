@@ -37,6 +37,12 @@ supervise() {
   trap 'exit $stopped' TERM INT
 }
 
+# shellcheck source=/dev/null
+[ -z "$flux_view" ] || . "$flux_mount/flux-path.sh"
+[ -z "$flux_mount" ] || export fluxsocket="local://$flux_socket"
+# A user that the image does not know gets "/", where tools cannot write.
+[ -z "$flux_mount" ] || [ -w "${HOME:-/}" ] || export HOME=$run
+
 stopping=
 # With this code a worker asks the Job for a replacement.
 if [ "${MINICLUSTER_RANK:-0}" = 0 ]; then stopped=143; else stopped=75; fi

@@ -8,6 +8,9 @@ if [ "$flux_queue_policy" ] && ! flux module list | grep -q fluxion-qmanager; th
   echo "minicluster: flux.scheduler.queuePolicy needs flux-sched in the image. Add it, or remove the field" >&2
   exit 1
 fi
+if [ "$flux_simple" ] && flux module list | grep -q fluxion-qmanager; then
+  flux module remove sched-fluxion-qmanager && flux module remove sched-fluxion-resource && flux module load sched-simple || exit
+fi
 : >$run/started
 
 submit_each_line() {
@@ -26,10 +29,14 @@ LINES
 # Shows the output of the jobs since $1, and fails if one of them does. An archive may hold older ones.
 watch_jobs() { flux watch --all --count=0 --since="$1"; }
 
-began=$(date '+%Y-%m-%d %H:%M:%S')
-case $flux_way in
-submit) eval "$prefix $flux_submit $flux_shape $flux_flags \"\$shell\" -c \"\$command\"" ;;
-launcher) "$shell" $files/command.sh ;;
-batch) submit_each_line && watch_jobs "$began" ;;
-raw) "$shell" $files/command.sh && watch_jobs "$began" ;;
-esac
+work() {
+  began=$(date '+%Y-%m-%d %H:%M:%S')
+  case $flux_way in
+  submit) eval "$prefix $flux_submit $flux_shape $flux_flags \"\$shell\" -c \"\$command\"" ;;
+  launcher) "$shell" $files/command.sh ;;
+  batch) submit_each_line && watch_jobs "$began" ;;
+  raw) "$shell" $files/command.sh && watch_jobs "$began" ;;
+  esac
+}
+
+if [ "$retries" ]; then retried work; else work; fi

@@ -143,6 +143,23 @@ fn constant(settings: &Settings) -> Vec<Entry> {
     ]
 }
 
+/// The Flux Operator's MiniClusters are reviewed whenever ours are, and always when they are made.
+pub fn add_flux_group(entries: &mut Vec<Entry>) {
+    let request = |operations: &[&str]| json!({ "apiGroups": ["flux-framework.org"], "apiVersions": ["v1alpha2"], "resources": ["miniclusters"], "operations": operations });
+    for entry in entries
+        .iter_mut()
+        .filter(|entry| entry.requests == our_requests("miniclusters"))
+    {
+        entry.requests = json!([entry.requests[0], request(&["UPDATE"])]);
+    }
+    entries.push(Entry {
+        name: "flux-miniclusters".into(),
+        requests: json!([request(&["CREATE"])]),
+        namespaces: Vec::new(),
+        conditions: Vec::new(),
+    });
+}
+
 fn our_requests(resource: &str) -> Value {
     json!([{
         "apiGroups": ["k8s-slurm-injector.io"], "apiVersions": ["v1alpha1"], "resources": [resource],

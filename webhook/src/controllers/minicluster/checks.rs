@@ -1,0 +1,251 @@
+//! What is wrong with a MiniCluster, beyond what its CRD refuses. Admission says so, and failing that the controller.
+
+use serde_json::json;
+
+use super::container::{Container, Volume};
+use super::group::Group;
+use super::layout::{Layout, Role};
+use super::{bursting, view};
+use crate::podspec::json::entries;
+
+fn holding<const N: usize>(cases: [(bool, &str); N]) -> impl Iterator<Item = String> {
+    cases
+        .into_iter()
+        .filter(|(holds, _)| *holds)
+        .map(|(_, text)| text.to_owned())
+}
+
+pub fn problems(layout: &Layout<'_>) -> Vec<String> {
+    let (spec, flux) = (layout.spec, &layout.spec.flux);
+    let is_other = |value: &Option<String>, allowed: &[&str]| value.as_deref().is_some_and(|it| !allowed.contains(&it));
+    let all = || spec.containers.iter().chain(&spec.services);
+    let resources = all()
+        .map(|it| &it.resources)
+        .chain(layout.view().and_then(|view| view.resources.as_ref()));
+    let is_variable = |name: &String| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    let mut problems = Vec::from_iter(holding([
+        (
+            is_other(&spec.pod.restart_policy, &["Never", "OnFailure"]),
+            "pod.restartPolicy must be Never or OnFailure: for pods that stay, set interactive",
+        ),
+        (
+            is_other(&spec.pod.dns_policy, &["ClusterFirst", "ClusterFirstWithHostNet"]),
+            "pod.dnsPolicy must be ClusterFirst or ClusterFirstWithHostNet: the pods find each other by the cluster's DNS",
+        ),
+        (
+            resources.into_iter().any(|it| !it.claims.is_empty()),
+            "resources.claims would give devices that Slurm knows nothing of: ask for GPUs in resources.limits",
+        ),
+        (
+            flux.arch.as_deref().is_some_and(|it| view::architecture(it).is_none()),
+            "flux.arch must be arm or amd64",
+        ),
+        (
+            flux.topology.is_some() && flux.minimal_service,
+            "flux.topology needs every pod's name: remove flux.minimalService",
+        ),
+        (
+            flux.scheduler.simple && is_other(&flux.scheduler.queue_policy, &["fcfs"]),
+            "flux.scheduler.simple has no other queuePolicy than fcfs: remove one of the two",
+        ),
+        (
+            !flux.environment.keys().all(is_variable),
+            "flux.environment takes names of letters, digits and underscores",
+        ),
+        (
+            !flux.environment.is_empty() && layout.view().is_none(),
+            "flux.environment is for the view: use the container's environment",
+        ),
+        (
+            layout.retries().is_some() && layout.role().is_none(),
+            "backoffLimit and pod.restartPolicy need the entry script: give a command, without noWrapEntrypoint",
+        ),
+    ]));
+    problems.extend(all().flat_map(|container| &container.volumes).filter_map(of_volume));
+    problems.extend(bursting::problem(layout));
+    if layout.group == Group::FluxOperator {
+        let is_doubled = |it: &Container| it.command.is_some() && it.commands.script.is_some();
+        let sidecars = || spec.containers.iter().filter(|it| !it.run_flux).chain(&spec.services);
+        problems.extend(holding([
+            (
+                spec.containers.iter().filter(|it| it.run_flux).count() != 1
+                    || spec.services.iter().any(|it| it.run_flux),
+                "exactly one of the containers must have runFlux, and no service",
+            ),
+            (
+                sidecars().any(|it| it.name.is_none()),
+                "each service, and each container without runFlux, needs a name",
+            ),
+            (
+                sidecars().any(|it| it.launcher || it.batch || it.batch_raw),
+                "launcher, batch and batchRaw are for the container with runFlux",
+            ),
+            (all().any(is_doubled), "give command or commands.script, not both"),
+            (
+                all().any(|it| it.launcher && it.batch),
+                "give launcher or batch, not both",
+            ),
+        ]));
+    }
+    problems
+}
+
+fn of_volume((name, volume): (&String, &Volume)) -> Option<String> {
+    let named = [
+        &volume.claim_name,
+        &volume.config_map_name,
+        &volume.secret_name,
+        &volume.host_path,
+        &volume.csi_driver,
+    ];
+    let sources = named.into_iter().flatten().count() + usize::from(volume.empty_dir);
+    let medium = volume.empty_dir_medium.as_deref();
+    let mut problems = holding([
+        (sources > 1, "has several sources: give one"),
+        (volume.mount_path().is_empty(), "needs a path"),
+        (
+            (medium.is_some() || volume.empty_dir_size_limit.is_some()) && sources > usize::from(volume.empty_dir),
+            "is no emptyDir: remove emptyDirMedium and emptyDirSizeLimit",
+        ),
+        (
+            medium.is_some_and(|it| !["memory", "default"].contains(&it.to_ascii_lowercase().as_str())),
+            "has an unknown emptyDirMedium: use memory, or leave it out",
+        ),
+        (
+            !volume.csi_driver_attributes.is_empty() && volume.csi_driver.is_none(),
+            "needs csiDriver for its attributes",
+        ),
+        (
+            !volume.items.is_empty() && volume.config_map_name.is_none() && volume.secret_name.is_none(),
+            "needs configMapName or secretName for its items",
+        ),
+    ]);
+    problems.next().map(|problem| format!("volume {name} {problem}"))
+}
+
+/// Our own CRD refuses a field that has no effect. The operator takes such manifests, so its group only warns.
+pub fn warnings(layout: &Layout<'_>) -> Vec<String> {
+    let (spec, flux, Some(main)) = (layout.spec, &layout.spec.flux, layout.main()) else {
+        return Vec::new();
+    };
+    let (container, is_operators) = (main.container, layout.group == Group::FluxOperator);
+    let submits = container.text().is_some() && !container.launcher && !container.batch_raw;
+    let has_hooks =
+        |it: &Container| entries(&json!(it.commands)).any(|(hook, _)| hook != "script") || it.logs.is_some();
+    let is_unwrapped = |it: &&Container| it.no_wrap_entrypoint || (it.text().is_none() && !it.run_flux);
+    let mut warnings = Vec::from_iter(holding([
+        (
+            !is_operators && spec.containers.len() == 1 && main.role == Some(Role::Plain) && container.text().is_some(),
+            "the command runs once in every pod, and not under Flux. To the Flux Operator a lone container runs Flux: \
+             for that, set runFlux and flux.container, or use flux-framework.org/v1alpha2",
+        ),
+        (
+            !is_operators
+                && spec.containers.len() == 1
+                && main.role != Some(Role::Flux)
+                && (container.launcher || container.text().is_none()),
+            "the pods run no Flux. To the Flux Operator a lone container runs Flux: for that, set runFlux and \
+             flux.container, or use flux-framework.org/v1alpha2",
+        ),
+        (
+            !is_operators && main.role == Some(Role::Flux) && spec.interactive && container.text().is_some(),
+            "the command runs although interactive is set. The Flux Operator would not run it",
+        ),
+        (
+            bursting::lead(layout).is_some() && container.text().is_some(),
+            "the command is not run, since only the lead of flux.bursting runs one",
+        ),
+        (
+            flux.container.as_ref().is_some_and(|view| {
+                view.disable
+                    && (view.python_path.is_some() || view.image.as_deref().is_some_and(|it| it != view::DEFAULT_IMAGE))
+            }),
+            "flux.container.image and pythonPath have no effect under disable",
+        ),
+    ]));
+    if is_operators {
+        warnings.extend(holding([
+            (
+                flux.option_flags.is_some() && !submits,
+                "flux.optionFlags has no effect, since we submit no command",
+            ),
+            (
+                flux.submit_command.is_some() && (!submits || container.batch),
+                "flux.submitCommand has no effect without one command to submit",
+            ),
+            (
+                flux.broker_config.is_some() && flux.scheduler.queue_policy.is_some(),
+                "flux.scheduler.queuePolicy has no effect beside flux.brokerConfig",
+            ),
+            (
+                spec.containers
+                    .iter()
+                    .chain(&spec.services)
+                    .filter(is_unwrapped)
+                    .any(has_hooks),
+                "commands and logs have no effect on a container that runs without the entry script",
+            ),
+        ]));
+    }
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::controllers::minicluster::layout::{example, operators_example};
+
+    #[test]
+    fn what_cannot_work_is_refused_by_name() {
+        let volume = |fields: Value| json!({ "containers": [{ "volumes": { "v": fields } }] });
+        for (mut spec, words) in [
+            (json!({}), ""),
+            (json!({ "pod": { "restartPolicy": "Always" } }), "pod.restartPolicy"),
+            (json!({ "pod": { "dnsPolicy": "Default" } }), "pod.dnsPolicy"),
+            (json!({ "flux": { "arch": "riscv" } }), "flux.arch"),
+            (
+                json!({ "flux": { "container": { "disable": true }, "environment": { "A": "b" } } }),
+                "flux.environment",
+            ),
+            (
+                json!({ "containers": [{ "resources": { "claims": [{ "name": "gpu" }] } }] }),
+                "resources.claims",
+            ),
+            (
+                json!({ "containers": [{ "name": "a" }, { "name": "b" }] }),
+                "must have runFlux",
+            ),
+            (json!({ "services": [{ "image": "i" }] }), "needs a name"),
+            (volume(json!({ "emptyDir": true, "emptyDirMedium": "memory" })), ""),
+            (volume(json!({ "claimName": "c" })), "volume v needs a path"),
+            (
+                volume(json!({ "path": "/v", "claimName": "c", "emptyDir": true })),
+                "several sources",
+            ),
+        ] {
+            spec.as_object_mut().unwrap().entry("containers").or_insert(json!([{}]));
+            let found = problems(&Layout::of(&operators_example(spec.clone()))).concat();
+            assert!(
+                found.contains(words) && found.is_empty() == words.is_empty(),
+                "{spec}: {found}"
+            );
+        }
+    }
+
+    #[test]
+    fn our_own_group_warns_where_the_operator_would_run_flux() {
+        let told = |containers: Value| warnings(&Layout::of(&example(json!({ "containers": containers })))).concat();
+        let plain = json!({ "image": "i", "command": "lmp" });
+        assert!(told(json!([plain])).contains("once in every pod"));
+        assert!(told(json!([{ "image": "i", "command": "a", "launcher": true }])).contains("run no Flux"));
+        assert_eq!(
+            [
+                told(json!([plain, plain])),
+                told(json!([{ "image": "i", "runFlux": true }]))
+            ],
+            ["", ""]
+        );
+    }
+}
