@@ -27,6 +27,9 @@ pub async fn run(cluster: &Cluster, EnrollArgs { user }: &EnrollArgs) -> anyhow:
     // Written anew, so that nothing but a key can reach the user's file.
     let mut key = PublicKey::from_openssh(&text).context("the webhook's answer is no public key")?;
     key.set_comment(NAME);
+    if user.contains('@') {
+        output::note("USER is the name on the login host, which is often not the one in Kubernetes.");
+    }
     output::note(&format!(
         "Add this line to ~{user}/.ssh/authorized_keys on the login host. Whoever administers this Kubernetes cluster \
          can then run commands as {user}. Remove it to withdraw."

@@ -122,8 +122,9 @@ pub async fn run(cluster: &Cluster, args: &HistoryArgs) -> anyhow::Result<()> {
     }
     if pods.is_empty() {
         output::note(&format!(
-            "No pod of {} namespace has ended in that time.",
-            cluster.namespace()
+            "No pod of namespace {} has ended since {}.",
+            cluster.namespace(),
+            common::clock::timestamp(args.since).unwrap_or_default()
         ));
         return Ok(());
     }
@@ -153,6 +154,7 @@ fn row(pod: &PastPod, now: Epoch) -> [String; HEADS.len()] {
     let detail = pod
         .cause
         .clone()
+        .filter(|cause| !cause.eq_ignore_ascii_case(&pod.state))
         .or(pod.exit_code.filter(|code| *code != 0).map(|code| code.to_string()));
     let mean_cpus = pod
         .cpu_seconds

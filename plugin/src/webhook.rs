@@ -92,7 +92,7 @@ pub async fn get<T: DeserializeOwned>(
         StatusCode::NOT_FOUND | StatusCode::FORBIDDEN if complaint.starts_with("services ") => {
             bail!("cannot reach the webhook in namespace {namespace}: {INSTALL} ({complaint})")
         }
-        _ => bail!("the webhook could not tell: {complaint}"),
+        _ => bail!("the webhook says: {complaint}"),
     }
 }
 

@@ -103,7 +103,7 @@ fn an_interactive_cluster_takes_exec_grows_shrinks_and_leaves_nothing() {
     );
     assert_eq!(cluster.exec(everyone), "desk-0");
 
-    lab.kubectl("delete minicluster desk");
+    lab.kubectl("delete smc desk");
     let kinds = [
         ("api/v1", "pods"),
         ("api/v1", "services"),

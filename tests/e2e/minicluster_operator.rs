@@ -229,7 +229,7 @@ fn a_follower_that_comes_late_joins_and_one_that_loses_its_job_leaves_the_lead_r
     run(&format!("scancel {}", far.pod(0).job()));
     far.await_phase("Failed");
     assert_eq!(lead.exec("flux run -N1 hostname"), "lead-0");
-    lab.kubectl("delete minicluster/far --cascade foreground");
+    lab.kubectl("delete minicluster/far --cascade=foreground");
     let far = follow();
     assert_eq!(lead.exec("timeout 90 flux run -N2 hostname | sort"), "far-0\nlead-0");
     lead.exec("flux shutdown --background");

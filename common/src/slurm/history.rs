@@ -12,6 +12,8 @@ use crate::units::{Gres, duration};
 
 /// The newest are kept. It bounds the webhook's memory.
 pub const MOST_ROWS: usize = 10_000;
+/// What backfill gives a job that has no time limit.
+const NO_LIMIT_SECONDS: u64 = 365 * 86_400;
 /// The comment is last, since its owner can put a newline in it.
 pub const FIELDS: [&str; 15] = [
     "JobIDRaw",
@@ -138,10 +140,8 @@ fn parse_row(row: &str, delimiter: &str, scope: Scope<'_>) -> Option<(String, Pa
             .map(str::to_owned),
         node_count,
         state: state.to_owned(),
-        exit_code: exit
-            .split(':')
-            .next()
-            .and_then(|code| code.parse().ok())
+        exit_code: number(comment, "exit")
+            .or_else(|| exit.split(':').next()?.parse().ok())
             .filter(|_| ["COMPLETED", "FAILED"].contains(&state)),
         cause: comment
             .split(' ')
@@ -153,7 +153,7 @@ fn parse_row(row: &str, delimiter: &str, scope: Scope<'_>) -> Option<(String, Pa
             start.saturating_sub(submit).try_into().unwrap_or(0)
         }),
         run_seconds,
-        time_limit_seconds: duration::parse(limit).map(|limit| limit.as_secs()),
+        time_limit_seconds: duration::parse(limit).map(|limit| limit.as_secs()).filter(|seconds| *seconds != NO_LIMIT_SECONDS),
         gpus,
         gpu_hours: gpus as f64 * run_seconds as f64 / 3600.0,
         cpus: number(&tres, "cpu"),
@@ -179,7 +179,7 @@ mod tests {
     fn row(job: u32, end: &str, options: &str, comment: &str) -> String {
         let times = format!("100|160|{end}|1800|90");
         let fields =
-            format!("{job}|bob|lab|main|node[1-2]|FAILED|137:0|{times}|cpu=4,mem=3G,node=2|sbatch {options}|{comment}");
+            format!("{job}|bob|lab|main|node[1-2]|FAILED|9:0|{times}|cpu=4,mem=3G,node=2|sbatch {options}|{comment}");
         fields.replace('|', "x1|")
     }
 
@@ -196,7 +196,7 @@ mod tests {
             7,
             "1960",
             options,
-            "ml/train cpu=12.5s mem=900M OOMKilled (out of memory)",
+            "ml/train cpu=12.5s mem=900M exit=137 OOMKilled (out of memory)",
         )])[..] else {
             panic!("not one pod")
         };

@@ -51,7 +51,7 @@ pub fn of_waiting(reason: &str) -> (String, Option<&'static str>) {
 fn of_limit(word: &str) -> Option<(String, Option<&'static str>)> {
     let has = |parts: &[&str]| parts.iter().any(|part| word.to_ascii_lowercase().contains(part));
     let whose = match word {
-        _ if word.starts_with("Assoc") => "its account",
+        _ if word.starts_with("Assoc") => "its user or account",
         _ if word.starts_with("QOS") || (word.starts_with("Max") && has(&["peraccount"])) => "its QOS",
         _ => return None,
     };
@@ -100,7 +100,7 @@ pub fn after_stop(reason: StopReason) -> &'static str {
         Preempted | Suspended => "A job of higher priority took its place. A Job or Deployment queues a new pod.",
         Cancelled | Ended => "Someone probably ran scancel. `sacct -j JOB` on the login host says who.",
         NodeFailure | Requeued | Gone => "The cause is on Slurm's side. A new pod gets a new job.",
-        Refused => "Correct the request and make a new pod. `kubectl slurm render -f FILE` shows its sbatch line.",
+        Refused => "Mend that, and make a new pod. If it is the request, `kubectl slurm render -f FILE` shows its sbatch line.",
         StartTimeout => "See what kept it from starting with `kubectl describe` and its slurm-shim's log.",
         IdleTimeout => "Its app kept crashing while it held the job. See `kubectl logs --previous`.",
         Unplaceable => "Check the pod's affinity, tolerations and volumes, and the node's room in Kubernetes.",
@@ -115,20 +115,20 @@ mod tests {
     fn a_limit_that_will_lift_is_told_from_one_that_will_not() {
         for (reason, expected) in [
             ("QOSMaxGRESPerUser", "it would take its QOS over a limit on GPUs"),
-            ("AssocMaxJobsLimit", "it would take its account over a limit on jobs"),
+            ("AssocMaxJobsLimit", "it would take its user or account over a limit on jobs"),
             ("MaxCpuPerAccount", "it would take its QOS over a limit on CPUs"),
             (
                 "QOSMaxWallDurationPerJobLimit",
                 "it asks for more time than its QOS allows one job",
             ),
-            ("AssocMaxMemPerNode", "it asks for more memory than its account"),
+            ("AssocMaxMemPerNode", "it asks for more memory than its user or account"),
             (
                 "AssocGrpBillingMinutes",
-                "its account has used up its budget for billing",
+                "its user or account has used up its budget for billing",
             ),
             (
                 "AssocGrpCPURunMinutesLimit",
-                "it would take its account over a limit on CPUs",
+                "it would take its user or account over a limit on CPUs",
             ),
             ("QOSMinGRES", "it asks for fewer GPUs"),
             ("ReqNodeNotAvail, UnavailableNodes:n1", "a node that it needs is down"),

@@ -212,7 +212,7 @@ impl Reader<'_> {
                 "a name with no space around it",
             );
             if let Some(why) = run_as::objection(login, self.settings) {
-                let (user, login) = (one_line(user), one_line(login));
+                let (user, login) = (one_line(user), String::from_iter(login.chars().take(64)));
                 self.problems.push(format!(
                     "spec.slurm.runAs.names.{user} is {login:?}, which {why}: name an ordinary user"
                 ));

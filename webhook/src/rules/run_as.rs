@@ -52,7 +52,12 @@ impl RunAs {
             .as_ref()
             .and_then(|it| Some((it, name.strip_suffix(it.as_str())?)))
         else {
-            return refuse("whom slurm.runAs does not map to a Slurm user: create it under your own name".into());
+            let suffix = self.suffix.iter().map(|suffix| format!(", and lacks the suffix {suffix:?}"));
+            return refuse(format!(
+                "whom slurm.runAs does not map to a Slurm user: it is not in names{}. Create the pod under your own \
+                 name, or have an administrator list you",
+                String::from_iter(suffix)
+            ));
         };
         if let Some(why) = objection(login, settings) {
             return refuse(format!("and no pod runs as {:?}, which {why}", one_line(login)));

@@ -156,7 +156,7 @@ fn a_gangs_record_has_its_first_failure_and_is_a_success_only_if_every_node_had_
     assert_eq!(record(&["9 0 Exited"]), "");
     assert_eq!(
         record(&["7 0 Exited", "9 1 Exited", "8 137 OOMKilled"]),
-        "137 OOMKilled (out of memory)"
+        "137 exit=137 OOMKilled (out of memory)"
     );
 }
 

@@ -59,6 +59,8 @@ make_comment() {
     [ "$bytes" -le "$peak" ] || peak=$bytes
   done
   [ "$peak" = 0 ] || comment="$comment cpu=$((cpu / 1000000)).$((cpu / 100000 % 10))s mem=$(((peak + 1048575) >> 20))M"
+  # sacct drops the highest bit of an exit code.
+  [ "${code:-0}" -lt 128 ] || case $cause in Exited | OOMKilled) comment="$comment exit=$code" ;; esac
   case $cause in
   OOMKilled) comment="$comment OOMKilled (out of memory)" ;;
   Preempted | TimeLimit) comment="$comment $cause" ;;
