@@ -153,7 +153,9 @@ fn parse_row(row: &str, delimiter: &str, scope: Scope<'_>) -> Option<(String, Pa
             start.saturating_sub(submit).try_into().unwrap_or(0)
         }),
         run_seconds,
-        time_limit_seconds: duration::parse(limit).map(|limit| limit.as_secs()).filter(|seconds| *seconds != NO_LIMIT_SECONDS),
+        time_limit_seconds: duration::parse(limit)
+            .map(|limit| limit.as_secs())
+            .filter(|seconds| *seconds != NO_LIMIT_SECONDS),
         gpus,
         gpu_hours: gpus as f64 * run_seconds as f64 / 3600.0,
         cpus: number(&tres, "cpu"),

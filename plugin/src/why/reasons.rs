@@ -100,7 +100,9 @@ pub fn after_stop(reason: StopReason) -> &'static str {
         Preempted | Suspended => "A job of higher priority took its place. A Job or Deployment queues a new pod.",
         Cancelled | Ended => "Someone probably ran scancel. `sacct -j JOB` on the login host says who.",
         NodeFailure | Requeued | Gone => "The cause is on Slurm's side. A new pod gets a new job.",
-        Refused => "Mend that, and make a new pod. If it is the request, `kubectl slurm render -f FILE` shows its sbatch line.",
+        Refused => {
+            "Mend that, and make a new pod. If it is the request, `kubectl slurm render -f FILE` shows its sbatch line."
+        }
         StartTimeout => "See what kept it from starting with `kubectl describe` and its slurm-shim's log.",
         IdleTimeout => "Its app kept crashing while it held the job. See `kubectl logs --previous`.",
         Unplaceable => "Check the pod's affinity, tolerations and volumes, and the node's room in Kubernetes.",
@@ -115,7 +117,10 @@ mod tests {
     fn a_limit_that_will_lift_is_told_from_one_that_will_not() {
         for (reason, expected) in [
             ("QOSMaxGRESPerUser", "it would take its QOS over a limit on GPUs"),
-            ("AssocMaxJobsLimit", "it would take its user or account over a limit on jobs"),
+            (
+                "AssocMaxJobsLimit",
+                "it would take its user or account over a limit on jobs",
+            ),
             ("MaxCpuPerAccount", "it would take its QOS over a limit on CPUs"),
             (
                 "QOSMaxWallDurationPerJobLimit",

@@ -52,7 +52,10 @@ impl RunAs {
             .as_ref()
             .and_then(|it| Some((it, name.strip_suffix(it.as_str())?)))
         else {
-            let suffix = self.suffix.iter().map(|suffix| format!(", and lacks the suffix {suffix:?}"));
+            let suffix = self
+                .suffix
+                .iter()
+                .map(|suffix| format!(", and lacks the suffix {suffix:?}"));
             return refuse(format!(
                 "whom slurm.runAs does not map to a Slurm user: it is not in names{}. Create the pod under your own \
                  name, or have an administrator list you",
