@@ -873,7 +873,8 @@ spec:
                       description: Variables whose values come from Secrets, by variable.
                       type: object
                     securityContext:
-                      default: {}
+                      default:
+                        privileged: false
                       description: As in a pod. The namespace's Pod Security level still applies.
                       properties:
                         addCapabilities:
@@ -903,6 +904,7 @@ spec:
                               type: array
                           type: object
                         privileged:
+                          default: false
                           type: boolean
                         procMount:
                           type: string
@@ -1790,7 +1792,8 @@ spec:
                       description: Variables whose values come from Secrets, by variable.
                       type: object
                     securityContext:
-                      default: {}
+                      default:
+                        privileged: false
                       description: As in a pod. The namespace's Pod Security level still applies.
                       properties:
                         addCapabilities:
@@ -1820,6 +1823,7 @@ spec:
                               type: array
                           type: object
                         privileged:
+                          default: false
                           type: boolean
                         procMount:
                           type: string

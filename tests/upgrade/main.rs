@@ -182,6 +182,8 @@ impl<'a> Work<'a> {
         let account = format!("{}/physics", self.lab.path(GROUP, "accounts"));
         assert!(request("PATCH", &account, &json!({ "spec": { "description": "after" } })).is_ok());
         await_description("after");
+        self.lab
+            .kubectl("apply -f deploy/examples/minicluster-interactive.yaml");
         let cluster = get(&format!("{}/desk", self.lab.path(GROUP, "miniclusters")));
         assert_eq!(cluster["status"]["phase"], "Running");
     }

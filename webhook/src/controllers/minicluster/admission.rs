@@ -39,7 +39,7 @@ pub async fn review(context: &Context, review: &AdmissionRequest) -> Result<Vec<
     };
     let layout = Layout::of(&cluster);
     let problems = checks::problems(&layout);
-    warnings.extend(checks::warnings(&layout));
+    warnings.extend(super::warnings::warnings(&layout));
     if problems.is_empty() {
         Ok(warnings)
     } else {

@@ -1,14 +1,11 @@
 //! What is wrong with a MiniCluster, beyond what its CRD refuses. Admission says so, and failing that the controller.
 
-use serde_json::json;
-
 use super::container::{Container, Volume};
 use super::group::Group;
-use super::layout::{Layout, Role};
+use super::layout::Layout;
 use super::{bursting, view};
-use crate::podspec::json::entries;
 
-fn holding<const N: usize>(cases: [(bool, &str); N]) -> impl Iterator<Item = String> {
+pub fn holding<const N: usize>(cases: [(bool, &str); N]) -> impl Iterator<Item = String> {
     cases
         .into_iter()
         .filter(|(holds, _)| *holds)
@@ -123,79 +120,12 @@ fn of_volume((name, volume): (&String, &Volume)) -> Option<String> {
     problems.next().map(|problem| format!("volume {name} {problem}"))
 }
 
-/// Our own CRD refuses a field that has no effect. The operator takes such manifests, so its group only warns.
-pub fn warnings(layout: &Layout<'_>) -> Vec<String> {
-    let (spec, flux, Some(main)) = (layout.spec, &layout.spec.flux, layout.main()) else {
-        return Vec::new();
-    };
-    let (container, is_operators) = (main.container, layout.group == Group::FluxOperator);
-    let submits = container.text().is_some() && !container.launcher && !container.batch_raw;
-    let has_hooks =
-        |it: &Container| entries(&json!(it.commands)).any(|(hook, _)| hook != "script") || it.logs.is_some();
-    let is_unwrapped = |it: &&Container| it.no_wrap_entrypoint || (it.text().is_none() && !it.run_flux);
-    let mut warnings = Vec::from_iter(holding([
-        (
-            !is_operators && spec.containers.len() == 1 && main.role == Some(Role::Plain) && container.text().is_some(),
-            "the command runs once in every pod, and not under Flux. To the Flux Operator a lone container runs Flux: \
-             for that, set runFlux and flux.container, or use flux-framework.org/v1alpha2",
-        ),
-        (
-            !is_operators
-                && spec.containers.len() == 1
-                && main.role != Some(Role::Flux)
-                && (container.launcher || container.text().is_none()),
-            "the pods run no Flux. To the Flux Operator a lone container runs Flux: for that, set runFlux and \
-             flux.container, or use flux-framework.org/v1alpha2",
-        ),
-        (
-            !is_operators && main.role == Some(Role::Flux) && spec.interactive && container.text().is_some(),
-            "the command runs although interactive is set. The Flux Operator would not run it",
-        ),
-        (
-            bursting::lead(layout).is_some() && container.text().is_some(),
-            "the command is not run, since only the lead of flux.bursting runs one",
-        ),
-        (
-            flux.container.as_ref().is_some_and(|view| {
-                view.disable
-                    && (view.python_path.is_some() || view.image.as_deref().is_some_and(|it| it != view::DEFAULT_IMAGE))
-            }),
-            "flux.container.image and pythonPath have no effect under disable",
-        ),
-    ]));
-    if is_operators {
-        warnings.extend(holding([
-            (
-                flux.option_flags.is_some() && !submits,
-                "flux.optionFlags has no effect, since we submit no command",
-            ),
-            (
-                flux.submit_command.is_some() && (!submits || container.batch),
-                "flux.submitCommand has no effect without one command to submit",
-            ),
-            (
-                flux.broker_config.is_some() && flux.scheduler.queue_policy.is_some(),
-                "flux.scheduler.queuePolicy has no effect beside flux.brokerConfig",
-            ),
-            (
-                spec.containers
-                    .iter()
-                    .chain(&spec.services)
-                    .filter(is_unwrapped)
-                    .any(has_hooks),
-                "commands and logs have no effect on a container that runs without the entry script",
-            ),
-        ]));
-    }
-    warnings
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
+    use serde_json::{Value, json};
 
     use super::*;
-    use crate::controllers::minicluster::layout::{example, operators_example};
+    use crate::controllers::minicluster::layout::operators_example;
 
     #[test]
     fn what_cannot_work_is_refused_by_name() {
@@ -232,20 +162,5 @@ mod tests {
                 "{spec}: {found}"
             );
         }
-    }
-
-    #[test]
-    fn our_own_group_warns_where_the_operator_would_run_flux() {
-        let told = |containers: Value| warnings(&Layout::of(&example(json!({ "containers": containers })))).concat();
-        let plain = json!({ "image": "i", "command": "lmp" });
-        assert!(told(json!([plain])).contains("once in every pod"));
-        assert!(told(json!([{ "image": "i", "command": "a", "launcher": true }])).contains("run no Flux"));
-        assert_eq!(
-            [
-                told(json!([plain, plain])),
-                told(json!([{ "image": "i", "runFlux": true }]))
-            ],
-            ["", ""]
-        );
     }
 }

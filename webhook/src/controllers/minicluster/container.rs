@@ -7,6 +7,8 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub const MOST_VOLUMES: usize = 64;
+
 /// By resource.
 pub type Amounts = BTreeMap<String, IntOrString>;
 
@@ -64,7 +66,7 @@ pub struct Container {
     pub secrets: BTreeMap<String, SecretKey>,
     /// Volumes to mount, by name. Containers that use one name share the volume.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(extend("maxProperties" = 64))]
+    #[schemars(extend("maxProperties" = MOST_VOLUMES))]
     pub volumes: BTreeMap<String, Volume>,
     /// TCP ports that the container listens on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -87,7 +87,19 @@ async fn run_group(context: Arc<Context>, group: Group) {
 
 impl Reconciler {
     async fn reconcile(&self, stored: &Stored) -> anyhow::Result<Action> {
-        let cluster = &group::read(stored)?.0;
+        let cluster = &match group::read(stored) {
+            Ok((cluster, _)) => cluster,
+            Err(error) => {
+                let blank = Stored {
+                    spec: json!({ "containers": [] }),
+                    ..stored.clone()
+                };
+                let progress = Progress::new(Phase::Failed, "Invalid", format!("cannot read the spec: {error}"));
+                return self
+                    .report(&Layout::of(&group::read(&blank)?.0), &progress, |_| {})
+                    .await;
+            }
+        };
         let layout = Layout::of(cluster);
         let outcome = match &cluster.status {
             _ if cluster.metadata.deletion_timestamp.is_some() => Ok(Action::await_change()),

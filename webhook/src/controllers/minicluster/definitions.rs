@@ -51,7 +51,20 @@ fn for_each_below(schema: &mut JSONSchemaProps, edit: &dyn Fn(&mut JSONSchemaPro
 }
 
 pub fn ours() -> CustomResourceDefinition {
-    with_schema(validation::add_to)
+    with_schema(|root| {
+        // Stored objects have these, and a manifest that is applied again must come out the same.
+        for list in ["containers", "services"] {
+            for (path, default) in [
+                (&["securityContext"][..], json!({ "privileged": false })),
+                (&["securityContext", "privileged"], json!(false)),
+            ] {
+                if let Some(field) = at(root, &[&["spec", list, "*"], path].concat()) {
+                    field.default = Some(JSON(default));
+                }
+            }
+        }
+        validation::add_to(root);
+    })
 }
 
 pub fn operators() -> CustomResourceDefinition {
@@ -74,7 +87,7 @@ pub fn operators() -> CustomResourceDefinition {
 /// Any field may be empty or 0, which means that it is not set.
 fn loosen(spec: &mut JSONSchemaProps) {
     for_each_below(spec, &|field| {
-        (field.default, field.required, field.min_length) = (None, None, None);
+        (field.default, field.min_length) = (None, None);
         field.pattern = field.pattern.take().map(|pattern| format!("^$|{pattern}"));
     });
     for bound in ["minSize", "maxSize"] {

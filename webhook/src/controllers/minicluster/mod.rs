@@ -1,7 +1,7 @@
 //! MiniCluster: an Indexed Job whose pods are a gang, with stable names and a launcher or a Flux instance over them.
 //!
-//! `spec`, `container`, `flux`, `definitions`, `validation` and `checks` define the resource, and `group` and `operator`
-//! read it from either API group. `layout`, `objects`, `template`, `view`, `bursting` and `files` turn it into
+//! `spec`, `container`, `flux`, `definitions`, `validation`, `checks` and `warnings` define the resource, and `group` and
+//! `operator` read it from either API group. `layout`, `objects`, `template`, `view`, `bursting` and `files` turn it into
 //! Kubernetes objects, and `member`, `progress`, `growth` and `status` read them back. `admission`, `serving`,
 //! `provision` and `controller` do the I/O. The pods run `scripts/` and the shim's `minicluster` commands, so a running
 //! cluster needs no webhook.
@@ -29,6 +29,7 @@ mod status;
 mod template;
 mod validation;
 mod view;
+mod warnings;
 
 pub use admission::review;
 pub use controller::run;

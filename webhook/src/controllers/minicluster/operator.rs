@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::container::SHARED_MEMORY;
-use super::spec::MiniClusterSpec;
+use super::container::{MOST_VOLUMES, SHARED_MEMORY};
+use super::spec::{MOST_CONTAINERS, MiniClusterSpec};
 use crate::podspec::json;
 
 pub const GROUP: &str = "flux-framework.org";
@@ -26,6 +26,14 @@ const VERBATIM: [&str; 8] = [
 
 /// Also returns a warning for each field that has no effect there.
 pub fn translate(mut spec: Value, name: &str) -> serde_json::Result<(MiniClusterSpec, Vec<String>)> {
+    // Admission comes before the schema's own limits, and `settle_volumes` multiplies these two.
+    let mut lists = ["containers", "services"]
+        .into_iter()
+        .map(|list| json::list(&spec[list]));
+    let is_too_large = |container: &Value| json::entries(&container["volumes"]).count() > MOST_VOLUMES;
+    if lists.any(|list| list.len() > MOST_CONTAINERS || list.iter().any(is_too_large)) {
+        return Err(serde::de::Error::custom("too many containers or volumes"));
+    }
     drop_unset(&mut spec);
     for list in ["containers", "services"] {
         for container in json::items_mut(&mut spec, &[list]) {
@@ -65,14 +73,25 @@ fn drop_unset(value: &mut Value) {
                 && ["size", "minSize", "maxSize", "backoffLimit", "port", "logLevel"].contains(&name.as_str());
             !(is_zero || *value == "" || *value == json!({}))
         }),
+        // An amount of bytes can be beyond the 32 bits of Kubernetes' type for a number or a string.
+        Value::Number(number) if number.as_i64() > Some(i32::MAX.into()) => *value = number.to_string().into(),
         _ => {}
     }
+}
+
+/// The operator writes a script through a here-document, so its users escape what is to be expanded later.
+fn unescape(script: &str) -> String {
+    let parts = script
+        .split(r"\\")
+        .map(|part| part.replace(r"\$", "$").replace(r"\`", "`"));
+    Vec::from_iter(parts).join(r"\")
 }
 
 fn settle_containers(spec: &mut MiniClusterSpec, name: &str, warnings: &mut Vec<String>) {
     let is_lone = spec.containers.len() == 1;
     for container in &mut spec.containers {
         container.run_flux |= is_lone;
+        container.commands.script = container.commands.script.as_deref().map(unescape);
         if !container.run_flux {
             // The hooks of a sidecar run with no command too, and the image's entrypoint then does not.
             let has_hooks = json::entries(&json!(container.commands)).next().is_some();
@@ -92,6 +111,9 @@ fn settle_containers(spec: &mut MiniClusterSpec, name: &str, warnings: &mut Vec<
         }
         if std::mem::take(&mut container.no_wrap_entrypoint) {
             warnings.push("noWrapEntrypoint has no effect on the container that runs Flux".into());
+        }
+        if container.commands.service_pre.take().is_some() {
+            warnings.push("commands.servicePre has no effect on the container that runs Flux".into());
         }
         if container.batch_raw && !container.batch {
             warnings.push("batchRaw has no effect without batch".into());
@@ -150,6 +172,15 @@ mod tests {
             (spec.max_size, spec.tasks, spec.pod.automount_service_account_token),
             (None, 0, Some(false))
         );
+    }
+
+    #[test]
+    fn a_script_is_unescaped_a_large_amount_is_read_and_a_huge_spec_is_not() {
+        let script = json!({ "script": r"echo \${FLUX_TASK_RANK} \\$HOME \n" });
+        let container = json!({ "commands": script, "resources": { "limits": { "memory": 1u64 << 32 } } });
+        let (spec, _) = translate(json!({ "containers": [container] }), "sim").unwrap();
+        assert_eq!(spec.containers[0].text(), Some(r"echo ${FLUX_TASK_RANK} \$HOME \n"));
+        assert!(translate(json!({ "containers": vec![json!({}); 17] }), "sim").is_err());
     }
 
     #[test]

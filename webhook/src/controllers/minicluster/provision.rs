@@ -13,6 +13,7 @@ use super::files::files;
 use super::layout::{HEADLESS_LABEL, Layout};
 use super::objects::{self, Installation};
 use super::template::InvalidSpec;
+use crate::podspec::json::text;
 
 /// An object of someone else's has a name that we need.
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +57,10 @@ pub async fn provision(client: &Client, layout: &Layout<'_>, installation: &Inst
     }
     join_service(client, layout).await?;
     for service in objects::port_services(layout) {
-        services.create(service, false).await?;
+        let name = text(&service["metadata"]["name"]).to_owned();
+        if services.create(service, false).await?.is_none() {
+            services.existing(&name, &layout.uid).await?;
+        }
     }
     for (part, kind, workload, files) in workloads {
         let owner = match kind.create(workload, false).await? {
@@ -106,7 +110,7 @@ impl Kind {
 
     async fn existing(&self, name: &str, owner_uid: &str) -> anyhow::Result<Option<OwnerReference>> {
         let (found, kind) = (self.api.get(name).await?, &self.resource.kind);
-        let taken = format!("another {kind} is named {name}: delete it, or give the MiniCluster another name");
+        let taken = format!("another {kind} is named {name}: delete it, or use another name");
         anyhow::ensure!(is_owned_by(&found, owner_uid), NameTaken(taken));
         Ok(found.owner_ref(&self.resource))
     }

@@ -28,6 +28,11 @@ pub async fn while_ours<F: Future<Output = ()>>(context: &Context, controller: i
     let is_wanted = context.settings.flux_operator_api;
     loop {
         let mut found = look(context).await;
+        if is_wanted && found == Found::Nothing {
+            // So that admission is called before anyone can make an object.
+            context.owns_flux_crd.send_replace(Some(true));
+            sleep(RETRY).await;
+        }
         if is_wanted && matches!(found, Found::Nothing | Found::Ours) {
             if let Err(error) = install(context, found == Found::Ours).await {
                 tracing::warn!("Cannot install {OPERATORS_NAME}: {error}");
@@ -44,6 +49,7 @@ pub async fn while_ours<F: Future<Output = ()>>(context: &Context, controller: i
             }
         };
         match &found {
+            Found::Ours if !is_wanted => changed.await,
             _ if !is_wanted => return,
             Found::Ours => tokio::select! {
                 () = controller() => {}

@@ -15,6 +15,7 @@ use super::status::Status;
 /// About a year. No partition would take it as a time limit, so it stands for "not set".
 pub const NO_DEADLINE: i64 = 31_500_000;
 pub const LARGEST: u32 = 10_000;
+pub const MOST_CONTAINERS: usize = 16;
 
 /// Of either group, in our own meanings.
 pub type MiniCluster = Object<MiniClusterSpec, Status>;
@@ -83,11 +84,11 @@ pub struct MiniClusterSpec {
     pub share_process_namespace: bool,
     /// The containers of every pod. The main one is that with `launcher` or `runFlux`, else the first. The others run
     /// beside it and end with it.
-    #[schemars(length(min = 1, max = 16))]
+    #[schemars(length(min = 1, max = MOST_CONTAINERS))]
     pub containers: Vec<Container>,
     /// The containers of one more pod, `NAME-services`, which runs until the MiniCluster has finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 16))]
+    #[schemars(length(max = MOST_CONTAINERS))]
     pub services: Vec<Container>,
     #[serde(default)]
     pub network: Network,
