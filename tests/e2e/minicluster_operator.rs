@@ -174,7 +174,7 @@ fn a_lone_containers_command_runs_once_under_flux_from_its_own_image_or_a_view()
 
 #[test]
 #[cfg_attr(not(has_flux), ignore = "set FLUX_PREFIX to where flux-core is installed")]
-fn a_configuration_of_the_users_and_a_deeper_tree_form_an_instance() {
+fn a_quiet_batch_a_configuration_of_the_users_and_a_deeper_tree_run() {
     let lab = Lab::shared();
     flux_images();
     let config = r#"
@@ -195,6 +195,13 @@ fn a_configuration_of_the_users_and_a_deeper_tree_form_an_instance() {
         "chain",
         with_own_flux(3, json!({ "topology": "kary:1" }), hosts(3)),
     );
+    let lines =
+        json!({ "batch": true, "command": "echo one\necho two", "commands": { "post": "cat /tmp/fluxout/job-*.out" } });
+    let mut quiet = with_own_flux(1, json!({}), lines);
+    quiet["logging"] = json!({ "quiet": true });
+    let batch = Cluster::operators(&lab, "batch", quiet);
+    batch.await_phase("Succeeded");
+    assert_eq!(batch.log(0), "one\ntwo\n");
     for (cluster, lines) in [(custom, ["custom-1", "0"]), (chain, ["chain-2", "1"])] {
         cluster.await_phase("Succeeded");
         assert_lines(&cluster.log(0), &lines);

@@ -41,13 +41,13 @@ pub fn too_few_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<
             &allowed,
         ));
     }
-    let allowed = format!(
-        "at most {}, which is all that the nodes hold at {} a node, or set {}",
-        able * request.pods_per_node() as usize,
+    Some(format!(
+        "the gang has {} pods, and the nodes that could serve them hold {} each: use at most {}, or set {}",
+        request.gang_size(),
         request.pods_per_node(),
+        able * request.pods_per_node() as usize,
         Key::GangPodsPerNode.qualified()
-    );
-    Some(complaint(Key::GangSize, &request.gang_size().to_string(), &allowed))
+    ))
 }
 
 /// For a Job, a Deployment or a StatefulSet, whose pods ask for `request`. Other workloads may bring the rest of a gang.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use common::api::minicluster::{CONFIG_FILE, FILES_DIR, SSH_KEY_FILE};
 
+use super::group::Group;
 use super::layout::{Layout, NamedContainer, Part, Role};
 use super::{bursting, curve};
 
@@ -90,6 +91,10 @@ fn settings(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>, role: R
         ("wait_for_flux", switch(beside_flux && !layout.spec.flux.no_wait_socket)),
         ("strict", switch(logging.strict)),
         ("quiet", switch(logging.quiet)),
+        (
+            "quiet_but_for_post",
+            switch(logging.quiet && layout.group == Group::FluxOperator),
+        ),
         ("debug", switch(logging.debug)),
         ("hook_init", hooks.init.clone()),
         ("hook_pre", hooks.pre.clone()),

@@ -11,6 +11,8 @@ use crate::podspec::json;
 pub const GROUP: &str = "flux-framework.org";
 pub const VERSION: &str = "v1alpha2";
 pub const DEFAULT_IMAGE: &str = "ghcr.io/rse-ops/accounting:app-latest";
+/// The default of the operator's earlier releases, which manifests still spell out in host names.
+const OLD_SERVICE: &str = "flux-service";
 const BATCH_LOGS: &str = "/tmp/fluxout";
 /// Maps of the user's, in which an empty value is a value.
 const VERBATIM: [&str; 8] = [
@@ -47,15 +49,27 @@ pub fn translate(mut spec: Value, name: &str) -> serde_json::Result<(MiniCluster
                 .for_each(drop_unset);
         }
     }
+    let mut warnings = Vec::new();
+    let has_old_name =
+        spec["network"]["headlessName"].is_null() && spec.to_string().contains(&format!(".{OLD_SERVICE}"));
+    warnings.extend(has_old_name.then(|| {
+        format!(
+            "the spec uses the Service {OLD_SERVICE}, so this MiniCluster's is named that. By default it is named as \
+             its MiniCluster, a lead's too: set network.headlessName"
+        )
+    }));
     for (parent, field, default) in [
-        ("network", "headlessName", json!(name)),
+        (
+            "network",
+            "headlessName",
+            json!(if has_old_name { OLD_SERVICE } else { name }),
+        ),
         ("flux", "container", json!({})),
         ("pod", "automountServiceAccountToken", json!(false)),
     ] {
         json::make_object(&mut spec, &[parent]).entry(field).or_insert(default);
     }
     let mut spec: MiniClusterSpec = serde_json::from_value(spec)?;
-    let mut warnings = Vec::new();
     settle_containers(&mut spec, name, &mut warnings);
     settle_volumes(&mut spec, &mut warnings);
     Ok((spec, warnings))
@@ -181,6 +195,19 @@ mod tests {
         let (spec, _) = translate(json!({ "containers": [container] }), "sim").unwrap();
         assert_eq!(spec.containers[0].text(), Some(r"echo ${FLUX_TASK_RANK} \$HOME \n"));
         assert!(translate(json!({ "containers": vec![json!({}); 17] }), "sim").is_err());
+    }
+
+    #[test]
+    fn a_manifest_that_spells_out_the_old_service_gets_it() {
+        let (spec, warnings) = translate(
+            json!({ "containers": [{ "command": "curl sim-services.flux-service" }] }),
+            "sim",
+        )
+        .unwrap();
+        assert_eq!(
+            (spec.network.headless_name.as_str(), warnings.len()),
+            ("flux-service", 1)
+        );
     }
 
     #[test]

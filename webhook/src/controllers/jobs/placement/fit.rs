@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use common::api::request::Request;
 use common::k8s::fit::{Terms, allows, matches_any};
 use common::k8s::{Node, Pod, Size};
 use common::slurm::{self, ClusterInfo};
@@ -90,9 +91,20 @@ fn find_among(
             .map(|partition| partition.name.clone()),
     };
     let partition = partition.ok_or_else(|| {
+        let (what, advice) = match request.gang {
+            Some(_) => (
+                Request {
+                    gang: None,
+                    ..request.clone()
+                }
+                .to_string(),
+                ". Each node must suit every member of the gang, and gang-pods-per-node sets how many share one",
+            ),
+            None => ("the request".to_owned(), ""),
+        };
         format!(
-            "no partition has {} that can give the request and that Kubernetes would allow \
-             (selector, affinity, taints, cordons, readiness, volumes); {} in all",
+            "no partition has {} that can give {what} and that Kubernetes would allow \
+             (selector, affinity, taints, cordons, readiness, volumes); {} in all{advice}",
             common::text::count(request.nodes(), "node"),
             able.len()
         )

@@ -75,6 +75,7 @@ else
   supervise member "$shell" $files/command.sh
 fi
 result=$status
+[ -z "$quiet_but_for_post" ] || quiet=
 hook post "$hook_post"
 
 # The kubelet would restart this container, and its work is done.

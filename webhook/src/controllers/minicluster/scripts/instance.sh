@@ -27,7 +27,10 @@ LINES
 }
 
 # Shows the output of the jobs since $1, and fails if one of them does. An archive may hold older ones.
-watch_jobs() { flux watch --all --count=0 --since="$1"; }
+watch_jobs() {
+  set -- flux watch --all --count=0 --since="$1"
+  if [ "$quiet_but_for_post" ]; then "$@" >/dev/null 2>&1; else "$@"; fi
+}
 
 work() {
   began=$(date '+%Y-%m-%d %H:%M:%S')

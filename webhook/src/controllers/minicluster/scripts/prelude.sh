@@ -9,7 +9,7 @@ shell=$(command -v bash) || shell=/bin/sh
 # Only bash sets it by itself.
 [ "${HOSTNAME:-}" ] || read -r HOSTNAME </proc/sys/kernel/hostname
 
-role='' command='' prefix='' logs='' wait_for_flux='' strict='' quiet='' debug='' retries=''
+role='' command='' prefix='' logs='' wait_for_flux='' strict='' quiet='' quiet_but_for_post='' debug='' retries=''
 hook_init='' hook_pre='' hook_broker_pre='' hook_worker_pre='' hook_service_pre='' hook_post=''
 flux_hosts='' flux_slots='' flux_quorum='' flux_way='' flux_shape='' flux_flags='' flux_submit='' flux_wrap=''
 flux_log_level='' flux_connect_timeout='' flux_zeromq='' flux_queue_policy='' flux_archive='' flux_retry='' flux_stay=''
