@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::cgroup::{CPUS, Cores, Hierarchy, parse_cores};
-use crate::container::{Container, is_users};
+use crate::container::{Container, is_users, predates_grant};
 use crate::gpus::{self, CdiDevice};
 use crate::job::Job;
 use crate::nri::{self, Sandbox};
@@ -149,6 +149,10 @@ impl Agent {
             return Ok(Vec::new());
         };
         pod.check_creation(&container.name)?;
+        ensure!(
+            pod.job().is_none() || !predates_grant(&container.env),
+            "the container's variables are from before its grant"
+        );
         let devices = pod.job().and_then(|Job { granted, .. }| {
             let Settings {
                 cdi_dirs, cdi_kinds, ..

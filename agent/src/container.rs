@@ -76,6 +76,19 @@ impl Container {
     }
 }
 
+/// The kubelet takes its copy of a pod before it waits for the containers' state. So it can find the gate open, and yet
+/// make the variables from annotations that have no grant. A user may empty `SLURM_JOB_ID`, and hardly all of these.
+pub fn predates_grant(env: &[Vec<u8>]) -> bool {
+    [
+        "SLURM_JOB_NAME=",
+        "SLURM_JOB_USER=",
+        "SLURM_CLUSTER_NAME=",
+        "SLURM_LOCALID=",
+    ]
+    .iter()
+    .all(|empty| env.iter().any(|variable| variable == empty.as_bytes()))
+}
+
 /// A container must run somewhere, so where jobs hold all of its cores it keeps them all.
 fn cores_left(own: &Cores, held: &Cores) -> Cores {
     Some(own - held)
@@ -86,6 +99,15 @@ fn cores_left(own: &Cores, held: &Cores) -> Cores {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_container_whose_job_variables_are_all_empty_predates_its_grant() {
+        let predates = |env: &str| predates_grant(&Vec::from_iter(env.split(' ').map(Vec::from)));
+        assert!(predates(
+            "A=b SLURM_JOB_NAME= SLURM_JOB_USER= SLURM_CLUSTER_NAME= SLURM_LOCALID="
+        ));
+        assert!(!predates("SLURM_JOB_NAME= SLURM_JOB_USER= SLURM_CLUSTER_NAME= SLURM_LOCALID=0") && !predates("A=b"));
+    }
 
     #[test]
     fn a_container_without_a_job_gets_the_free_cores_if_there_are_any() {

@@ -137,6 +137,8 @@ pub struct Container {
     pub sandbox_id: String,
     #[prost(string, tag = 3)]
     pub name: String,
+    #[prost(bytes = "vec", repeated, tag = 8)]
+    pub env: Vec<Vec<u8>>,
     #[prost(message, required, tag = 11)]
     pub linux: LinuxContainer,
     #[prost(uint32, tag = 12)]
