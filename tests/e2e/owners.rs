@@ -93,7 +93,7 @@ fn a_users_pods_start_once_the_user_has_enrolled_and_wait_on_the_users_own_limit
     let owner = Owner::new(&lab, Value::Null);
     let login = &owner.login;
     run(&format!("sacctmgr -i modify user {login} set MaxJobs=1"));
-    let pods = ["node1", "node2"].map(|node| owner.create(&pod(node).on(node)));
+    let mut pods = ["node1", "node2"].map(|node| owner.create(&pod(node).on(node)));
     for pod in &pods {
         pod.await_log("slurm-shim", &format!("`kubectl slurm enroll {login}`"));
     }
@@ -101,6 +101,10 @@ fn a_users_pods_start_once_the_user_has_enrolled_and_wait_on_the_users_own_limit
     assert!((1..=3).contains(&owner.failed_logins()) && lab.jobs().is_empty());
 
     owner.enroll();
+    // Slurm starts whichever job has its node first.
+    let granted = || pods.iter().position(|pod| !pod.annotation("granted").is_empty());
+    let running = until("one has its grant", granted, Option::is_some).unwrap();
+    pods.swap(0, running);
     pods[0].await_start();
     pods[1].await_annotation("reason", "AssocMaxJobsLimit");
     assert_eq!(

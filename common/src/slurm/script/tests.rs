@@ -16,10 +16,12 @@ fn has(script: &Child, name: &str) -> bool {
     Command::new("pgrep").args(search).output().unwrap().status.success()
 }
 
+/// Beside the labs these tests have the lowest priority, and looking without a pause would use up the scripts' share.
 fn wait_until(what: &str, holds: impl Fn() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(30), "timed out until {what}");
+        assert!(start.elapsed() < Duration::from_secs(300), "timed out until {what}");
+        std::thread::sleep(Duration::from_millis(30));
     }
 }
 
