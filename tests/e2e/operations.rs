@@ -110,7 +110,7 @@ fn keys_and_known_hosts_are_taken_as_people_save_them_and_host_keys_are_checked(
     let enrolled = || run("grep -c '^cert-authority,restrict,from=\"10.\\*\" ' /home/k8s/.ssh/authorized_keys || true");
     until("the key is enrolled with its options", enrolled, |lines| lines == "1");
     webhook::settle();
-    let held = lab.create(&pod("held"));
+    let held = lab.create(&pod("held").on("node2"));
     held.await_start();
 
     run(&format!(
