@@ -148,7 +148,16 @@ impl Lab {
 
     #[track_caller]
     pub fn apply(&self, manifest: &impl ToString) -> String {
-        self.try_apply(manifest).unwrap()
+        self.once_reviewed(|| self.try_apply(manifest)).unwrap()
+    }
+
+    /// Repeats a write for which the API server could not call the webhook, in a test that may break things. Kubernetes
+    /// can take the replicas out of their Service some time after a fault, even once they answer again.
+    #[track_caller]
+    fn once_reviewed<T: Debug>(&self, write: impl FnMut() -> T) -> T {
+        until("the webhook is called", write, |answer| {
+            !(self.turn.is_alone() && format!("{answer:?}").contains("failed calling webhook"))
+        })
     }
 
     /// The API's path for a kind in the test's namespace, such as `path("apis/batch/v1", "jobs")`.

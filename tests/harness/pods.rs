@@ -134,7 +134,7 @@ pub struct Pod {
 impl Lab {
     #[track_caller]
     pub fn create(&self, spec: &PodSpec) -> Pod {
-        let reply = request("POST", &self.path("api/v1", "pods"), &spec.json);
+        let reply = self.once_reviewed(|| request("POST", &self.path("api/v1", "pods"), &spec.json));
         assert!(reply.is_ok(), "{reply:?}");
         self.handle(&reply.json())
     }

@@ -61,11 +61,10 @@ fn a_runtime_that_drops_cdi_devices_is_found_out_and_no_app_starts_without_its_g
                 Err(logs)
             }
         });
+        // One version does not take over the other's containers, and the webhook's may be among them.
+        webhook::replace();
     };
-    lab.afterwards(move || {
-        use_containerd("rm", "Connected to containerd 2.");
-        webhook::settle();
-    });
+    lab.afterwards(move || use_containerd("rm", "Connected to containerd 2."));
     use_containerd("touch", "Connected to containerd 1.7.");
     assert_eq!(
         lab.create(&lister("by-variable").gpus(1)).await_start(),
