@@ -58,9 +58,16 @@ spec:
                 nullable: true
                 properties:
                   name:
-                    description: Slurm's ClusterName, in lower case.
+                    description: >-
+                      Slurm's ClusterName, in lower case. Unless a cluster has that name, "slurm"
+                      means the login host's.
                     maxLength: 64
                     pattern: ^[a-z0-9_][a-z0-9._-]*$
+                    type: string
+                  namespace:
+                    description: Has no effect. Manifests written for slurm-operator may have it.
+                    maxLength: 63
+                    nullable: true
                     type: string
                 required:
                 - name
@@ -501,9 +508,16 @@ spec:
                 nullable: true
                 properties:
                   name:
-                    description: Slurm's ClusterName, in lower case.
+                    description: >-
+                      Slurm's ClusterName, in lower case. Unless a cluster has that name, "slurm"
+                      means the login host's.
                     maxLength: 64
                     pattern: ^[a-z0-9_][a-z0-9._-]*$
+                    type: string
+                  namespace:
+                    description: Has no effect. Manifests written for slurm-operator may have it.
+                    maxLength: 63
+                    nullable: true
                     type: string
                 required:
                 - name

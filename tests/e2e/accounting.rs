@@ -311,6 +311,31 @@ fn a_strangers_record_changes_only_once_adopted_and_a_second_claim_conflicts() {
 }
 
 #[test]
+fn manifests_for_slurm_operator_reach_the_login_hosts_cluster() {
+    let lab = Lab::shared_as("accounting");
+    let [team, ada] = names(&lab, ["team", "ada"]);
+    let limits = json!({
+        "maxJobs": 10, "maxSubmitJobs": 20, "maxWallPerJob": "24h0m0s", "maxTRESPerJob": { "cpu": "16", "mem": "64G" },
+        "grpJobs": 30, "grpSubmitJobs": 40, "grpWall": "168h", "grpTRES": { "cpu": "128" },
+        "fairshare": "100", "priority": 5, "qos": ["normal"], "defaultQos": "normal",
+    });
+    let manifest =
+        |kind, name, spec| json!({ "apiVersion": VERSION, "kind": kind, "metadata": { "name": name }, "spec": spec });
+    // By kubectl, which refuses a field that the CRD lacks.
+    let account = json!({ "controllerRef": { "name": "slurm", "namespace": "slurm" }, "limits": limits });
+    lab.apply(&manifest("Account", &team, account));
+    let user = json!({ "controllerRef": { "name": "slurm" }, "associations": [{ "account": team, "limits": limits }] });
+    lab.apply(&manifest("User", &ada, user));
+    lab.kubectl("wait --for condition=Ready --timeout 120s slurmaccounts,slurmusers --all");
+    let expected = "lab|10|20|1-00:00:00|cpu=16,mem=64G|30|40|7-00:00:00|cpu=128|100|5|normal|normal";
+    let in_slurm = || associations(&format!("account={team}"), &format!("Cluster,{LIMITS}"));
+    assert_eq!(in_slurm(), [expected; 2]);
+
+    lab.kubectl("delete --timeout 120s slurmusers,slurmaccounts --all");
+    assert_eq!(in_slurm(), [""; 0]);
+}
+
+#[test]
 fn deleting_a_namespace_finishes_and_keeps_what_is_not_its_own() {
     let lab = Lab::shared_as("accounting");
     let example = std::fs::read_to_string(repository().join("deploy/examples/accounting.yaml")).unwrap();

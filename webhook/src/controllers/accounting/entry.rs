@@ -1,11 +1,15 @@
 //! An Account or a User, in one shape.
 
+use std::collections::BTreeSet;
+
 use kube::api::{ApiResource, ObjectMeta};
 
 use super::resources::{Account, AccountSpec, DeletionPolicy, Status, User, UserSpec};
 
 pub const ADOPT: &str = "k8s-slurm-injector/adopt";
 pub const FINALIZER: &str = "k8s-slurm-injector.io/accounting";
+/// Manifests written for slurm-operator give this as `controllerRef.name`. There it names an object, not a cluster.
+const USUAL_CONTROLLER: &str = "slurm";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -90,16 +94,15 @@ impl Entry {
         }
     }
 
-    /// The cluster that the spec names, or else the one that holds the record.
-    pub fn cluster(&self) -> Option<&str> {
+    /// The cluster that holds the record, or else the one that the spec names. Nothing means the login host's.
+    pub fn cluster(&self, clusters: &BTreeSet<String>) -> Option<&str> {
         let named = match &self.spec {
             Spec::Account(spec) => &spec.controller_ref,
             Spec::User(spec) => &spec.controller_ref,
         };
-        named
-            .as_ref()
-            .map(|cluster| cluster.name.as_str())
-            .or(self.status.cluster.as_deref())
+        let named = named.as_ref().map(|cluster| cluster.name.as_str());
+        let named = named.filter(|name| *name != USUAL_CONTROLLER || clusters.contains(*name));
+        self.status.cluster.as_deref().or(named)
     }
 
     pub fn is_deleted(&self) -> bool {

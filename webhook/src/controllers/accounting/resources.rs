@@ -125,9 +125,12 @@ pub struct Association {
 /// The Slurm cluster. By default that of the login host. It cannot change.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ControllerRef {
-    /// Slurm's ClusterName, in lower case.
+    /// Slurm's ClusterName, in lower case. Unless a cluster has that name, "slurm" means the login host's.
     #[schemars(length(max = 64), pattern(NAME))]
     pub name: String,
+    /// Has no effect. Manifests written for slurm-operator may have it.
+    #[schemars(length(max = 63))]
+    pub namespace: Option<String>,
 }
 
 /// Whether deleting the resource deletes the record in Slurm (Delete) or leaves it (Orphan).

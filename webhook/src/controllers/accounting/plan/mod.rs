@@ -153,7 +153,7 @@ fn plan_one(
 
     let db = inputs.db.map_err(|why| Reason::NoClient.because(why))?;
     let cluster = entry
-        .cluster()
+        .cluster(&db.clusters)
         .map_or(inputs.home_cluster, Ok)
         .map_err(|why| Reason::NoClient.because(why))?;
     let case = Case {
@@ -182,7 +182,11 @@ fn plan_one(
             Reason::SyncFailed,
         )
     } else {
-        let message = format!("Slurm has no cluster {cluster}: see `sacctmgr list cluster`");
+        let message = format!(
+            "Slurm has no cluster {cluster}, only {}: make the resource anew with one of those as controllerRef.name, \
+             or with no controllerRef",
+            some_of(db.clusters.iter(), ", ")
+        );
         return Err(Reason::SyncFailed.because(message));
     };
     let state = draft.state(inputs.attempts, failed);

@@ -355,3 +355,17 @@ fn drift_is_mended_ahead_of_a_long_import() {
     let plans = world.plans();
     assert_eq!(world.attempts.choose(&plans, true, 1), [(1, &plans[1].writes[0])]);
 }
+
+#[test]
+fn the_controller_named_slurm_is_the_home_cluster_unless_a_cluster_has_that_name() {
+    let mut world = World::new();
+    let spec = json!({"controllerRef": {"name": "slurm", "namespace": "slurm"}});
+    world.add("new", spec.clone());
+    world.own("placed", spec).status.cluster = Some("lab".into());
+    let clusters = |world: &World| Vec::from_iter(world.plans().into_iter().filter_map(|plan| plan.cluster));
+    assert_eq!(clusters(&world), ["lab", "lab"]);
+
+    // A record stays where it was made.
+    world.db.clusters.insert("slurm".into());
+    assert_eq!(clusters(&world), ["slurm", "lab"]);
+}
