@@ -70,6 +70,8 @@ pub struct Checkup {
     pub hosts: Vec<Host>,
     /// Absent if no host could run Slurm's commands.
     pub slurm: Option<Result<SlurmFacts, String>>,
+    /// Absent if no host let the site's user in, and from an older webhook.
+    pub accounting: Option<AccountingFacts>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +122,51 @@ pub struct NodeMapping {
     pub annotation: Option<String>,
     pub slurm: Option<String>,
     pub control_plane: bool,
+}
+
+/// What Accounts and Users depend on. Of the key, the login and the database, none is tried after one has failed.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AccountingFacts {
+    pub enabled: bool,
+    pub admin_levels: bool,
+    /// The user that runs `sacctmgr`.
+    pub user: String,
+    /// Why the webhook cannot list Accounts and Users, or write to them.
+    pub kubernetes_failure: Option<String>,
+    pub resources: u64,
+    pub unready: Vec<UnreadyResources>,
+    pub key_failure: Option<String>,
+    pub public_key: String,
+    pub login_failure: Option<LoginFailure>,
+    pub lacks_sacctmgr: bool,
+    pub database: Option<Result<DatabaseFacts, String>>,
+}
+
+/// The Accounts and Users that are not Ready for one reason.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct UnreadyResources {
+    pub reason: String,
+    pub count: u64,
+    /// The first of them, and its message.
+    pub example: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DatabaseFacts {
+    /// Of the user that runs `sacctmgr`. Absent if slurmdbd does not know that user.
+    pub admin_level: Option<String>,
+    /// The accounts of which it is a coordinator.
+    pub coordinates: Vec<String>,
+    /// Why it cannot read every record.
+    pub read_failure: Option<String>,
+    pub clusters: Vec<String>,
+    /// This and the rest are absent if slurmctld does not answer.
+    pub home_cluster: Option<String>,
+    pub slurm_user: Option<String>,
+    pub enforces_limits: Option<bool>,
 }
 
 impl SlurmFacts {

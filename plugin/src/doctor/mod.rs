@@ -1,5 +1,6 @@
 //! `doctor`: gathers facts, and has each judged by a plain function.
 
+mod accounting;
 mod agent;
 mod finding;
 mod gpu;
@@ -144,6 +145,9 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     let shared = facts.flat_map(|facts| &facts.twins).filter(|node| node.slurm.is_some());
     let shared: Vec<_> = shared.map(|node| node.kubernetes.as_str()).collect();
     report.add("agent", agent::judge(&agent::gather(cluster).await, &shared))?;
+    // After the trial, since pods run whether or not accounting works.
+    let accounting = checkup.as_ref().map(accounting::judge);
+    report.add("accounting", accounting.unwrap_or_else(|_| Finding::skip(UNASKED)))?;
     if let Some(format) = report.format {
         format.print_items(&report.checks)?;
     }

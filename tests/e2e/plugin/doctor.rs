@@ -45,11 +45,12 @@ fn a_sound_installation_passes_and_a_trial_pod_that_slurm_refuses_fails() {
     let limits = json!([{ "type": "Container", "min": { "cpu": "100m", "memory": "90Mi" } }]);
     lab.apply(&json!({ "apiVersion": "v1", "kind": "LimitRange", "metadata": { "name": "floor" }, "spec": { "limits": limits } }));
     let report = slurm(&lab, "doctor");
-    // Other tests' Deployments can be among what the guard would stop.
+    // Other tests' Deployments can be among what the guard would stop, and their Accounts need not be Ready.
+    let starts = ["ok ", "WARN  guard ", "WARN  accounting "];
     let passed = report
         .lines()
-        .filter(|line| line.starts_with("ok ") || line.starts_with("WARN  guard "));
-    assert_eq!(passed.count(), 16, "{report}");
+        .filter(|line| starts.iter().any(|start| line.starts_with(start)));
+    assert_eq!(passed.count(), 17, "{report}");
     assert_says(
         &failures(&lab, "--key account=nobody", &["trial-pod"]),
         &["Invalid account", "--key account=NAME"],
@@ -130,6 +131,60 @@ fn faults_of_the_site_are_each_named_with_a_fix() {
         &failures(&lab, "--node node2", &["keeper"]),
         &["a job on node2 cannot see", "hidepid"],
     );
+}
+
+#[test]
+fn accounting_that_cannot_work_fails_with_its_cause() {
+    let lab = Lab::alone();
+    let fails_with = |words: &[&str]| assert_says(&failures(&lab, "--no-trial", &["accounting"]), words);
+    let level = "sacctmgr -i modify user k8sadmin set AdminLevel";
+    let secret = format!("secret -n {NAME} {NAME}-ssh-accounting");
+    let own_key = |source: &str| format!("kubectl create {} {source}", secret.replace("secret", "secret generic"));
+    let sacctmgr = "/usr/bin/sacctmgr";
+    for (command, mend, words) in [
+        (
+            format!("{level}=None"),
+            format!("{level}=Administrator"),
+            ["k8sadmin may not change", "set AdminLevel=Operator"],
+        ),
+        (
+            format!("mv {sacctmgr} {sacctmgr}.away"),
+            format!("mv {sacctmgr}.away {sacctmgr}"),
+            ["finds no sacctmgr", "--slurm-bin-dir"],
+        ),
+        (
+            own_key("--from-literal id_rsa=nonsense"),
+            format!("kubectl delete {secret}"),
+            ["cannot use the Secret", "no passphrase"],
+        ),
+    ] {
+        let mend = breaking(&lab, "head", &command, &mend);
+        fails_with(&words);
+        mend();
+    }
+
+    lab.stop("slurmdbd");
+    fails_with(&["Connection refused", "start slurmdbd"]);
+    lab.start("slurmdbd");
+
+    let role = format!("clusterrole {NAME}");
+    let narrow = r#"jq '.rules |= map(select(.resources != ["accounts/status", "users/status"]))' /tmp/role"#;
+    let mend = breaking(
+        &lab,
+        "head",
+        &format!(
+            "kubectl get {role} -o json | jq 'del(.metadata.resourceVersion)' >/tmp/role && {narrow} | kubectl replace -f -"
+        ),
+        "kubectl replace -f /tmp/role",
+    );
+    fails_with(&["may not patch accounts/status", "Apply"]);
+    mend();
+    failures(&lab, "--no-trial", &[]);
+
+    // A user that the host does not have.
+    lab.configure(&["SLURM_INJECTOR_ACCOUNTING_SSH_USER=clerk"]);
+    let public_key = run("cut -d ' ' -f 1,2 /lab/id_rsa.pub");
+    fails_with(&["refuses the key for user clerk", &format!("\n{public_key}\n")]);
 }
 
 #[test]

@@ -9,8 +9,10 @@ use common::slurm::reply::Answers;
 use common::slurm::script::READ_FROM_STDIN;
 use common::slurm::{ClusterInfo, Config};
 use common::ssh::{self, Connection, Endpoint, Identity};
+use futures::future::OptionFuture;
 
 use crate::context::Context;
+use crate::controllers::accounting;
 use crate::slurm::SshLogin;
 use crate::slurm::forced_command::{self, CheckResult};
 
@@ -76,13 +78,14 @@ pub async fn examine(context: &Context) -> Checkup {
             .as_ref()
             .is_some_and(|all| !all.iter().any(|one| one == "scontrol"))
     };
-    if let Some(connection) = checked_hosts
-        .iter()
-        .find(|check| has_scontrol(&check.host))
-        .and_then(|it| it.connection.as_ref())
-    {
-        checkup.slurm = Some(ask_slurm(context, connection).await);
-    }
+    let with_scontrol = checked_hosts.iter().find(|check| has_scontrol(&check.host));
+    let connection = with_scontrol.and_then(|check| check.connection.as_ref());
+    // A second refused login would tell nothing new, and sshd counts each against our address.
+    let has_login = checked_hosts.iter().any(|check| check.host.missing.is_some());
+    (checkup.slurm, checkup.accounting) = tokio::join!(
+        OptionFuture::from(connection.map(|connection| ask_slurm(context, connection))),
+        OptionFuture::from(has_login.then(|| accounting::examine(context))),
+    );
     let with_danger = |(check, endpoint): (HostCheck, &Endpoint)| {
         let checked = slurm
             .hosts

@@ -167,7 +167,7 @@ impl Controller<'_> {
 }
 
 /// Every resource, but for those that are deleted and wait only for somebody else's finalizer.
-async fn list(client: &Client) -> kube::Result<Vec<Entry>> {
+pub(super) async fn list(client: &Client) -> kube::Result<Vec<Entry>> {
     // In this order, a User that was made after its Account is never seen without it.
     let users = Api::<User>::all(client.clone()).list(&ListParams::default()).await?;
     let accounts = Api::<Account>::all(client.clone()).list(&ListParams::default()).await?;

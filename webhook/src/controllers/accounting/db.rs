@@ -197,11 +197,13 @@ fn rows<'a>(answers: &'a Answers, tag: &str, columns: usize) -> Result<Vec<Vec<&
 
 /// The login host's own cluster, from `scontrol show config`.
 pub fn cluster_name(config: &str) -> Option<String> {
-    let (_, name) = config
-        .lines()
-        .filter_map(|line| line.split_once('='))
-        .find(|(key, _)| key.trim() == "ClusterName")?;
-    Some(name.trim().to_ascii_lowercase())
+    setting(config, "ClusterName").map(str::to_ascii_lowercase)
+}
+
+/// One value of `scontrol show config`.
+pub fn setting<'a>(config: &'a str, name: &str) -> Option<&'a str> {
+    let mut pairs = config.lines().filter_map(|line| line.split_once('='));
+    pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
 }
 
 #[cfg(test)]

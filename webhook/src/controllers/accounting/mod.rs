@@ -2,6 +2,7 @@
 
 mod admission;
 mod attempts;
+mod checkup;
 mod controller;
 mod db;
 mod entry;
@@ -15,5 +16,6 @@ mod values;
 mod writes;
 
 pub use admission::review;
+pub(crate) use checkup::examine;
 pub use controller::{remove_finalizers_if_uninstalled, run};
 pub use resources::crds;

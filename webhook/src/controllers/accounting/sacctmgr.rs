@@ -125,7 +125,7 @@ pub fn user(context: &Context) -> &str {
         .unwrap_or(context.slurm.logins.site_user())
 }
 
-async fn identity(context: &Context) -> anyhow::Result<SshLogin> {
+pub(super) async fn identity(context: &Context) -> anyhow::Result<SshLogin> {
     context.slurm.logins.filled().await;
     let secret = Api::<Secret>::default_namespaced(context.client.clone())
         .get_opt(OWN_KEY)
