@@ -7,6 +7,6 @@ spec:
   size: 2
   tasks: 2
   containers:
-    - image: lab.local/flux:1
+    - image: fluxrm/flux-core:bookworm
       runFlux: true
       command: echo "task $FLUX_TASK_RANK is on $(hostname)"

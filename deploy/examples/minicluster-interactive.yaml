@@ -8,5 +8,5 @@ spec:
   maxSize: 2
   interactive: true
   containers:
-    - image: lab.local/busybox:1
+    - image: busybox:1
       launcher: true

@@ -2,15 +2,15 @@
 apiVersion: k8s-slurm-injector.io/v1alpha1
 kind: MiniCluster
 metadata:
-  name: allreduce
+  name: pi
 spec:
   size: 2
   tasks: 4
   deadlineSeconds: 600
   pod:
     annotations:
-      k8s-slurm-injector/partition: main
+      k8s-slurm-injector/ncpus: "1"
   containers:
-    - image: lab.local/mpi:1
+    - image: mpioperator/mpi-pi:openmpi
       launcher: true
-      command: mpirun -n $MINICLUSTER_TASKS allreduce
+      command: mpirun -n $MINICLUSTER_TASKS /home/mpiuser/pi

@@ -9,13 +9,10 @@ use crate::clusters::*;
 fn mpi_reduces_across_both_nodes_in_one_slurm_job_that_ends_with_it() {
     let lab = Lab::shared();
     build_image(&["mpi"]);
-    let cluster = Cluster::example(&lab, "mpi", "allreduce");
+    let cluster = Cluster::example(&lab, "mpi", "pi");
     let jobs = until("its job is in the queue", || lab.jobs(), |jobs| !jobs.is_empty());
     let status = cluster.await_phase("Succeeded");
-    assert_lines(
-        &cluster.log(0),
-        &["sum 10 from allreduce-0 allreduce-0 allreduce-1 allreduce-1"],
-    );
+    assert_lines(&cluster.log(0), &["sum 10 from pi-0 pi-0 pi-1 pi-1"]);
 
     let (id, pods) = (jobs[0].id, [cluster.pod(0), cluster.pod(1)]);
     assert_eq!(
