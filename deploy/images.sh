@@ -5,7 +5,8 @@
 #   TAG         by default the chart's appVersion
 #   BUILDER     docker (with buildx), podman or buildah; by default the first that is installed
 #   PLATFORMS   by default those of linux/amd64,linux/arm64 that the builder can run
-#   BINARIES    a directory with the static binaries, to package instead of compiling; for one platform. slurm-agent may be missing
+#   BINARIES    a directory with the static binaries, to package instead of compiling. slurm-agent may be missing.
+#               For several platforms it holds such directories, named linux-amd64 and linux-arm64
 #   PUSH_FLAGS  for podman's or buildah's push, such as --tls-verify=false
 set -euo pipefail
 
@@ -20,9 +21,19 @@ first_installed() {
   return 1
 }
 
+has_platform_folders() { [[ $BINARIES && (-d $BINARIES/linux-amd64 || -d $BINARIES/linux-arm64) ]]; }
+
+# Whether BINARIES has this program for every platform.
+has_binary() {
+  local folder
+  for folder in "${folders[@]}"; do [[ -f $BINARIES/$folder/$1 ]] || return; done
+}
+
 # can_run ARCHITECTURE MACHINE: natively, or by an emulator.
 can_run() {
-  if [[ $BINARIES ]]; then
+  if has_platform_folders; then
+    [[ -d $BINARIES/linux-$1 ]]
+  elif [[ $BINARIES ]]; then
     [[ $(uname -m) == "$1" || $(uname -m) == "$2" ]]
   elif [[ $BUILDER == docker ]]; then
     [[ $(docker buildx inspect --bootstrap) == *"linux/$1"* ]]
@@ -37,7 +48,7 @@ possible_platforms() {
     if can_run "${pair%:*}" "${pair#*:}"; then
       found+=,linux/${pair%:*}
     else
-      echo "images: leaving out linux/${pair%:*}, which needs a source build and a builder that can run it" >&2
+      echo "images: leaving out linux/${pair%:*}, which needs its binaries, or a source build and a builder that can run it" >&2
     fi
   done
   echo "${found#,}"
@@ -46,11 +57,11 @@ possible_platforms() {
 # publish webhook|shim|agent BINARY
 publish() {
   local image=$REGISTRY/$1:$TAG list=localhost/k8s-slurm-injector-$1-$$ context=$repository
-  local options=(--platform "$PLATFORMS" --file "$repository/Dockerfile.$1") push_flags
+  local options=(--platform "$PLATFORMS" --file "$repository/Dockerfile.$1") push_flags folder
   if [[ $BINARIES ]]; then
     context=$work/$1
-    install -D -t "$context" "$BINARIES/$2"
-    options+=(--build-arg BINARY=prebuilt)
+    for folder in "${folders[@]}"; do install -D "$BINARIES/$folder/$2" "$context/$folder/$2"; done
+    options+=(--build-arg "BINARY=$stage")
   fi
   if [[ $BUILDER == docker ]]; then
     docker buildx build "${options[@]}" --tag "$image" --push "$context"
@@ -72,17 +83,22 @@ TAG=${TAG:-$(sed -n 's/^appVersion: //p' "$repository/deploy/chart/Chart.yaml")}
 command -v "$BUILDER" >/dev/null || die "$BUILDER is not installed"
 PLATFORMS=${PLATFORMS:-$(possible_platforms)}
 [[ $PLATFORMS ]] || die "$BUILDER can build for neither linux/amd64 nor linux/arm64: check that it works, or set PLATFORMS"
-if [[ $BINARIES ]]; then
-  [[ $PLATFORMS != *,* ]] || die "BINARIES are for one platform, and PLATFORMS names several"
-  [[ -f $BINARIES/k8s-slurm-injector && -f $BINARIES/slurm-shim ]] ||
-    die "$BINARIES must hold k8s-slurm-injector and slurm-shim"
+stage=prebuilt folders=(.)
+if has_platform_folders; then
+  stage=platforms
+  IFS=, read -ra folders <<<"${PLATFORMS//\//-}"
+elif [[ $BINARIES && $PLATFORMS == *,* ]]; then
+  die "PLATFORMS names several, so $BINARIES must hold the directories linux-amd64 and linux-arm64"
+fi
+if [[ $BINARIES ]] && ! { has_binary k8s-slurm-injector && has_binary slurm-shim; }; then
+  die "$BINARIES must hold k8s-slurm-injector and slurm-shim for $PLATFORMS"
 fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 publish webhook k8s-slurm-injector
 publish shim slurm-shim
-if [[ $BINARIES && ! -f $BINARIES/slurm-agent ]]; then
+if [[ $BINARIES ]] && ! has_binary slurm-agent; then
   echo "images: leaving out the agent, since $BINARIES has no slurm-agent" >&2
 else
   publish agent slurm-agent
