@@ -142,7 +142,7 @@ fn the_options_that_need_other_software_render_what_it_reads() {
 fn clear_the_cluster(lab: &Lab) {
     lab.afterwards(|| {
         run(&format!(
-            "helm uninstall x -n {HOME} --no-hooks --ignore-not-found; kubectl delete ns {HOME} --wait=false"
+            "helm uninstall x -n {HOME} --no-hooks --ignore-not-found; kubectl delete ns {HOME} --wait=false --ignore-not-found"
         ));
         run("kubectl apply --server-side --force-conflicts -f deploy/crds.yaml");
         let filled = format!("sed -e 's/<SSH Destination>/{DESTINATION}/' -e 's/<SSH Port>/22/' deploy/app.yaml");

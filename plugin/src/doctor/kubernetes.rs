@@ -196,7 +196,7 @@ pub fn webhook(namespace: &str, replicas: &Result<Vec<Replica>, String>, answer:
 #[derive(Debug)]
 pub struct Registration {
     /// Absent if the configuration is.
-    has_bundle: Option<bool>,
+    pub has_bundle: Option<bool>,
     missing_policies: Vec<&'static str>,
 }
 

@@ -12,14 +12,14 @@ mod trial;
 mod volume_stats;
 
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use common::api::inspection::{Checkup, Question};
 use common::api::keys::Key;
 
 use self::finding::{Check, Finding, Outcome};
-use self::kubernetes::Replica;
+use self::kubernetes::{Registration, Replica};
 use crate::cluster::{Cluster, describe};
 use crate::output::{self, Data};
 use crate::webhook;
@@ -55,6 +55,8 @@ fn timeout(text: &str) -> Result<Duration, &'static str> {
     common::units::duration::parse(text).ok_or("use a form such as 90s or 5m")
 }
 
+/// Long enough for a new leader to take over the lease of an earlier installation.
+const SETTLING_TIME: Duration = Duration::from_secs(20);
 const UNASKED: &str = "the webhook cannot be asked";
 
 type Judge = fn(&Checkup) -> Finding;
@@ -115,10 +117,11 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
         "webhook",
         kubernetes::webhook(&cluster.injector_namespace, &replicas, answer),
     )?;
-    report.add(
-        "admission",
-        kubernetes::admission(&kubernetes::registration(cluster).await),
-    )?;
+    let lacks_bundle = |found: &Result<Registration, _>| {
+        checkup.is_ok() && found.as_ref().is_ok_and(|found| found.has_bundle == Some(false))
+    };
+    let registration = retry_while(lacks_bundle, || kubernetes::registration(cluster)).await;
+    report.add("admission", kubernetes::admission(&registration))?;
     for (check, judge) in OF_THE_CHECKUP {
         report.add(check, checkup.as_ref().map_or_else(|_| Finding::skip(UNASKED), judge))?;
     }
@@ -156,6 +159,18 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     } else {
         ExitCode::SUCCESS
     })
+}
+
+/// For what follows a moment after `helm --wait` returns: the `caBundle`, and the Service's route to the webhook.
+async fn retry_while<T, F: Future<Output = T>>(is_early: impl Fn(&T) -> bool, attempt: impl Fn() -> F) -> T {
+    let deadline = Instant::now() + SETTLING_TIME;
+    loop {
+        let result = attempt().await;
+        if !is_early(&result) || Instant::now() >= deadline {
+            return result;
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
 }
 
 fn skipped<const N: usize>(why: &str) -> [Finding; N] {

@@ -88,7 +88,9 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs, checkup: &Checkup) -> any
 async fn try_pod(cluster: &Cluster, args: &DoctorArgs, pod: &Pod) -> anyhow::Result<Trial> {
     let api = Api::<Pod>::default_namespaced(cluster.client.clone());
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let name = match api.create(&PostParams::default(), pod).await {
+    let is_unreached = |made: &kube::Result<Pod>| matches!(made, Err(kube::Error::Api(status)) if status.message.contains("failed calling webhook"));
+    let params = PostParams::default();
+    let name = match super::retry_while(is_unreached, || api.create(&params, pod)).await {
         Ok(pod) => pod.name_any(),
         Err(error) => return Ok(Trial::Refused(describe(error))),
     };
