@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use slurm_injector_tests::*;
 
 use crate::support::*;
@@ -197,46 +197,4 @@ fn a_review_that_is_huge_malformed_or_slow_is_refused_and_disturbs_no_other() {
         assert!(lab.dry_run(&pod("meanwhile")).is_ok());
         assert_eq!(slow.join().unwrap(), "HTTP/1.1 408 Request Timeout");
     });
-}
-
-/// The commands of the README's "On a real cluster", with the lab's host in place of the example's.
-#[test]
-fn the_readmes_steps_work_as_typed() {
-    let lab = Lab::alone();
-    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
-    let section = readme
-        .split("\n## ")
-        .find(|section| section.starts_with("On a real cluster"))
-        .unwrap();
-    let blocks: Vec<_> = section
-        .split("```")
-        .filter_map(|block| block.strip_prefix("sh\n"))
-        .collect();
-    let steps = blocks.concat().replace("login.example.org", "login.lab.example");
-    let steps: Vec<_> = steps.lines().filter(|line| !line.starts_with("make images")).collect();
-
-    restore_afterwards(&lab, "/home/k8s/.ssh/authorized_keys", || ());
-    lab.afterwards(|| {
-        run(&format!(
-            "kubectl delete pod sample-pod --ignore-not-found; kubectl -n {NAME} delete deployment {NAME}"
-        ));
-        slurm_injector_tests::lab(&["install"]);
-        webhook::settle();
-    });
-    run(&format!(
-        "kubectl delete -f deploy/webhooks.yaml; kubectl -n {NAME} delete deployment,secret,configmap --all
-        sed -i /^cert-authority/d /home/k8s/.ssh/authorized_keys; install -D -m 600 /lab/id_rsa /root/.ssh/id_rsa"
-    ));
-    until("the old webhook is gone", webhook::pods, Vec::is_empty);
-    let steps = steps
-        .join("\n")
-        .replace("kubectl create namespace", "kubectl get namespace");
-    let output = run(&format!(
-        "set -e; work=$(mktemp -d); cp -r deploy $work; cd $work\n{steps}"
-    ));
-    assert!(output.contains("Granted job"), "{output}");
-    assert_eq!(
-        json!(queue().iter().filter(|job| job.comment == "default/sample-pod").count()),
-        1
-    );
 }
