@@ -1,34 +1,36 @@
 //! The connection to the node's agent, which carries the heartbeat in place of the tether.
 
-use std::path::Path;
 use std::time::Duration;
 
 use common::api::Outcome;
 use common::api::agent::{BEAT, News};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Lines};
 use tokio::time::{Interval, MissedTickBehavior};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Counted in heartbeats and not on the clock, so that a shim that was paused does not blame the agent.
 const MOST_UNANSWERED: u8 = 4;
 
+/// A connection to the agent's socket.
+pub trait AgentStream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> AgentStream for T {}
+
 pub struct AgentLink {
-    lines: Lines<BufReader<UnixStream>>,
+    lines: Lines<BufReader<Box<dyn AgentStream>>>,
     heartbeat: Interval,
     unanswered: u8,
 }
 
 impl AgentLink {
-    /// Nothing if the node has no agent just now.
-    pub async fn connect(socket: &Path) -> Option<Self> {
+    pub fn new(stream: Box<dyn AgentStream>) -> Self {
         let mut heartbeat = tokio::time::interval(HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Some(Self {
-            lines: BufReader::new(UnixStream::connect(socket).await.ok()?).lines(),
+        Self {
+            lines: BufReader::new(stream).lines(),
             heartbeat,
             unanswered: 0,
-        })
+        }
     }
 
     /// The next news, or nothing once the agent has gone. Meanwhile it sends the heartbeats. Dropping the future loses

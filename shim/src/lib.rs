@@ -21,6 +21,7 @@ use common::ssh;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::io::AsyncReadExt;
 
+pub use self::agent::AgentStream;
 pub use self::pod::{Annotations, Record, Volumes};
 pub use self::sidecar::Sidecar;
 pub use self::webhook::Webhook;

@@ -4,17 +4,21 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use async_trait::async_trait;
 use common::Epoch;
 use common::api::Outcome;
 use common::api::agent::{GRANT_FILE, SOCKET_FILE, SignedGrant};
 use common::api::keys::{PREFIX, annotation};
 use common::api::protocol::{POD_DIR, STATE_DIR, STATE_LIMIT_BYTES};
 use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
 
+use crate::agent::AgentStream;
 use crate::devices;
 use crate::gate::{self, OpenGate};
 
 /// All that the sidecar does with the volumes. A simulation replaces it.
+#[async_trait]
 pub trait Volumes: Send {
     fn annotations(&mut self) -> Annotations;
 
@@ -29,8 +33,10 @@ pub trait Volumes: Send {
         None
     }
 
-    /// Where the node's agent listens, if it has one.
-    fn agent_socket(&self) -> Option<PathBuf>;
+    /// Nothing if the node has no agent just now.
+    async fn connect_to_agent(&mut self) -> Option<Box<dyn AgentStream>> {
+        None
+    }
 
     /// Overruns the emptyDir's size limit, so that the kubelet evicts the pod with no help from the API server.
     fn evict(&mut self) -> anyhow::Result<()>;
@@ -55,6 +61,7 @@ impl Mounted {
     }
 }
 
+#[async_trait]
 impl Volumes for Mounted {
     fn annotations(&mut self) -> Annotations {
         self.watch.look_in(current_dir())
@@ -85,8 +92,9 @@ impl Volumes for Mounted {
         (!devices::bear_out(&job, &common::nvidia::list("/".as_ref()))).then_some(job.id)
     }
 
-    fn agent_socket(&self) -> Option<PathBuf> {
-        Some(Path::new(STATE_DIR).join(SOCKET_FILE))
+    async fn connect_to_agent(&mut self) -> Option<Box<dyn AgentStream>> {
+        let stream = UnixStream::connect(Path::new(STATE_DIR).join(SOCKET_FILE)).await;
+        Some(Box::new(stream.ok()?))
     }
 
     fn evict(&mut self) -> anyhow::Result<()> {

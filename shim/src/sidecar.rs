@@ -198,10 +198,10 @@ impl Sidecar {
         let (annotations, mut inputs) = (self.volumes.annotations(), Vec::new());
         if annotations.granted.is_some()
             && self.agent.is_none()
-            && let Some(socket) = self.volumes.agent_socket()
+            && let Some(stream) = self.volumes.connect_to_agent().await
         {
-            self.agent = AgentLink::connect(&socket).await;
-            inputs.extend(self.agent.is_some().then_some(Input::Agent(Some(News::Waiting))));
+            self.agent = Some(AgentLink::new(stream));
+            inputs.push(Input::Agent(Some(News::Waiting)));
         }
         inputs.push(Input::Tick(annotations));
         inputs

@@ -195,7 +195,7 @@ fn a_keeper_outlasts_its_lease_and_a_preemption_only_while_its_pod_has_processes
     let both = Both::new(Lab::alone());
     let plain = both.lab.create(&pod("plain").unlabelled().on("node1"));
     plain.await_start();
-    both.fake.borrow_mut().checker.sandboxes.insert(plain.uid.clone());
+    both.fake.borrow_mut().sandboxes.insert(plain.uid.clone());
     let (kept, lapsed) = (both.job_for("kept", &plain.uid, 4), both.job_for("lapsed", "none", 0));
     for job in [&kept, &lapsed] {
         both.submit(
@@ -214,7 +214,7 @@ fn a_keeper_outlasts_its_lease_and_a_preemption_only_while_its_pod_has_processes
     both.fake.borrow_mut().sbatch(options);
     both.await_state(&kept, "COMPLETING", None);
     plain.delete();
-    both.fake.borrow_mut().checker.sandboxes.clear();
+    both.fake.borrow_mut().sandboxes.clear();
     both.await_state(&kept, "PREEMPTED", None);
 }
 

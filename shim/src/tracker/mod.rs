@@ -328,6 +328,10 @@ impl JobTracker {
         if !is_seen && self.unseen_at.is_some_and(|at| now >= at) {
             self.unseen_at = Some(now + 10 * UNSEEN_SECONDS);
             actions.push(Action::Report(Report::Unseen { job: self.job() }));
+            // The job may have ended, and Slurm forgotten it, before the leader could look.
+            if matches!(self.link, LinkState::Found { .. }) {
+                actions.push(self.query(now));
+            }
         }
         let limit = self
             .time_limit

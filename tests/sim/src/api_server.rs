@@ -88,16 +88,19 @@ impl Query {
 }
 
 fn chunk(value: &Value) -> Chunk {
+    Ok(Frame::data(serde_json::to_vec(value).unwrap().into()))
+}
+
+fn event(kind: &str, object: &Value) -> Chunk {
+    let object = serde_json::to_string(object).unwrap();
     Ok(Frame::data(
-        [serde_json::to_vec(value).unwrap(), vec![b'\n']].concat().into(),
+        format!("{{\"type\":\"{kind}\",\"object\":{object}}}\n").into(),
     ))
 }
 
-fn failure(code: u16, reason: &str) -> (u16, Value) {
-    (
-        code,
-        json!({ "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason }),
-    )
+fn failure(code: u16, reason: &str) -> (u16, Arc<Value>) {
+    let status = json!({ "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason });
+    (code, status.into())
 }
 
 fn pod_key(name: &str) -> Key {
@@ -105,51 +108,51 @@ fn pod_key(name: &str) -> Key {
 }
 
 impl Store {
-    fn record(&mut self, kind: &'static str, key: &Key, mut object: Value) -> Value {
+    fn record(&mut self, kind: &'static str, key: &Key, mut object: Value) -> Arc<Value> {
         object["metadata"]["resourceVersion"] = (self.changes.len() + 1).to_string().into();
-        let shared = Arc::new(object.clone());
+        let object = Arc::new(object);
         match kind {
             "DELETED" => self.objects.remove(key),
-            _ => self.objects.insert(key.clone(), shared.clone()),
+            _ => self.objects.insert(key.clone(), object.clone()),
         };
-        self.changes.push((kind, key.clone(), shared));
+        self.changes.push((kind, key.clone(), object.clone()));
         self.watches.retain(|(query, watch)| {
-            !query.selects(key, &object)
-                || watch
-                    .unbounded_send(chunk(&json!({ "type": kind, "object": object })))
-                    .is_ok()
+            !query.selects(key, &object) || watch.unbounded_send(event(kind, &object)).is_ok()
         });
         object
     }
 
-    fn create(&mut self, plural: &str, mut object: Value) -> Value {
+    fn create(&mut self, plural: &str, mut object: Value) -> Arc<Value> {
         object["metadata"]["uid"] = format!("uid-{}", self.changes.len()).into();
         object["metadata"]["creationTimestamp"] = timestamp(common::now()).into();
         let part = |field: &str| object["metadata"][field].as_str().unwrap_or_default().to_owned();
         self.record("ADDED", &[plural.to_owned(), part("namespace"), part("name")], object)
     }
 
-    fn patch(&mut self, key: &Key, patch: &Value) -> Option<Value> {
-        let mut object = Value::clone(self.objects.get(key)?);
+    fn patch(&mut self, key: &Key, patch: &Value) -> Option<Arc<Value>> {
+        let before = self.objects.get(key)?.clone();
+        let mut object = Value::clone(&before);
         json_patch::merge(&mut object, patch);
-        Some(if object == *self.objects[key] {
-            object
+        Some(if object == *before {
+            before
         } else {
             self.record("MODIFIED", key, object)
         })
     }
 
-    /// A pod that a kubelet runs is only marked, and the kubelet removes it.
-    fn delete(&mut self, key: &Key, grace: &Value) -> Option<Value> {
-        let object = Value::clone(self.objects.get(key)?);
-        if object["spec"]["nodeName"].is_null() || crate::pod::has_finished(&object) {
-            return Some(self.record("DELETED", key, object));
+    /// A pod that a kubelet runs is only marked, and the kubelet removes it. A second deletion can only shorten its time.
+    fn delete(&mut self, key: &Key, grace: &Value) -> Option<Arc<Value>> {
+        let object = self.objects.get(key)?.clone();
+        if object["spec"]["nodeName"].is_null() || crate::pod::has_finished(&object) || grace == 0 {
+            return Some(self.record("DELETED", key, Value::clone(&object)));
         }
-        let grace = if grace.is_null() {
-            &object["spec"]["terminationGracePeriodSeconds"]
-        } else {
-            grace
-        };
+        let asked = grace
+            .as_u64()
+            .or(object["spec"]["terminationGracePeriodSeconds"].as_u64());
+        let grace = asked
+            .into_iter()
+            .chain(object["metadata"]["deletionGracePeriodSeconds"].as_u64())
+            .min();
         self.patch(key, &json!({ "metadata": { "deletionTimestamp": timestamp(common::now()), "deletionGracePeriodSeconds": grace } }))
     }
 
@@ -159,9 +162,7 @@ impl Store {
             .iter()
             .skip(query.parameters["resourceVersion"].parse().unwrap());
         for (kind, _, object) in missed.filter(|(_, key, object)| query.selects(key, object)) {
-            watch
-                .unbounded_send(chunk(&json!({ "type": kind, "object": object })))
-                .ok();
+            watch.unbounded_send(event(kind, object)).ok();
         }
         self.watches.push((query, watch));
     }
@@ -183,18 +184,18 @@ impl Store {
         json!({ "metadata": { "resourceVersion": version.to_string(), "continue": token }, "items": items })
     }
 
-    fn answer(&mut self, method: &Method, query: &Query, mut body: Value) -> (u16, Value) {
+    fn answer(&mut self, method: &Method, query: &Query, mut body: Value) -> (u16, Arc<Value>) {
         let key @ [plural, namespace, name] = &query.key;
-        let stored = self.objects.get(key).map(|object| Value::clone(object));
+        let stored = self.objects.get(key).cloned();
         let differs = |given: &Value, field| {
             stored
                 .as_ref()
                 .is_some_and(|it| !given[field].is_null() && given[field] != it["metadata"][field])
         };
         let found = match *method {
-            Method::GET if name.is_empty() => Some(self.list(query)),
+            Method::GET if name.is_empty() => Some(self.list(query).into()),
             Method::GET => stored,
-            _ if plural == "tokenreviews" => Some(self.review_token(body)),
+            _ if plural == "tokenreviews" => Some(self.review_token(body).into()),
             _ if fastrand::f64() < self.faults.refused_writes => return failure(500, "InternalError"),
             Method::PATCH if self.faults.full_annotations && !body["metadata"]["annotations"].is_null() => {
                 return failure(422, "Invalid");
@@ -262,7 +263,9 @@ impl ApiServer {
             store.watch(query, sender);
         } else {
             let (status, answer) = store.answer(&head.method, &query, body);
-            sender.unbounded_send(chunk(&answer)).unwrap();
+            let wants_metadata = head.headers.get("accept").is_some_and(|kind| kind.to_str().unwrap().contains("as=PartialObjectMetadata;"));
+            let metadata = (wants_metadata && status == 200).then(|| json!({ "metadata": answer["metadata"] }));
+            sender.unbounded_send(chunk(metadata.as_ref().unwrap_or(&answer))).unwrap();
             response = response.status(status);
         }
         Ok(response.body(StreamBody::new(chunks)).unwrap())
@@ -284,18 +287,31 @@ impl ApiServer {
 
     // Tests and the other fakes use the rest, which no fault touches.
 
-    pub(crate) fn create(&self, plural: &str, object: Value) -> Value {
+    pub(crate) fn create(&self, plural: &str, object: Value) -> Arc<Value> {
         self.0.lock().create(plural, object)
     }
 
-    pub fn names(&self, plural: &str) -> Vec<String> {
-        self.0
-            .lock()
+    pub fn pod_names(&self) -> Vec<String> {
+        let store = self.0.lock();
+        let ours = store
             .objects
             .keys()
-            .filter(|key| key[0] == plural)
-            .map(|key| key[2].clone())
-            .collect()
+            .filter(|key| key[0] == "pods" && key[1] == NAMESPACE);
+        ours.map(|key| key[2].clone()).collect()
+    }
+
+    /// Makes or changes the pod of a node's agent.
+    pub(crate) fn set_agent(&self, node: usize, is_ready: bool) {
+        let node = crate::slurm::node_name(node);
+        let pod = json!({
+            "metadata": { "namespace": NAME, "name": node, "labels": { "app": common::api::agent::NAME } },
+            "spec": { "nodeName": node, "containers": [] },
+            "status": { "conditions": [{ "type": "Ready", "status": if is_ready { "True" } else { "False" } }] },
+        });
+        let mut store = self.0.lock();
+        if store.patch(&["pods", NAME, &node].map(str::to_owned), &pod).is_none() {
+            store.create("pods", pod);
+        }
     }
 
     pub fn add_node(&self, name: &str) {
@@ -327,5 +343,9 @@ impl ApiServer {
 
     pub(crate) fn delete_pod(&self, name: &str) {
         self.0.lock().delete(&pod_key(name), &Value::Null);
+    }
+
+    pub(crate) fn force_delete_pod(&self, name: &str) {
+        self.0.lock().delete(&pod_key(name), &0.into());
     }
 }

@@ -1,217 +1,292 @@
-//! A fake kube-scheduler and kubelet for one pod, which run the real sidecar. No container is ever restarted.
+//! A fake kube-scheduler and kubelet for one pod.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use common::api::NVIDIA_VARIABLE;
-use common::api::keys::annotation;
-use common::api::layout::Layout;
 use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
-use parking_lot::Mutex;
 use serde_json::{Value, json};
-use shim::{Annotations, Record, Sidecar};
-use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
+use crate::agent::Agent;
 use crate::pod::{App, HOSTNAME, Pod, has_finished};
-use crate::replica::Service;
+use crate::sandbox::Sandbox;
 use crate::slurm::{node_index, node_name};
-use crate::{TICK, up_to};
+use crate::{Fault, Safeguard, TICK, up_to};
 
-/// The `volumeStatsAggPeriod` that we require.
-const EVICTION_DELAY: Duration = Duration::from_secs(5);
-/// The least that the kubelet leaves a sidecar after SIGTERM.
-const SIDECAR_GRACE: Duration = Duration::from_secs(2);
-
-#[derive(Default)]
-struct Volumes {
-    annotations: Annotations,
-    record: Record,
-    gate_is_open: bool,
-    overrun_at: Option<Instant>,
-}
-
-#[derive(Clone, Default)]
-struct Mounted(Arc<Mutex<Volumes>>);
-
-impl shim::Volumes for Mounted {
-    fn annotations(&mut self) -> Annotations {
-        self.0.lock().annotations.clone()
-    }
-
-    fn load(&self) -> Record {
-        self.0.lock().record
-    }
-
-    fn save(&mut self, record: Record) -> anyhow::Result<()> {
-        self.0.lock().record = record;
-        Ok(())
-    }
-
-    fn set_gate(&mut self, open: bool) -> anyhow::Result<()> {
-        self.0.lock().gate_is_open = open;
-        Ok(())
-    }
-
-    fn agent_socket(&self) -> Option<std::path::PathBuf> {
-        None
-    }
-
-    fn evict(&mut self) -> anyhow::Result<()> {
-        self.0.lock().overrun_at = Some(Instant::now());
-        Ok(())
-    }
-}
+/// The one that we require. The kubelet looks at a volume every one to two of these.
+const VOLUME_STATS_PERIOD: Duration = Duration::from_secs(5);
+/// The least that the kubelet leaves a container after SIGTERM, and all that it leaves one which it evicts.
+const LEAST_GRACE: Duration = Duration::from_secs(2);
+const RESTART_BACKOFF: Duration = Duration::from_secs(10);
+const AGENT_TICK: Duration = Duration::from_millis(50);
 
 pub(crate) async fn run(pod: Pod, app: App) {
     let span = tracing::info_span!("pod", name = pod.name);
     async {
-        let Some(node) = schedule(&pod).await else { return };
-        sleep(up_to(Duration::from_secs(1))).await;
-        pod.cluster.slurm().checker.sandboxes.insert(pod.uid.clone());
-        let phase = run_containers(&pod, app, node).await;
-        pod.cluster.slurm().checker.sandboxes.remove(&pod.uid);
-        tracing::info!("The pod has {phase}");
-        report(&pod, json!({ "phase": phase })).await;
+        if let Some((node, seen)) = schedule(&pod).await {
+            Kubelet::new(Sandbox::create(pod.clone(), app, node), seen).run().await;
+        }
+        let reason = pod.annotation("reason");
+        pod.record(|life, now| (life.ended, life.reason) = (life.ended.or(Some(now)), reason));
         if !pod.field("/metadata/deletionTimestamp").is_empty() {
-            pod.delete();
+            pod.cluster.api.delete_pod(&pod.name);
         }
     }
     .instrument(span)
     .await;
 }
 
-/// Binds the pod to the node that it names, else to any. Nothing if the pod ends first.
-async fn schedule(pod: &Pod) -> Option<usize> {
+fn reaches_api(pod: &Pod, node: usize) -> bool {
+    let cluster = &pod.cluster;
+    cluster.api.is_up() && !cluster.has(&Fault::Kubelet(node)) && !cluster.has(&Fault::KubeletCutOff(node))
+}
+
+/// Binds the pod to the node that it names, else to any, and returns once that node's kubelet has it. Nothing if the
+/// pod ends first.
+async fn schedule(pod: &Pod) -> Option<(usize, Arc<Value>)> {
     const PINNED: &str = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms/0/matchFields/0/values/0";
-    loop {
-        let seen = pod.get().filter(|seen| !has_finished(seen))?;
-        if seen["spec"]["schedulingGates"][0].is_null() && pod.cluster.api.is_up() {
-            let named = seen
-                .pointer(PINNED)
-                .unwrap_or(&seen["spec"]["nodeSelector"][HOSTNAME])
-                .as_str();
-            let node = named.map_or_else(|| fastrand::usize(..pod.cluster.node_count), node_index);
-            pod.cluster
-                .api
-                .patch_pod(&pod.name, &json!({ "spec": { "nodeName": node_name(node) } }));
-            return Some(node);
-        }
+    let (cluster, live) = (&pod.cluster, || pod.get().filter(|seen| !has_finished(seen)));
+    while !live()?["spec"]["schedulingGates"][0].is_null() || !cluster.api.is_up() {
         sleep(TICK).await;
     }
-}
-
-async fn report(pod: &Pod, status: Value) {
-    while !pod.cluster.api.is_up() {
+    let seen = live()?;
+    let named = seen.pointer(PINNED).unwrap_or(&seen["spec"]["nodeSelector"][HOSTNAME]);
+    let node = named
+        .as_str()
+        .map_or_else(|| fastrand::usize(..cluster.site.nodes), node_index);
+    cluster
+        .api
+        .patch_pod(&pod.name, &json!({ "spec": { "nodeName": node_name(node) } }));
+    pod.record(|life, _| (life.node, life.has_agent) = (Some(node), cluster.site.agents.contains(&node)));
+    sleep(up_to(Duration::from_secs(1))).await;
+    while !reaches_api(pod, node) {
         sleep(TICK).await;
     }
-    pod.cluster.api.patch_pod(&pod.name, &json!({ "status": status }));
+    Some((node, live()?))
 }
 
-/// Returns the pod's last phase, once it has no processes.
-async fn run_containers(pod: &Pod, app: App, node: usize) -> &'static str {
-    let (cluster, volumes, mut seen) = (&pod.cluster, Mounted::default(), pod.get().unwrap());
-    let request = seen["spec"]["initContainers"][0]["env"][0]["value"].as_str().unwrap();
-    let request = serde_json::from_str(request).unwrap();
-    let webhook = Arc::new(Service {
-        cluster: cluster.clone(),
-        token: pod.name.clone(),
-    });
-    let sidecar = Sidecar::new(webhook, cluster.login_host(), Box::new(volumes.clone())).unwrap();
-    let (sigterm, terminated) = oneshot::channel::<()>();
-    let mut sidecar =
-        tokio::spawn(async move { sidecar.run(&request, async { _ = terminated.await }).await }.in_current_span());
-    let shim = json!({ "name": SHIM_CONTAINER, "state": { "running": {} } });
-    report(
-        pod,
-        json!({ "podIP": format!("10.0.{}.{}", node / 250, node % 250 + 1), "initContainerStatuses": [shim] }),
-    )
-    .await;
+struct Kubelet {
+    sandbox: Sandbox,
+    agent: Option<Agent>,
+    /// Its copy of the pod.
+    seen: Arc<Value>,
+    is_force_deleted: bool,
+    /// What the API server has yet to be told.
+    status: Option<Value>,
+    next_step: Instant,
+    eviction_delay: Duration,
+    has_passed_gate: bool,
+    is_pulling: bool,
+    next_start: Instant,
+    /// When the app is killed, once the pod is being stopped.
+    kill_at: Option<Instant>,
+    /// Its deadline or an eviction, either of which fails the pod whatever its app's exit code.
+    has_failed: bool,
+    remove_at: Option<Instant>,
+    has_finished: bool,
+}
 
-    let (mut started, mut has_passed_gate) = (None::<Instant>, false);
-    let phase = loop {
-        sleep(TICK).await;
-        if let Some(now) = pod.get().filter(|now| cluster.api.is_up() && !Arc::ptr_eq(now, &seen)) {
-            let annotations = &now["metadata"]["annotations"];
-            volumes.0.lock().annotations =
-                Annotations::parse(|name| annotations[name].as_str().unwrap_or_default().to_owned());
-            seen = now;
+impl Kubelet {
+    fn new(mut sandbox: Sandbox, seen: Arc<Value>) -> Self {
+        sandbox.show(&seen["metadata"]["annotations"]);
+        sandbox.start_shim(&seen);
+        let address = format!("10.0.{}.{}", sandbox.node / 250, sandbox.node % 250 + 1);
+        let shim = json!({ "name": SHIM_CONTAINER, "state": { "running": {} } });
+        Self {
+            sandbox,
+            agent: None,
+            seen,
+            is_force_deleted: false,
+            status: Some(json!({ "podIP": address, "initContainerStatuses": [shim] })),
+            next_step: Instant::now(),
+            eviction_delay: VOLUME_STATS_PERIOD + up_to(VOLUME_STATS_PERIOD),
+            has_passed_gate: false,
+            is_pulling: false,
+            next_start: Instant::now(),
+            kill_at: None,
+            has_failed: false,
+            remove_at: None,
+            has_finished: false,
         }
-        let is_evicted = volumes
-            .0
-            .lock()
-            .overrun_at
-            .is_some_and(|at| at.elapsed() >= EVICTION_DELAY);
-        let deleted = seen["metadata"]["deletionGracePeriodSeconds"].as_u64();
-        if is_evicted || deleted.is_some() || seen["spec"]["activeDeadlineSeconds"] == 1 {
-            let grace = deleted
-                .or(seen["spec"]["terminationGracePeriodSeconds"].as_u64())
-                .unwrap();
-            sleep(started.map_or(Duration::ZERO, |_| app.stops_in.min(Duration::from_secs(grace)))).await;
-            break "Failed";
-        }
-        match started {
-            None if !has_passed_gate && volumes.0.lock().gate_is_open => {
-                has_passed_gate = true;
-                if app.pauses_shim {
-                    sidecar.abort();
-                }
-                let state = if app.has_image {
-                    start_app(pod, &seen, node);
-                    started = Some(Instant::now());
-                    json!({ "running": {} })
-                } else {
-                    json!({ "waiting": { "reason": "ImagePullBackOff" } })
-                };
-                let wait = json!({ "name": WAIT_CONTAINER, "state": { "terminated": { "exitCode": 0 } } });
-                let status = json!({ "initContainerStatuses": [shim, wait], "containerStatuses": [{ "name": "main", "state": state }] });
-                let pod = pod.clone();
-                tokio::spawn(async move { report(&pod, status).await });
+    }
+
+    async fn run(mut self) {
+        let (cluster, node) = (self.sandbox.pod.cluster.clone(), self.sandbox.node);
+        loop {
+            self.sandbox.tick();
+            self.has_passed_gate |= self.sandbox.volumes.lock().gate_is_open || cluster.lacks(Safeguard::Gate);
+            let has_agent = cluster.site.agents.contains(&node) && !cluster.has(&Fault::Agent(node));
+            self.run_agent(has_agent && !self.sandbox.is_removed);
+            if !cluster.has(&Fault::Kubelet(node)) {
+                self.sync();
             }
-            Some(at) if at.elapsed() >= app.runs_for => break "Succeeded",
-            _ => {}
+            if self.has_finished && self.status.is_none() {
+                return;
+            }
+            sleep(if self.agent.as_ref().is_some_and(Agent::is_busy) {
+                AGENT_TICK
+            } else {
+                TICK
+            })
+            .await;
         }
-    };
-    cluster.slurm().checker.app_ends(&pod.name);
-    drop(sigterm);
-    if !app.pauses_shim
-        && let Ok(ended) = timeout(SIDECAR_GRACE, &mut sidecar).await
-    {
-        ended.unwrap().unwrap();
     }
-    sidecar.abort();
-    phase
-}
 
-fn start_app(pod: &Pod, seen: &Value, node: usize) {
-    let resolve = |variable: &Value| {
-        let path = variable["valueFrom"]["fieldRef"]["fieldPath"]
-            .as_str()
-            .and_then(|path| path.split('\'').nth(1));
-        let value = path.map_or(&variable["value"], |name| &seen["metadata"]["annotations"][name]);
-        [&variable["name"], value]
-            .map(|text| text.as_str().unwrap_or_default().to_owned())
-            .into()
-    };
-    let env: BTreeMap<String, String> = seen["spec"]["containers"][0]["env"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(resolve)
-        .collect();
-    let gpus: Vec<_> = env[NVIDIA_VARIABLE]
-        .split(',')
-        .filter_map(|gpu| gpu.parse().ok())
-        .collect();
-    tracing::info!("The app starts on {} with GPUs {gpus:?}", node_name(node));
-    let mut slurm = pod.cluster.slurm();
-    let granted = slurm.held_for(&pod.uid, node);
-    let layout = seen["metadata"]["annotations"][annotation::GANG_LAYOUT].as_str();
-    let shares_node = layout.is_some_and(|layout| !serde_json::from_str::<Layout>(layout).unwrap().is_plain());
-    slurm
-        .checker
-        .app_starts(&pod.name, node, &gpus, granted.as_deref(), shares_node);
-    pod.cluster.started.lock().insert(pod.uid.clone(), env);
+    fn run_agent(&mut self, is_there: bool) {
+        self.sandbox.volumes.lock().agent_listens = is_there;
+        match is_there {
+            true => self.agent.get_or_insert_default().reconcile(&mut self.sandbox),
+            false => (self.agent, self.sandbox.volumes.lock().incoming) = (None, None),
+        }
+    }
+
+    fn sync(&mut self) {
+        let (now, reaches_api) = (Instant::now(), reaches_api(&self.sandbox.pod, self.sandbox.node));
+        if self.kill_at.is_some_and(|at| now >= at) {
+            self.sandbox.kill_app();
+        }
+        if now >= self.next_step && !self.has_finished {
+            self.next_step = now + up_to(self.sandbox.pod.cluster.site.kubelet_step);
+            if reaches_api {
+                self.read_pod();
+            }
+            self.step(now);
+        }
+        if let Some(status) = self.status.take_if(|_| reaches_api) {
+            let pod = &self.sandbox.pod;
+            pod.cluster.api.patch_pod(&pod.name, &json!({ "status": status }));
+        }
+    }
+
+    fn read_pod(&mut self) {
+        match self.sandbox.pod.get() {
+            Some(pod) if Arc::ptr_eq(&pod, &self.seen) => {}
+            Some(pod) => {
+                self.seen = pod;
+                // The volumes of a pod that is being stopped stay as they are.
+                if self.kill_at.is_none() && self.grace().is_none() {
+                    self.sandbox.show(&self.seen["metadata"]["annotations"]);
+                }
+            }
+            None => self.is_force_deleted = true,
+        }
+    }
+
+    fn is_evicted(&self) -> bool {
+        let overrun_at = self.sandbox.volumes.lock().overrun_at;
+        overrun_at.is_some_and(|at| at.elapsed() >= self.eviction_delay)
+            && !self.sandbox.pod.cluster.lacks(Safeguard::Eviction)
+    }
+
+    fn is_past_deadline(&self) -> bool {
+        self.seen["spec"]["activeDeadlineSeconds"] == 1
+    }
+
+    /// Present if the pod is to stop.
+    fn grace(&self) -> Option<Duration> {
+        let seconds = |value: &Value| value.as_u64().map(Duration::from_secs);
+        let own = seconds(&self.seen["spec"]["terminationGracePeriodSeconds"]);
+        let graces = [
+            (self.is_force_deleted || self.is_evicted()).then_some(LEAST_GRACE),
+            seconds(&self.seen["metadata"]["deletionGracePeriodSeconds"]),
+            own.filter(|_| self.is_past_deadline() || has_finished(&self.seen)),
+        ];
+        graces.into_iter().flatten().min().map(|grace| grace.max(LEAST_GRACE))
+    }
+
+    fn step(&mut self, now: Instant) {
+        // The step that pulls an image goes on to start the container, whatever has become of the pod.
+        if std::mem::take(&mut self.is_pulling) {
+            return self.start_app(now);
+        }
+        if let Some(grace) = self.grace() {
+            self.has_failed |= self.is_evicted() || self.is_past_deadline();
+            if self.kill_at.is_none() {
+                tracing::info!("The kubelet stops the pod, with {grace:?} of grace");
+                self.sandbox.pod.record(|life, now| life.stopped = Some(now));
+                self.sandbox.terminate_app();
+            }
+            self.kill_at = Some(self.kill_at.map_or(now + grace, |at| at.min(now + grace)));
+        }
+        let restarts = self.seen["spec"]["restartPolicy"] == "Always";
+        let is_done =
+            self.kill_at.is_some() || self.sandbox.is_removed || (self.sandbox.exit_code.is_some() && !restarts);
+        if is_done && !self.sandbox.app_runs() {
+            return self.wind_up(now);
+        }
+        if !is_done && !self.sandbox.shim_runs() && self.sandbox.shim_may_run() {
+            self.sandbox.start_shim(&self.seen);
+        }
+        if !is_done && self.has_passed_gate && !self.sandbox.app_runs() && now >= self.next_start {
+            self.next_start = now + RESTART_BACKOFF;
+            match std::mem::take(&mut self.sandbox.app.pull) {
+                _ if !self.sandbox.app.has_image => {
+                    self.report_app(&json!({ "waiting": { "reason": "ImagePullBackOff" } }))
+                }
+                Duration::ZERO => self.start_app(now),
+                pull => {
+                    self.report_app(&json!({ "waiting": { "reason": "PodInitializing" } }));
+                    self.block(now, pull);
+                    self.is_pulling = true;
+                }
+            }
+        }
+    }
+
+    fn block(&mut self, now: Instant, length: Duration) {
+        self.next_step = now + length;
+        let seconds = length.as_secs_f64();
+        self.sandbox
+            .pod
+            .record(|life, now| life.blocked.push(now..now + seconds));
+    }
+
+    fn start_app(&mut self, now: Instant) {
+        let is_refused = self
+            .agent
+            .as_mut()
+            .is_some_and(|agent| !agent.allows_creation(&mut self.sandbox));
+        if is_refused || self.sandbox.is_removed {
+            return self.report_app(&json!({ "waiting": { "reason": "CreateContainerError" } }));
+        }
+        self.sandbox.start_app(&self.seen);
+        self.report_app(&json!({ "running": {} }));
+        if !self.sandbox.app.hook.is_zero() {
+            self.block(now, self.sandbox.app.hook);
+        }
+    }
+
+    fn report_app(&mut self, state: &Value) {
+        let status = self.status.get_or_insert_default();
+        status["initContainerStatuses"] = json!([
+            { "name": SHIM_CONTAINER, "state": { "running": {} } },
+            { "name": WAIT_CONTAINER, "state": { "terminated": { "exitCode": 0 } } },
+        ]);
+        status["containerStatuses"] = json!([{ "name": "main", "state": state }]);
+    }
+
+    /// The sidecar has its SIGTERM once the app has gone, and the pod its phase once the sidecar has.
+    fn wind_up(&mut self, now: Instant) {
+        if self.remove_at.is_none() {
+            let own = self.seen["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap();
+            let end = self.kill_at.unwrap_or(now + Duration::from_secs(own));
+            self.remove_at = Some(end.max(now + LEAST_GRACE));
+            if let Some(code) = self.sandbox.exit_code {
+                self.report_app(&json!({ "terminated": { "exitCode": code } }));
+            }
+            self.sandbox.terminate_shim();
+        }
+        if self.sandbox.shim_runs() && self.remove_at.is_some_and(|at| now < at) {
+            return;
+        }
+        self.sandbox.remove();
+        let has_succeeded = self.sandbox.exit_code == Some(0) && !self.has_failed;
+        let phase = if has_succeeded { "Succeeded" } else { "Failed" };
+        tracing::info!("The pod has {phase}");
+        let is_deleted = self.is_force_deleted || !self.seen["metadata"]["deletionTimestamp"].is_null();
+        self.sandbox.pod.record(|life, _| life.has_succeeded = has_succeeded && !is_deleted);
+        self.status.get_or_insert_default()["phase"] = phase.into();
+        self.has_finished = true;
+    }
 }

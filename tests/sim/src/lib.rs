@@ -1,14 +1,22 @@
-//! Runs the real webhook and the real shims against a fake Slurm and a fake Kubernetes, on tokio's clock.
+//! Runs the real webhook, the real shims and the agent's decisions against a fake Slurm and a fake Kubernetes, on tokio's clock.
 //!
 //! The fakes sit behind the product's two edges: `kube::Client` and `common::ssh::Transport`. Leader election, TLS,
 //! SSH itself and the shell scripts are left out, and the end-to-end tests cover those.
 
+mod agent;
 mod api_server;
 mod checker;
+mod fault;
 mod kubelet;
 mod pod;
+pub mod random;
 mod replica;
+pub mod runtime;
+mod safeguard;
+mod sandbox;
 pub mod slurm;
+mod tenant;
+mod timeline;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,9 +25,12 @@ use std::time::Duration;
 pub use api_server::ApiServer;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+pub use checker::{Fate, Limit, Verdict, Violation};
 use common::api::NAME;
+pub use fault::Fault;
 use parking_lot::{Mutex, MutexGuard};
 pub use pod::{Pod, PodSpec, pod};
+pub use safeguard::Safeguard;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -29,24 +40,56 @@ use self::slurm::{LoginHost, Slurm};
 /// How often the fakes act, and conditions are looked at.
 const TICK: Duration = Duration::from_millis(250);
 const NAMESPACE: &str = "team";
+/// What follows a Slurm user's name in Kubernetes.
+const DOMAIN: &str = "@example.edu";
+
+/// What differs from one site to another.
+#[derive(Debug, Default)]
+pub struct Site {
+    /// They are `node1` and up.
+    pub nodes: usize,
+    /// The indexes of the nodes that have the agent.
+    pub agents: Vec<usize>,
+    /// The webhook's.
+    pub flags: Vec<&'static str>,
+    /// The longest pause between two of a kubelet's steps for a pod.
+    pub kubelet_step: Duration,
+    pub off: Option<Safeguard>,
+}
 
 /// One cluster that both schedulers share. Clones refer to the same one.
 #[derive(Clone)]
 pub struct Cluster {
     pub api: ApiServer,
     slurm: Arc<Mutex<Slurm>>,
-    node_count: usize,
-    flags: &'static [&'static str],
+    site: Arc<Site>,
     replica: Arc<Mutex<Option<Replica>>>,
+    /// Those that last just now.
+    faults: Arc<Mutex<Vec<Fault>>>,
     /// The env of each app that has started, by its pod's UID.
     started: Arc<Mutex<BTreeMap<String, BTreeMap<String, String>>>>,
 }
 
 impl Cluster {
-    /// With `node1` and up, and a webhook that has these flags.
-    pub async fn start(node_count: usize, flags: &'static [&'static str]) -> Self {
-        let (api, slurm) = (ApiServer::default(), Arc::new(Mutex::new(Slurm::new(node_count))));
-        (0..node_count).for_each(|index| api.add_node(&slurm::node_name(index)));
+    /// With no agent, and a webhook that has these flags.
+    pub async fn start(nodes: usize, flags: &[&'static str]) -> Self {
+        Self::start_at(Site {
+            nodes,
+            flags: flags.to_vec(),
+            ..Site::default()
+        })
+        .await
+    }
+
+    pub async fn start_at(site: Site) -> Self {
+        let (api, slurm) = (ApiServer::default(), Arc::new(Mutex::new(Slurm::new(site.nodes))));
+        slurm.lock().off = site.off;
+        (0..site.nodes).for_each(|index| api.add_node(&slurm::node_name(index)));
+        site.agents.iter().for_each(|node| api.set_agent(*node, true));
+        api.create(
+            "configmaps",
+            json!({ "metadata": { "namespace": NAME, "name": common::api::agent::NAME } }),
+        );
         api.create(
             "secrets",
             json!({
@@ -64,8 +107,8 @@ impl Cluster {
         let cluster = Self {
             api,
             slurm,
-            node_count,
-            flags,
+            site: site.into(),
+            faults: Arc::default(),
             replica: Arc::default(),
             started: Arc::default(),
         };
@@ -75,9 +118,13 @@ impl Cluster {
 
     /// Replaces the replica, if there is one, by a new leader that remembers nothing.
     pub async fn start_webhook(&self) {
+        self.launch_webhook();
+        until(60, "the webhook is ready", || replica::ready(self).is_some()).await;
+    }
+
+    fn launch_webhook(&self) {
         self.stop_webhook();
-        let replica = Replica::start(self).await;
-        *self.replica.lock() = Some(replica);
+        *self.replica.lock() = Some(Replica::launch(self));
     }
 
     pub fn stop_webhook(&self) {
@@ -95,6 +142,15 @@ impl Cluster {
         );
     }
 
+    /// Adds a rule by which these users' pods run as them.
+    pub async fn run_as_their_users(&self, users: &[&str]) {
+        let names = Vec::from_iter(users.iter().map(|user| format!("{user}{DOMAIN}")));
+        let spec = json!({ "match": { "users": names }, "slurm": { "runAs": { "stripSuffix": DOMAIN } } });
+        let rule = json!({ "apiVersion": format!("{NAME}.io/v1alpha1"), "kind": "PodRule", "metadata": { "name": "users" }, "spec": spec });
+        self.api.create("podrules", rule);
+        self.start_webhook().await;
+    }
+
     /// The RPCs and the logins of the next simulated minute.
     pub async fn load_in_a_minute(&self) -> (u64, u64) {
         let count = || {
@@ -106,8 +162,16 @@ impl Cluster {
         (count().0 - before.0, count().1 - before.1)
     }
 
-    fn login_host(&self) -> Arc<LoginHost> {
-        Arc::new(LoginHost(self.slurm.clone()))
+    /// As a pod reaches it, or else the webhook.
+    fn login_host(&self, pod: Option<&Pod>) -> Arc<LoginHost> {
+        Arc::new(LoginHost {
+            slurm: self.slurm.clone(),
+            pod: pod.map(|pod| pod.uid.clone()),
+        })
+    }
+
+    fn lacks(&self, safeguard: Safeguard) -> bool {
+        self.site.off == Some(safeguard)
     }
 
     pub fn slurm(&self) -> MutexGuard<'_, Slurm> {
@@ -116,7 +180,7 @@ impl Cluster {
 
     /// Sends the pod through admission, or tells why that refused it.
     pub async fn try_create(&self, spec: PodSpec) -> Result<Pod, String> {
-        let admitted = replica::admit(self, spec.manifest.clone()).await?;
+        let admitted = replica::admit(self, &spec).await?;
         let pod = Pod::new(self.clone(), &self.api.create("pods", admitted));
         tokio::spawn(kubelet::run(pod.clone(), spec.app));
         Ok(pod)
@@ -124,7 +188,7 @@ impl Cluster {
 
     /// Stops the webhook, and stores copies of a pod. No kubelet runs them, which suits one that stays gated.
     pub async fn stop_and_fill(&self, spec: PodSpec, count: usize) {
-        let mut admitted = replica::admit(self, spec.manifest).await.unwrap();
+        let mut admitted = replica::admit(self, &spec).await.unwrap();
         self.stop_webhook();
         for number in 0..count {
             admitted["metadata"]["name"] = format!("gated-{number}").into();
@@ -136,12 +200,24 @@ impl Cluster {
         self.try_create(spec).await.unwrap()
     }
 
+    /// The promises that have been broken so far, of those that hold at any moment. Here a documented limit counts too.
+    pub fn violations(&self) -> Vec<String> {
+        let verdict = self.slurm().timeline.check_safety();
+        let limits = verdict.limits.iter().map(|limit| format!("{limit:?}"));
+        verdict
+            .violations
+            .iter()
+            .map(ToString::to_string)
+            .chain(limits)
+            .collect()
+    }
+
     /// Deletes every pod, and checks that no job is left and that no promise was broken on the way.
     pub async fn finish(&self) {
-        self.api.names("pods").iter().for_each(|name| self.api.delete_pod(name));
-        until(60, "every pod is gone", || self.api.names("pods").is_empty()).await;
+        self.api.pod_names().iter().for_each(|name| self.api.delete_pod(name));
+        until(60, "every pod is gone", || self.api.pod_names().is_empty()).await;
         until(30, "no job outlives its pod", || self.slurm().jobs_of_pods().is_empty()).await;
-        assert_eq!(self.slurm().checker.violations, [""; 0]);
+        assert_eq!(self.violations(), [""; 0]);
     }
 }
 

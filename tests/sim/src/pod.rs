@@ -6,22 +6,31 @@ use std::time::Duration;
 use common::api::keys::PREFIX;
 use serde_json::{Value, json};
 
-use crate::{Cluster, NAMESPACE, until};
+use crate::timeline::{NEVER, PodLife, Seconds};
+use crate::{Cluster, DOMAIN, NAMESPACE, until};
 
 pub(crate) const HOSTNAME: &str = "kubernetes.io/hostname";
 
+#[derive(Clone)]
 pub struct PodSpec {
     pub(crate) manifest: Value,
+    pub(crate) creator: String,
     pub(crate) app: App,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct App {
     pub(crate) runs_for: Duration,
+    pub(crate) exit_code: u8,
     /// After SIGTERM.
     pub(crate) stops_in: Duration,
+    pub(crate) code_on_sigterm: u8,
     pub(crate) has_image: bool,
+    /// The time that its image takes to pull, and its `postStart` hook to run.
+    pub(crate) pull: Duration,
+    pub(crate) hook: Duration,
     pub(crate) pauses_shim: bool,
+    pub(crate) misuses_its_token: bool,
 }
 
 /// A labelled pod with one GPU, whose app runs until it is told to stop.
@@ -33,7 +42,13 @@ pub fn pod(name: &str) -> PodSpec {
     });
     PodSpec {
         manifest,
+        creator: "someone".to_owned(),
         app: App {
+            exit_code: 0,
+            code_on_sigterm: 143,
+            pull: Duration::ZERO,
+            hook: Duration::ZERO,
+            misuses_its_token: false,
             runs_for: Duration::MAX,
             stops_in: Duration::ZERO,
             has_image: true,
@@ -52,6 +67,11 @@ impl PodSpec {
 
     pub fn key(mut self, key: &str, value: &str) -> Self {
         self.manifest["metadata"]["annotations"][format!("{PREFIX}{key}")] = value.into();
+        self
+    }
+
+    pub fn made_by(mut self, user: &str) -> Self {
+        self.creator = format!("{user}{DOMAIN}");
         self
     }
 
@@ -123,7 +143,31 @@ pub(crate) fn has_finished(pod: &Value) -> bool {
 impl Pod {
     pub(crate) fn new(cluster: Cluster, created: &Value) -> Self {
         let [name, uid] = ["name", "uid"].map(|field| created["metadata"][field].as_str().unwrap().to_owned());
+        let gang = created["metadata"]["annotations"][format!("{PREFIX}gang")].as_str();
+        {
+            let timeline = &mut cluster.slurm().timeline;
+            let life = PodLife {
+                name: name.clone(),
+                title: gang.unwrap_or(&name).to_owned(),
+                created: timeline.now(),
+                ..PodLife::default()
+            };
+            timeline.pods.insert(uid.clone(), life);
+        }
         Self { cluster, name, uid }
+    }
+
+    pub(crate) fn record(&self, edit: impl FnOnce(&mut PodLife, Seconds)) {
+        self.cluster.slurm().timeline.edit_pod(&self.uid, edit);
+    }
+
+    /// From now on the pod has only its user to blame if it does not do its work.
+    pub(crate) fn give_up(&self) {
+        self.record(|life, now| _ = life.given_up.get_or_insert(now));
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.cluster.slurm().timeline.pods[&self.uid].ended.is_some()
     }
 
     pub(crate) fn get(&self) -> Option<Arc<Value>> {
@@ -155,7 +199,11 @@ impl Pod {
     }
 
     pub fn app_runs(&self) -> bool {
-        self.has_started() && self.cluster.slurm().checker.sandboxes.contains(&self.uid)
+        let slurm = self.cluster.slurm();
+        slurm.timeline.pods[&self.uid]
+            .runs
+            .iter()
+            .any(|run| run.span.end == NEVER)
     }
 
     /// As the app saw it when it started.
@@ -164,7 +212,16 @@ impl Pod {
     }
 
     pub fn delete(&self) {
+        tracing::info!("The user deletes {}", self.name);
+        self.give_up();
         self.cluster.api.delete_pod(&self.name);
+    }
+
+    /// The API server forgets it at once, while its processes still run.
+    pub fn force_delete(&self) {
+        tracing::info!("The user deletes {} by force", self.name);
+        self.give_up();
+        self.cluster.api.force_delete_pod(&self.name);
     }
 
     pub async fn job(&self) -> u32 {

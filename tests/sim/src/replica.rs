@@ -1,6 +1,6 @@
 //! The real webhook as the only replica, and the two ways by which the fakes call it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,42 +17,77 @@ use webhook::api::shims::Shims;
 use webhook::app;
 use webhook::config::Settings;
 
-use crate::{Cluster, NAMESPACE, until};
+use crate::{Cluster, NAMESPACE, Pod, PodSpec};
+
+/// That of the shim's HTTPS client.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// It stops when it is dropped.
 pub(crate) struct Replica {
+    parts: Arc<OnceLock<Parts>>,
+    _task: JoinSet<()>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Parts {
+    context: Arc<webhook::context::Context>,
     admission: Arc<Admission>,
     shims: Arc<Shims>,
-    _tasks: JoinSet<()>,
 }
 
 impl Replica {
-    /// Returns when it is ready.
-    pub(crate) async fn start(cluster: &Cluster) -> Self {
-        let flags = [
-            &["--webhook-ssh-destination=k8s@login", "--installation-id=sim"],
-            cluster.flags,
-        ]
-        .concat();
+    pub(crate) fn launch(cluster: &Cluster) -> Self {
+        let mut flags = vec!["--webhook-ssh-destination=k8s@login", "--installation-id=sim"];
+        flags.extend(
+            cluster
+                .site
+                .flags
+                .iter()
+                .copied()
+                .chain(cluster.site.off.and_then(|off| off.flag())),
+        );
         let settings = Settings::from_flags(&flags).unwrap();
-        let context = app::connect(settings, cluster.api.client(), cluster.login_host(), Arc::default()).await;
-        let (context, mut tasks) = (Arc::new(context.unwrap()), JoinSet::new());
-        tasks.spawn(app::watch(context.clone()));
-        tasks.spawn(app::lead(context.clone()));
-        until(60, "the webhook is ready", || context.readiness.waits().is_empty()).await;
-        Self {
-            admission: Arc::new(Admission::new(context.clone())),
-            shims: Arc::new(Shims::new(context)),
-            _tasks: tasks,
+        let context = app::connect(settings, cluster.api.client(), cluster.login_host(None), Arc::default());
+        let (parts, mut task) = (Arc::new(OnceLock::new()), JoinSet::new());
+        let slot = parts.clone();
+        task.spawn(async move {
+            let context = Arc::new(context.await.unwrap());
+            slot.get_or_init(|| Parts {
+                context: context.clone(),
+                admission: Arc::new(Admission::new(context.clone())),
+                shims: Arc::new(Shims::new(context.clone())),
+            });
+            tokio::join!(app::watch(context.clone()), app::lead(context));
+        });
+        Self { parts, _task: task }
+    }
+}
+
+/// The replica, if its Service would send it calls.
+pub(crate) fn ready(cluster: &Cluster) -> Option<Parts> {
+    let parts = cluster.replica.lock().as_ref()?.parts.get().cloned();
+    parts.filter(|parts| parts.context.readiness.waits().is_empty())
+}
+
+/// `kubectl slurm enroll`, until it succeeds.
+pub(crate) async fn enroll(cluster: Cluster, user: &str) {
+    loop {
+        if let Some(parts) = ready(&cluster)
+            && parts.context.slurm.owners.expect_enrolment(user).await.is_ok()
+        {
+            return;
         }
+        tokio::time::sleep(Duration::from_secs(5)).await;
     }
 }
 
 /// The pod as admission leaves it, or why it is refused.
-pub(crate) async fn admit(cluster: &Cluster, mut pod: Value) -> Result<Value, String> {
-    let admission = cluster.replica.lock().as_ref().map(|replica| replica.admission.clone());
-    let request =
-        json!({ "uid": "1", "kind": { "kind": "Pod" }, "operation": "CREATE", "namespace": NAMESPACE, "object": pod });
+pub(crate) async fn admit(cluster: &Cluster, spec: &PodSpec) -> Result<Value, String> {
+    let (admission, mut pod) = (ready(cluster).map(|parts| parts.admission), spec.manifest.clone());
+    let request = json!({
+        "uid": "1", "kind": { "kind": "Pod" }, "operation": "CREATE", "namespace": NAMESPACE, "object": pod,
+        "userInfo": { "username": spec.creator },
+    });
     let review = json!({ "request": request }).to_string();
     let answer = admission
         .ok_or("the webhook is down")?
@@ -70,24 +105,26 @@ pub(crate) async fn admit(cluster: &Cluster, mut pod: Value) -> Result<Value, St
 
 /// One shim's way to the webhook.
 pub(crate) struct Service {
-    pub(crate) cluster: Cluster,
-    pub(crate) token: String,
+    cluster: Cluster,
+    token: String,
+}
+
+impl Service {
+    pub(crate) fn of(pod: &Pod) -> Self {
+        Self {
+            cluster: pod.cluster.clone(),
+            token: pod.name.clone(),
+        }
+    }
 }
 
 #[async_trait]
 impl shim::Webhook for Service {
     async fn post(&self, path: &str, body: Vec<u8>) -> anyhow::Result<(StatusCode, Bytes)> {
         tokio::time::sleep(Duration::from_millis(5)).await;
-        let shims = self
-            .cluster
-            .replica
-            .lock()
-            .as_ref()
-            .map(|replica| replica.shims.clone());
-        let answer = shims
-            .context("cannot reach the webhook")?
-            .call(path, self.token.clone(), &body)
-            .await;
+        let shims = ready(&self.cluster).context("cannot reach the webhook")?.shims;
+        let call = shims.call(path, self.token.clone(), &body);
+        let answer = tokio::time::timeout(CALL_TIMEOUT, call).await?;
         let answer = answer.unwrap_or_else(Into::into);
         Ok((answer.status(), answer.collect().await?.to_bytes()))
     }

@@ -35,7 +35,7 @@ pub struct Slurm {
     pub logins: Arc<Logins>,
     pub hosts: Arc<Hosts>,
     pub cache: ClusterCache,
-    pub(crate) owners: Owners,
+    pub owners: Owners,
     pools: Mutex<Vec<Arc<ConnectionPool>>>,
 }
 

@@ -1,13 +1,30 @@
 //! Slurm's commands, with as much of their output as the product reads.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use common::units::hostlist;
+use tokio::time::Instant;
 
 use super::{GPUS, Job, KILL_WAIT, Keeper, Slurm, State, node_name};
+use crate::timeline::Ender;
+use crate::{Safeguard, up_to};
 
 /// What a command printed when it succeeded, or when it failed.
 pub(super) type Printed = Result<String, String>;
+
+/// Who runs a command.
+#[derive(Debug, Clone)]
+pub(super) struct Caller {
+    pub(super) user: String,
+    /// The UID of the pod whose login it is, if it is not the webhook's.
+    pub(super) pod: Option<String>,
+}
+
+const ADMINISTRATOR: &str = "root";
+/// For how long a submission that has timed out can still be on its way.
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
+const TIMED_OUT: &str = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation";
 
 const PARTITIONS: &str = "PartitionName=main Default=YES PriorityTier=1 PreemptMode=CANCEL State=UP
 PartitionName=urgent Default=NO PriorityTier=10 PreemptMode=CANCEL State=UP";
@@ -18,61 +35,103 @@ sbatch: error: Batch job submission failed: Job violates accounting/QOS policy (
 impl Slurm {
     /// Runs a command as an administrator would. It must succeed.
     pub fn run(&mut self, line: &str) {
-        self.command(&line.split(' ').collect::<Vec<_>>()).unwrap();
+        let caller = Caller {
+            user: ADMINISTRATOR.to_owned(),
+            pod: None,
+        };
+        self.obey(&caller, &line.split(' ').collect::<Vec<_>>()).unwrap();
     }
 
-    /// Submits another user's batch job, which runs until it is cancelled.
+    /// Submits another user's batch job, which runs until it is cancelled or its time is up.
     pub fn sbatch(&mut self, options: &str) -> u32 {
-        self.submit("alice", &options.split(' ').collect::<Vec<_>>(), None)
-            .unwrap();
-        self.last_id
+        self.enqueue(new_job(
+            "batch",
+            parse_options(&Vec::from_iter(options.split(' '))),
+            None,
+        ))
     }
 
     fn call_controller(&mut self) -> Result<(), String> {
         self.calls += 1;
-        let failure = "error: Unable to contact slurm controller (connect failure)";
-        if self.controller_is_up {
-            Ok(())
+        if !self.controller_is_up {
+            Err("error: Unable to contact slurm controller (connect failure)".to_owned())
+        } else if self.refuses_calls && fastrand::bool() {
+            Err("error: RPC rate limit exceeded, please retry momentarily".to_owned())
         } else {
-            Err(failure.to_owned())
+            Ok(())
         }
     }
 
-    pub(super) fn command(&mut self, words: &[&str]) -> Printed {
-        self.call_controller()?;
+    pub(super) fn command(&mut self, caller: &Caller, words: &[&str]) -> Printed {
+        match *words {
+            ["describe_user", user] => return Ok(format!("Uid={} SiteUid=1000 Name={user}", uid(user))),
+            ["printenv", "PATH"] => return Ok("/usr/bin".to_owned()),
+            _ => {}
+        }
+        if let Err(why) = self.call_controller() {
+            let is_hidden = words[0] == "list_jobs" && self.lacks(Safeguard::ExitStatus);
+            return if is_hidden { Ok("xnonce".to_owned()) } else { Err(why) };
+        }
         // These load the partitions too.
         self.calls += u64::from(matches!(words, ["list_jobs", ..] | [.., "show", "node"]));
         self.squeues += u64::from(words[0] == "list_jobs");
+        self.obey(caller, words)
+    }
+
+    fn obey(&mut self, caller: &Caller, words: &[&str]) -> Printed {
+        let is_webhook = caller.pod.is_none() && caller.user != ADMINISTRATOR;
         match *words {
-            ["list_jobs", user, ref name @ ..] => Ok(self.list_jobs(user, name.first().copied())),
+            ["list_jobs", user, ref name @ ..] => Ok(self.list_jobs(
+                user,
+                name.first().copied(),
+                is_webhook && self.lacks(Safeguard::QueueWatch),
+            )),
             ["scontrol", .., "show", "node"] => Ok(self.show_nodes()),
             ["scontrol", .., "show", "partition"] => Ok(PARTITIONS.to_owned()),
             ["scontrol", "show", "config"] => Ok(format!(
-                "ClusterName = lab\nKillWait = {KILL_WAIT} sec\nSLURM_VERSION = 24.11.0"
+                "ClusterName = lab\nKillWait = {} sec\nPreemptType = preempt/partition_prio\nSLURM_VERSION = 24.11.0",
+                KILL_WAIT.as_secs()
+            )),
+            ["scontrol", "show", "assoc_mgr", users, _] => Ok(format!(
+                "UserName={}(1) AdminLevel=None",
+                users.trim_start_matches("users=")
             )),
             ["scontrol", .., "show", "job", id] => self
                 .jobs
                 .get(&id.parse().unwrap())
                 .map(|job| show_job(id, job))
                 .ok_or_else(no_such_job),
-            ["scontrol", "uhold", id] => self.edit(id, |job| (job.is_held, job.reason) = (true, "JobHeldUser")),
-            ["scontrol", "release", id] => self.edit(id, |job| (job.is_held, job.reason) = (false, "None")),
-            ["scontrol", "suspend", id] => self.edit(id, |job| job.state = State::Suspended),
-            ["scontrol", "update", id, setting] => {
-                self.edit(id.trim_start_matches("JobId="), |job| match setting.split_once('=') {
+            ["scontrol", "uhold", id] => self.edit(caller, id, |job| (job.is_held, job.reason) = (true, "JobHeldUser")),
+            ["scontrol", "release", id] => self.edit(caller, id, |job| (job.is_held, job.reason) = (false, "None")),
+            ["scontrol", "suspend", id] => {
+                tracing::info!("Job {id} is suspended");
+                self.timeline
+                    .edit_job(id.parse().unwrap(), |life, now| life.warned = life.warned.min(now));
+                self.edit(caller, id, |job| job.state = State::Suspended)
+            }
+            ["scontrol", "update", id, setting] => self.edit(caller, id.trim_start_matches("JobId="), |job| {
+                match setting.split_once('=') {
                     Some(("ExcNodeList", nodes)) => _ = job.options.insert("exclude".into(), nodes.into()),
                     Some(("JobName", name)) => _ = job.options.insert("job-name".into(), name.into()),
                     Some(("Dependency", "")) => _ = job.options.remove("dependency"),
                     Some(("Priority", priority)) => job.priority = priority.parse().unwrap(),
                     _ => panic!("the fake Slurm cannot update {setting}"),
-                })
-            }
-            ["scancel", "--signal=USR1", .., id] => self.edit(id, |_| {}),
-            ["scancel", "--signal=URG", .., id] => self.edit(id, |job| {
+                }
+            }),
+            ["scancel", ..] if is_webhook && self.lacks(Safeguard::Reaper) => Ok(String::new()),
+            ["scancel", "--signal=USR1", .., id] => self.edit(caller, id, |_| {}),
+            ["scancel", "--signal=URG", .., id] => self.edit(caller, id, |job| {
                 job.keeper.iter_mut().for_each(|keeper| keeper.is_released = true)
             }),
             ["scancel", id] => {
-                self.end(id.parse().unwrap(), State::Cancelled);
+                let ender = match &caller.pod {
+                    Some(pod) => Ender::Pod(pod.clone()),
+                    None if is_webhook => Ender::Webhook,
+                    None => Ender::Slurm(State::Cancelled),
+                };
+                let id = id.parse().unwrap();
+                self.jobs.get(&id).map_or(Ok(()), |job| check_owner(caller, job))?;
+                self.end(id, State::Cancelled, ender);
                 Ok(String::new())
             }
             ["feed_sbatch", _, _, "--test-only", ref options @ ..] => {
@@ -80,14 +139,15 @@ impl Slurm {
             }
             // The nodes have no driver, so the probe finds no UUID.
             ["probe", ..] if self.blocks_steps => Err("srun: error: timeout waiting for task launch".to_owned()),
-            ["probe", _, nodes, ..] => {
+            ["probe", id, nodes, ..] => {
+                self.edit(caller, id, |_| {})?;
                 Ok(hostlist::expand(nodes).unwrap().join(" CUDA_VISIBLE_DEVICES=0\n") + " CUDA_VISIBLE_DEVICES=0")
             }
             _ => panic!("the fake Slurm has no command {words:?}"),
         }
     }
 
-    pub(super) fn submit(&mut self, user: &str, options: &[&str], keeper: Option<Keeper>) -> Printed {
+    pub(super) fn submit(&mut self, user: &str, options: &[&str], keeper: Keeper) -> Printed {
         self.call_controller()?;
         let options = parse_options(options);
         check(&options)?;
@@ -101,28 +161,23 @@ impl Slurm {
         if self.most_jobs < usize::MAX && own.count() >= self.most_jobs {
             return Err(OVER_THE_LIMIT.to_owned());
         }
-        (self.last_id, self.needs_scheduling) = (self.last_id + 1, true);
-        self.jobs.insert(
-            self.last_id,
-            Job {
-                script: options.get("job-name").cloned().unwrap_or_default(),
-                options,
-                user: user.to_owned(),
-                reason: "None",
-                keeper,
-                ..Job::default()
-            },
-        );
-        Ok(format!("Submitted batch job {}", self.last_id))
+        let job = new_job(user, options, Some(keeper));
+        if self.delays_submissions {
+            self.late
+                .push((Instant::now() + up_to(LONGEST_DELAY) * u32::from(fastrand::bool()), job));
+            return Err(TIMED_OUT.to_owned());
+        }
+        Ok(format!("Submitted batch job {}", self.enqueue(job)))
     }
 
-    fn edit(&mut self, id: &str, change: impl FnOnce(&mut Job)) -> Printed {
-        change(
-            self.jobs
-                .get_mut(&id.parse().unwrap())
-                .filter(|job| job.ending.is_none())
-                .ok_or_else(no_such_job)?,
-        );
+    fn edit(&mut self, caller: &Caller, id: &str, change: impl FnOnce(&mut Job)) -> Printed {
+        let job = self
+            .jobs
+            .get_mut(&id.parse().unwrap())
+            .filter(|job| job.ending.is_none());
+        let job = job.ok_or_else(no_such_job)?;
+        check_owner(caller, job)?;
+        change(job);
         self.needs_scheduling = true;
         Ok(String::new())
     }
@@ -136,15 +191,20 @@ impl Slurm {
             .collect()
     }
 
-    fn list_jobs(&self, user: &str, name: Option<&str>) -> String {
+    fn list_jobs(&self, user: &str, name: Option<&str>, hides_ends: bool) -> String {
         let time = |time: Option<i64>| time.map_or("N/A".to_owned(), |time| time.to_string());
         let row = |(id, job): (&u32, &Job)| {
-            let (start, end) = (time(job.start), time(job.ending.map(|(_, at)| at).or(job.limit())));
-            let preempted = time(
-                job.ending
-                    .filter(|(state, _)| *state == State::Preempted)
-                    .map(|(_, at)| at),
-            );
+            let limit = job.limit().filter(|_| !self.lacks(Safeguard::Clock));
+            let end = job
+                .ending
+                .map(|(_, at)| at)
+                .or(self.grace_end(job).into_iter().chain(limit).min());
+            let (start, end, preempted) = (time(job.start), time(end), time(job.preempted_at));
+            let state = if hides_ends && job.state == State::Completing {
+                State::Running
+            } else {
+                job.state
+            };
             let numbers: Vec<_> = job.allocation.keys().map(|node| (node + 1).to_string()).collect();
             let nodes = match numbers.as_slice() {
                 [] => String::new(),
@@ -152,8 +212,7 @@ impl Slurm {
                 _ => format!("node[{}]", numbers.join(",")),
             };
             format!(
-                "{id}xnonce|{}|{user}|{start}|{end}|{preempted}|{nodes}|/tmp/tmp.x/{}/{}|{}|\n",
-                job.state,
+                "{id}xnonce|{state}|{user}|{start}|{end}|{preempted}|{nodes}|/tmp/tmp.x/{}/{}|{}|\n",
                 job.script,
                 job.option("job-name"),
                 job.reason
@@ -169,11 +228,39 @@ impl Slurm {
     fn show_nodes(&self) -> String {
         let line = |(index, holders): (usize, &[Option<u32>; _])| {
             let (name, used) = (node_name(index), holders.iter().flatten().count());
+            let state = if self.down.contains(&index) { "DOWN" } else { "MIXED" };
             format!(
-                "NodeName={name} CPUTot=64 Gres=gpu:a100:{GPUS} GresUsed=gpu:a100:{used} RealMemory=64000 State=MIXED Partitions=main,urgent\n"
+                "NodeName={name} CPUTot=64 Gres=gpu:a100:{GPUS} GresUsed=gpu:a100:{used} RealMemory=64000 State={state} Partitions=main,urgent\n"
             )
         };
         self.holders.iter().enumerate().map(line).collect()
+    }
+}
+
+fn new_job(user: &str, options: BTreeMap<String, String>, keeper: Option<Keeper>) -> Job {
+    Job {
+        script: options.get("job-name").cloned().unwrap_or_default(),
+        priority: options.get("partition").is_some_and(|name| name == "urgent").into(),
+        options,
+        user: user.to_owned(),
+        reason: "None",
+        keeper,
+        ..Job::default()
+    }
+}
+
+fn uid(user: &str) -> u32 {
+    if user == "k8s" {
+        1000
+    } else {
+        1000 + user.bytes().map(u32::from).sum::<u32>()
+    }
+}
+
+fn check_owner(caller: &Caller, job: &Job) -> Result<(), String> {
+    match [ADMINISTRATOR, &job.user].contains(&caller.user.as_str()) {
+        true => Ok(()),
+        false => Err("error: Access/permission denied".to_owned()),
     }
 }
 
@@ -201,6 +288,8 @@ fn check(options: &BTreeMap<String, String>) -> Result<(), String> {
 
 fn show_job(id: &str, job: &Job) -> String {
     let (name, state, partition) = (job.option("job-name"), job.state, job.option("partition"));
+    let number = |option| job.option(option).parse::<u32>().ok();
+    let last_cpu = number("ntasks-per-node").or(number("ntasks")).unwrap_or(1) * number("cpus-per-task").unwrap_or(1) - 1;
     let on_node = |(node, gpus): (&usize, &Vec<u32>)| {
         let indexes = Vec::from_iter(gpus.iter().map(u32::to_string)).join(",");
         let gres = if gpus.is_empty() {
@@ -208,10 +297,11 @@ fn show_job(id: &str, job: &Job) -> String {
         } else {
             format!("gpu:a100:{}(IDX:{indexes})", gpus.len())
         };
-        format!("     Nodes={} CPU_IDs=0 Mem=64 GRES={gres}\n", node_name(*node))
+        format!("     Nodes={} CPU_IDs=0-{last_cpu} Mem=64 GRES={gres}\n", node_name(*node))
     };
+    let (user, uid) = (&job.user, uid(&job.user));
     let head = format!(
-        "JobId={id} JobName={name}\n   UserId=k8s(1000) GroupId=k8s(1000)\n   Priority=1 Account=lab QOS=normal\n   JobState={state}\n   Partition={partition}\n"
+        "JobId={id} JobName={name}\n   UserId={user}({uid}) GroupId={user}({uid})\n   Priority=1 Account=lab QOS=normal\n   JobState={state}\n   Partition={partition}\n"
     );
     [head].into_iter().chain(job.allocation.iter().map(on_node)).collect()
 }

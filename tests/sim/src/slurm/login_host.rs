@@ -1,4 +1,4 @@
-//! A fake sshd. It takes every key, and runs a certificate's own command in place of the one that is asked for.
+//! A fake sshd. It takes every key and every certificate that has not expired, and runs a certificate's own command in place of the one that is asked for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,10 +11,15 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::commands::Caller;
 use super::{Session, Slurm};
-use crate::{TICK, up_to};
+use crate::{Safeguard, TICK, up_to};
 
-pub(crate) struct LoginHost(pub(crate) Arc<Mutex<Slurm>>);
+pub(crate) struct LoginHost {
+    pub(crate) slurm: Arc<Mutex<Slurm>>,
+    /// The UID of the pod that connects, if the webhook does not.
+    pub(crate) pod: Option<String>,
+}
 
 #[async_trait]
 impl Transport for LoginHost {
@@ -25,7 +30,7 @@ impl Transport for LoginHost {
         endpoint: &Endpoint,
     ) -> Result<(Connection, Option<usize>), Error> {
         sleep(Duration::from_millis(20)).await;
-        let mut slurm = self.0.lock();
+        let mut slurm = self.slurm.lock();
         if !slurm.sshd_is_up {
             return Err(Error::Unreachable {
                 endpoint: endpoint.clone(),
@@ -34,10 +39,20 @@ impl Transport for LoginHost {
         }
         slurm.logins += 1;
         let certificate = first.first().unwrap_or(&login.identity).certificate.as_ref();
+        let has_expired = certificate.is_some_and(|it| it.valid_before() <= common::now().unsigned_abs());
+        if has_expired || slurm.withdrawn.contains(login.user.as_str()) {
+            return Err(Error::CertificateRefused {
+                endpoint: endpoint.clone(),
+                user: login.user.clone(),
+            });
+        }
         let connection = Connection::new(LoggedIn {
-            slurm: self.0.clone(),
-            user: login.user.clone(),
-            forced: certificate.map(|it| it.critical_options()["force-command"].clone()),
+            slurm: self.slurm.clone(),
+            caller: Caller {
+                user: login.user.clone(),
+                pod: self.pod.clone(),
+            },
+            forced: certificate.and_then(|it| it.critical_options().get("force-command").cloned()),
         });
         Ok((connection, first.first().map(|_| 0)))
     }
@@ -46,7 +61,7 @@ impl Transport for LoginHost {
 #[derive(Clone)]
 struct LoggedIn {
     slurm: Arc<Mutex<Slurm>>,
-    user: String,
+    caller: Caller,
     forced: Option<String>,
 }
 
@@ -58,7 +73,13 @@ impl Exec for LoggedIn {
 
     async fn exec(&self, _: &[(&str, &str)], command: &str) -> Result<Box<dyn Channel>, Error> {
         let ((input, stdin), (stdout, output)) = (unbounded_channel(), unbounded_channel());
-        let command = self.forced.as_deref().unwrap_or(command).to_owned();
+        let is_let_through = command == READ_FROM_STDIN && self.slurm.lock().lacks(Safeguard::ForcedCommand);
+        let command = self
+            .forced
+            .as_deref()
+            .filter(|_| !is_let_through)
+            .unwrap_or(command)
+            .to_owned();
         tokio::spawn(self.clone().run(command, stdin, stdout));
         Ok(Box::new(Pipes {
             input: Some(input),
@@ -83,12 +104,13 @@ impl LoggedIn {
             }
         };
         if command == READ_FROM_STDIN {
+            self.slurm.lock().timeline.shells.extend(self.caller.pod.clone());
             let script = stdin.recv().await?;
             let has_squeue = script.contains(" list_jobs ");
             let delay = self.slurm.lock().script_delay * u32::from(!has_squeue);
             sleep(self.time_for(has_squeue) + delay).await;
             (!self.is_closed()).then_some(())?;
-            print(self.slurm.lock().run_script(&self.user, &script))?;
+            print(self.slurm.lock().run_script_for(&self.caller, &script))?;
         } else if command.starts_with("echo") {
             stdin.recv().await?;
             print(
@@ -98,31 +120,43 @@ impl LoggedIn {
                     .collect(),
             )?;
         } else {
-            let mut session = Session::start(&self.user, &command);
-            while let Some(input) = timeout(TICK, stdin.recv()).await.unwrap_or(Some(String::new())) {
-                let is_slow = !["", "beat\n"].contains(&input.as_str());
-                let done = Instant::now()
-                    + if is_slow {
-                        self.time_for(input == "query\n")
-                    } else {
-                        Duration::ZERO
-                    };
-                // The tether speaks while the session script waits for a command.
-                loop {
-                    print(
-                        session
-                            .signals(&*Some(self.slurm.lock()).filter(|slurm| slurm.sshd_is_up)?)
-                            .to_owned(),
-                    )?;
-                    if Instant::now() >= done {
-                        break;
-                    }
-                    sleep_until(done.min(Instant::now() + TICK)).await;
-                }
-                print(session.obey(&mut self.slurm.lock(), input.trim_end()))?;
-            }
+            let mut session = Session::start(&self.caller.user, &command);
+            let served = self.serve(&mut session, stdin, &print).await;
+            session.close(&mut self.slurm.lock());
+            served?;
         }
         stdout.send(Output::Exit(0)).ok()
+    }
+
+    async fn serve(
+        &self,
+        session: &mut Session,
+        mut stdin: UnboundedReceiver<String>,
+        print: &(impl Fn(String) -> Option<()> + Sync),
+    ) -> Option<()> {
+        while let Some(input) = timeout(TICK, stdin.recv()).await.unwrap_or(Some(String::new())) {
+            let is_slow = !["", "beat\n"].contains(&input.as_str()) && !input.starts_with("outcome ");
+            let done = Instant::now()
+                + if is_slow {
+                    self.time_for(input == "query\n")
+                } else {
+                    Duration::ZERO
+                };
+            // The tether speaks while the session script waits for a command.
+            loop {
+                print(
+                    session
+                        .signals(&*Some(self.slurm.lock()).filter(|slurm| slurm.sshd_is_up)?)
+                        .to_owned(),
+                )?;
+                if Instant::now() >= done {
+                    break;
+                }
+                sleep_until(done.min(Instant::now() + TICK)).await;
+            }
+            print(session.obey(&mut self.slurm.lock(), input.trim_end()))?;
+        }
+        Some(())
     }
 
     fn time_for(&self, has_squeue: bool) -> Duration {

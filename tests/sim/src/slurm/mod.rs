@@ -1,26 +1,29 @@
-//! A fake `slurmctld`, with the keepers of its jobs. `tests/e2e/fake_slurm.rs` holds it against the lab's Slurm.
+//! A fake `slurmctld`. `tests/e2e/fake_slurm.rs` holds it against the lab's Slurm.
 //!
-//! Nodes have four GPUs, and nothing else ever runs out. Waiting jobs start in order of priority wherever they fit,
-//! with no reservation for the first.
+//! Nodes have four GPUs, and nothing else ever runs out.
 
 mod commands;
+mod keeper;
 mod login_host;
+mod scheduler;
 mod scripts;
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use common::Epoch;
-use common::units::hostlist;
 pub(crate) use login_host::LoginHost;
 pub use scripts::Session;
+use tokio::time::Instant;
 
-use crate::checker::Checker;
+use self::keeper::Keeper;
+use crate::Safeguard;
+use crate::timeline::{Ender, JobLife, NEVER, Timeline};
 
-const GPUS: u32 = 4;
-const KILL_WAIT: Epoch = 30;
-const MIN_JOB_AGE: Epoch = 300;
+pub(crate) const GPUS: u32 = 4;
+pub(crate) const KILL_WAIT: Duration = Duration::from_secs(30);
+pub(crate) const LATENCY: Duration = Duration::from_millis(50);
+pub(crate) const MIN_JOB_AGE: Epoch = 300;
 
 pub struct Slurm {
     pub controller_is_up: bool,
@@ -43,7 +46,18 @@ pub struct Slurm {
     pub calls: u64,
     pub squeues: u64,
     pub logins: u64,
-    pub checker: Checker,
+    /// The UIDs of the pods that have processes, which is what a keeper looks for.
+    pub sandboxes: BTreeSet<String>,
+    pub timeline: Timeline,
+    pub(crate) grace_time: Epoch,
+    pub(crate) refuses_calls: bool,
+    pub(crate) delays_submissions: bool,
+    /// The users whose certificates sshd refuses.
+    pub(crate) withdrawn: BTreeSet<&'static str>,
+    pub(crate) off: Option<Safeguard>,
+    /// Submissions that have timed out and are still on their way.
+    late: Vec<(Instant, Job)>,
+    down: BTreeSet<usize>,
     jobs: BTreeMap<u32, Job>,
     last_id: u32,
     /// The job that holds each GPU of each node.
@@ -65,6 +79,8 @@ pub enum State {
     Cancelled,
     Preempted,
     Timeout,
+    #[strum(serialize = "NODE_FAIL")]
+    NodeFail,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -82,20 +98,9 @@ pub struct Job {
     /// The GPUs that it got on each node.
     allocation: BTreeMap<usize, Vec<u32>>,
     keeper: Option<Keeper>,
+    preempted_at: Option<Epoch>,
     /// How and when it ended.
     ending: Option<(State, Epoch)>,
-}
-
-#[derive(Debug, Clone)]
-struct Keeper {
-    pods: Vec<String>,
-    lease: Epoch,
-    first_lease: Epoch,
-    lingers: bool,
-    last_beat: Option<Epoch>,
-    is_released: bool,
-    /// Those of its pods' outcomes.
-    exit_codes: Vec<u8>,
 }
 
 pub(crate) fn node_name(index: usize) -> String {
@@ -129,13 +134,6 @@ impl Job {
             State::Pending | State::Running | State::Suspended | State::Completing
         )
     }
-
-    fn has_processes(&self, checker: &Checker) -> bool {
-        self.keeper
-            .iter()
-            .flat_map(|keeper| &keeper.pods)
-            .any(|pod| checker.sandboxes.contains(pod))
-    }
 }
 
 impl Slurm {
@@ -143,7 +141,7 @@ impl Slurm {
         Self {
             controller_is_up: true,
             sshd_is_up: true,
-            latency: Duration::from_millis(50),
+            latency: LATENCY,
             squeue_delay: Duration::ZERO,
             script_delay: Duration::ZERO,
             most_jobs: usize::MAX,
@@ -153,7 +151,15 @@ impl Slurm {
             calls: 0,
             squeues: 0,
             logins: 0,
-            checker: Checker::default(),
+            sandboxes: BTreeSet::new(),
+            timeline: Timeline::new(),
+            grace_time: 0,
+            refuses_calls: false,
+            delays_submissions: false,
+            withdrawn: BTreeSet::new(),
+            off: None,
+            late: Vec::new(),
+            down: BTreeSet::new(),
             jobs: BTreeMap::new(),
             last_id: 0,
             holders: vec![Default::default(); nodes],
@@ -175,27 +181,20 @@ impl Slurm {
             .collect()
     }
 
-    /// The GPUs that a pod's job holds on a node.
-    pub(crate) fn held_for(&self, pod: &str, node: usize) -> Option<Vec<u32>> {
-        let is_the_pods = |job: &&Job| {
-            job.keeper
-                .iter()
-                .flat_map(|keeper| &keeper.pods)
-                .any(|known| known == pod)
-        };
-        self.jobs
-            .values()
-            .filter(|job| job.is_live())
-            .filter(is_the_pods)
-            .find_map(|job| job.allocation.get(&node).cloned())
+    fn lacks(&self, safeguard: Safeguard) -> bool {
+        self.off == Some(safeguard)
     }
 
     /// Does what the passing of time calls for. The scheduler runs at most once a second.
     pub fn tick(&mut self) {
+        self.run_keepers();
         if !self.controller_is_up {
             return;
         }
         let now = common::now();
+        for (_, job) in Vec::from_iter(self.late.extract_if(.., |(at, _)| *at <= Instant::now())) {
+            self.enqueue(job);
+        }
         self.jobs
             .retain(|_, job| job.is_live() || job.ending.is_some_and(|(_, at)| now < at + MIN_JOB_AGE));
         let changes: Vec<_> = self
@@ -204,9 +203,10 @@ impl Slurm {
             .filter_map(|(id, job)| Some((*id, self.next_state(job, now)?)))
             .collect();
         for (id, state) in changes {
-            match self.jobs[&id].state {
-                State::Completing => self.free(id, state),
-                _ => self.end(id, state),
+            match (self.jobs[&id].state, state) {
+                (State::Completing, _) => self.free(id, state),
+                (_, State::Timeout | State::Preempted) => self.end(id, state, Ender::Slurm(state)),
+                _ => self.end(id, state, Ender::Keeper),
             }
         }
         if self.needs_scheduling && self.scheduled_at < now {
@@ -215,36 +215,47 @@ impl Slurm {
         }
     }
 
-    /// The keeper's rule, and Slurm's own limits.
     fn next_state(&self, job: &Job, now: Epoch) -> Option<State> {
-        let lease_is_over = |keeper: &Keeper| {
-            let end = keeper
-                .last_beat
-                .map_or(job.start.unwrap() + keeper.first_lease, |beat| beat + keeper.lease);
-            keeper.is_released || now >= end || (job.allocation.len() == 1 && !keeper.exit_codes.is_empty())
-        };
+        let exited = job.keeper.as_ref().filter(|keeper| keeper.has_exited);
         match (job.state, job.ending) {
+            (State::Running, _) if let Some(keeper) = exited => Some(keeper.result()),
+            (State::Running | State::Suspended, _) if self.grace_end(job).is_some_and(|end| now >= end) => {
+                Some(State::Preempted)
+            }
             (State::Running, _) if job.limit().is_some_and(|limit| now >= limit) => Some(State::Timeout),
-            (State::Running, _)
-                if job.keeper.as_ref().is_some_and(lease_is_over) && !job.has_processes(&self.checker) =>
-            {
-                let codes = &job.keeper.as_ref()?.exit_codes;
-                Some(match codes.iter().all(|code| *code == 0) {
-                    false => State::Failed,
-                    true if codes.len() >= job.allocation.len() => State::Completed,
-                    true => State::Cancelled,
-                })
-            }
-            (State::Completing, Some((state, at))) => {
-                let lingers =
-                    job.keeper.as_ref().is_some_and(|keeper| keeper.lingers) && job.has_processes(&self.checker);
-                (!lingers || now >= at + KILL_WAIT).then_some(state)
-            }
+            (State::Completing, Some((state, _))) => (job.keeper.is_none() || exited.is_some()).then_some(state),
             _ => None,
         }
     }
 
-    fn end(&mut self, id: u32, state: State) {
+    fn grace_end(&self, job: &Job) -> Option<Epoch> {
+        Some(job.preempted_at? + self.grace_time)
+    }
+
+    fn enqueue(&mut self, job: Job) -> u32 {
+        (self.last_id, self.needs_scheduling) = (self.last_id + 1, true);
+        let life = JobLife {
+            name: job.keeper.as_ref().map(|_| job.script.clone()),
+            user: job.user.clone(),
+            submitted: self.timeline.now(),
+            gpus: Vec::new(),
+            held: NEVER..NEVER,
+            lease: job
+                .keeper
+                .as_ref()
+                .map_or(NEVER, |keeper| keeper.lease.max(keeper.first_lease) as f64),
+            time_limit: NEVER,
+            warned: NEVER,
+            ended: NEVER,
+            ender: None,
+        };
+        tracing::info!("Job {} is submitted by {}: {}", self.last_id, job.user, job.script);
+        self.timeline.jobs.insert(self.last_id, life);
+        self.jobs.insert(self.last_id, job);
+        self.last_id
+    }
+
+    fn end(&mut self, id: u32, state: State, ender: Ender) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.ending.is_none()) else {
             return;
         };
@@ -259,8 +270,13 @@ impl Slurm {
         } else {
             job.reason
         };
+        job.keeper
+            .iter_mut()
+            .for_each(|keeper| keeper.terminated_at = Some(Instant::now()));
         self.needs_scheduling = true;
-        tracing::info!("Job {id} ends as {state}");
+        tracing::info!("Job {id} ends as {state}, by {ender:?}");
+        self.timeline
+            .edit_job(id, |life, now| (life.ended, life.ender) = (now, Some(ender)));
     }
 
     fn free(&mut self, id: u32, state: State) {
@@ -272,86 +288,40 @@ impl Slurm {
                 .for_each(|holder| _ = holder.take_if(|holder| *holder == id));
         }
         self.needs_scheduling = true;
+        self.timeline.edit_job(id, |life, now| life.held.end = now);
     }
 
-    fn schedule(&mut self) {
-        let mut first_of_name = BTreeMap::new();
-        let mut waiting = Vec::new();
-        for (id, job) in self.jobs.iter_mut().filter(|(_, job)| job.is_live()) {
-            let first = *first_of_name.entry(job.option("job-name").to_owned()).or_insert(*id);
-            match job.state {
-                State::Pending if first != *id && job.option("dependency") == "singleton" => job.reason = "Dependency",
-                State::Pending if !job.is_held => waiting.push((Reverse(job.priority), *id)),
-                _ => {}
-            }
-        }
-        waiting.sort();
-        let mut reason = "Resources";
-        let is_full = self.holders.iter().flatten().all(Option::is_some);
-        for (_, id) in waiting {
-            // A long queue would otherwise search every node for each job.
-            let job = Some(&self.jobs[&id]).filter(|job| !is_full || job.gpus() == 0);
-            match job.and_then(|job| self.find_nodes(job)) {
-                Some(allocation) => self.start(id, allocation),
-                None => {
-                    self.jobs.get_mut(&id).unwrap().reason = std::mem::replace(&mut reason, "Priority");
-                    self.preempt_for(id);
-                }
-            }
+    /// Ends these jobs, and hands their devices on at once.
+    fn fail(&mut self, is_hit: impl Fn(&Job) -> bool) {
+        let hit = self.jobs.iter().filter(|(_, job)| job.is_live() && is_hit(job));
+        for id in Vec::from_iter(hit.map(|(id, _)| *id)) {
+            self.end(id, State::NodeFail, Ender::Failure);
+            self.timeline.edit_job(id, |life, _| life.ender = Some(Ender::Failure));
+            self.free(id, State::NodeFail);
         }
     }
 
-    fn find_nodes(&self, job: &Job) -> Option<BTreeMap<usize, Vec<u32>>> {
-        let named = |option| {
-            Vec::from_iter(
-                hostlist::expand(job.option(option))
-                    .unwrap()
-                    .iter()
-                    .map(|name| node_index(name)),
-            )
-        };
-        let (required, excluded, gpus) = (named("nodelist"), named("exclude"), job.gpus());
-        let needed = job.option("nodes").parse().unwrap_or(1);
-        let nodes = if required.is_empty() {
-            (0..self.holders.len()).collect()
+    pub(crate) fn set_down(&mut self, node: usize, is_down: bool) {
+        self.needs_scheduling = true;
+        if is_down {
+            self.down.insert(node);
+            self.fail(|job| job.allocation.contains_key(&node));
         } else {
-            required
-        };
-        let fitting = nodes
-            .into_iter()
-            .filter(|node| !excluded.contains(node))
-            .filter_map(|node| {
-                let free: Vec<_> = (0..GPUS)
-                    .filter(|gpu| self.holders[node][*gpu as usize].is_none())
-                    .take(gpus)
-                    .collect();
-                (free.len() == gpus).then_some((node, free))
-            });
-        Some(fitting.take(needed).collect::<BTreeMap<_, _>>()).filter(|found| found.len() == needed)
-    }
-
-    /// A job of the partition `urgent` preempts all that hold GPUs of the node that it names.
-    fn preempt_for(&mut self, id: u32) {
-        let job = &self.jobs[&id];
-        if job.option("partition") == "urgent" {
-            let victims = self.holders[node_index(job.option("nodelist"))];
-            victims
-                .into_iter()
-                .flatten()
-                .for_each(|victim| self.end(victim, State::Preempted));
+            self.down.remove(&node);
         }
     }
 
-    fn start(&mut self, id: u32, allocation: BTreeMap<usize, Vec<u32>>) {
-        let job = self.jobs.get_mut(&id).unwrap();
-        let gpus = allocation
-            .iter()
-            .flat_map(|(node, gpus)| gpus.iter().map(|gpu| (*node, *gpu)));
-        gpus.clone()
-            .for_each(|(node, gpu)| self.holders[node][gpu as usize] = Some(id));
-        self.checker
-            .job_starts(id, job.keeper.as_ref().map(|_| job.script.as_str()), gpus);
-        tracing::info!("Job {id} starts on {} nodes", allocation.len());
-        (job.state, job.reason, job.start, job.allocation) = (State::Running, "None", Some(common::now()), allocation);
+    /// `slurmd` kills the jobs that `slurmctld` no longer knows. Ids go on from the last, as with accounting.
+    pub(crate) fn lose_state(&mut self) {
+        tracing::info!("slurmctld loses its state");
+        self.fail(|_| true);
+        self.jobs.clear();
+    }
+
+    /// Does nothing for a job that has ended meanwhile.
+    pub(crate) fn resume(&mut self, id: u32) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.state == State::Suspended) {
+            job.state = State::Running;
+        }
     }
 }

@@ -1,12 +1,15 @@
 //! Does what the product's shell scripts would, by reading the values and the calls that `Script` wrote into them.
 
+use agent::JobState;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use common::Epoch;
 use common::api::Outcome;
 
-use super::commands::Printed;
+use super::commands::{Caller, Printed};
 use super::{Keeper, Slurm, State};
+use crate::Safeguard;
+use crate::timeline::NEVER;
 
 /// The value of the first assignment to a variable.
 fn variable(script: &str, name: &str) -> String {
@@ -27,12 +30,21 @@ fn answer(tag: &str, printed: Printed) -> String {
 impl Slurm {
     /// Runs a `Script::for_stdin`, and returns what it printed.
     pub fn run_script(&mut self, user: &str, script: &str) -> String {
+        let caller = Caller {
+            user: user.to_owned(),
+            pod: None,
+        };
+        self.run_script_for(&caller, script)
+    }
+
+    pub(super) fn run_script_for(&mut self, caller: &Caller, script: &str) -> String {
+        let user = caller.user.as_str();
         let (mut output, mut keeper, mut queue_was_read) = (String::new(), String::new(), false);
         // A call ends in a space, and no line of an included file does.
         for part in script.split(" \n").map(|part| format!("\n{part}")) {
             if part.ends_with("\nread_queue") {
                 keeper = variable(&part, "KEEPER");
-                queue_was_read = self.command(&["list_jobs", user]).is_ok();
+                queue_was_read = self.command(caller, &["list_jobs", user]).is_ok();
             } else if let Some(start) = part.rfind("\nask ") {
                 let mut words = shlex::split(&part[start..]).unwrap();
                 if self.hides_jobs && words[2] == "list_jobs" && words[3] != user {
@@ -40,7 +52,7 @@ impl Slurm {
                 }
                 output += &answer(
                     &words[1],
-                    self.command(&Vec::from_iter(words[2..].iter().map(String::as_str))),
+                    self.command(caller, &Vec::from_iter(words[2..].iter().map(String::as_str))),
                 );
             } else if part.starts_with("\nsubmit ") && queue_was_read {
                 let printed = self.submit_unless_queued(user, &part, &keeper);
@@ -54,7 +66,7 @@ impl Slurm {
     /// `call` is `submit NAME PODS OPTION...`.
     fn submit_unless_queued(&mut self, user: &str, call: &str, keeper: &str) -> String {
         let words = shlex::split(call).unwrap();
-        if !self.named(&words[1]).is_empty() {
+        if !self.named(&words[1]).is_empty() && !self.lacks(Safeguard::SearchByName) {
             return String::new();
         }
         let keeper = Keeper {
@@ -62,23 +74,20 @@ impl Slurm {
             lease: variable(keeper, "LEASE").parse().unwrap(),
             first_lease: variable(keeper, "FIRST_LEASE").parse().unwrap(),
             lingers: !variable(keeper, "LINGER").is_empty(),
-            last_beat: None,
-            is_released: false,
-            exit_codes: Vec::new(),
+            ..Keeper::default()
         };
         let options: Vec<_> = words[3..].iter().map(String::as_str).collect();
-        answer(
-            &format!("sbatch {}", words[1]),
-            self.submit(user, &options, Some(keeper)),
-        )
+        answer(&format!("sbatch {}", words[1]), self.submit(user, &options, keeper))
     }
 }
 
 /// One run of the session script, and of the tether that it starts.
 pub struct Session {
-    user: String,
+    caller: Caller,
     script: String,
     name: String,
+    /// The UID of the pod that it is for.
+    pod: String,
     may_submit: bool,
     job: Option<u32>,
     tether: Tether,
@@ -87,18 +96,31 @@ pub struct Session {
 #[derive(Clone, Copy)]
 enum Tether {
     NotStarted,
-    /// With the state in which it last saw the job.
-    Attached(u32, State),
+    /// With how the job was when it last had a signal.
+    Attached(u32, Signals),
     Ended,
+}
+
+/// Each change sends the job's steps a signal.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Signals {
+    is_suspended: bool,
+    is_preempted: bool,
+    is_terminated: bool,
 }
 
 impl Session {
     /// From a `Script::as_command`.
     pub fn start(user: &str, command: &str) -> Self {
         let script = String::from_utf8(BASE64.decode(command.rsplit(' ').next().unwrap()).unwrap()).unwrap();
+        let pod = variable(&variable(&script, "TETHER"), "PODS");
         Self {
-            user: user.to_owned(),
+            caller: Caller {
+                user: user.to_owned(),
+                pod: Some(pod.clone()),
+            },
             name: variable(&script, "NAME"),
+            pod,
             script,
             may_submit: true,
             job: None,
@@ -111,17 +133,11 @@ impl Session {
         match (line, self.tether, self.job) {
             ("beat", Tether::NotStarted, _) => "@ksi beat\n".to_owned(),
             ("beat", Tether::Attached(id, _), _) => {
-                slurm
-                    .jobs
-                    .get_mut(&id)
-                    .and_then(|job| job.keeper.as_mut())
-                    .unwrap()
-                    .last_beat = Some(common::now());
+                slurm.beat(id, &self.pod);
                 "@ksi beat\n".to_owned()
             }
             (_, Tether::Attached(id, _), _) if let Some(outcome) = Outcome::from_line(line) => {
-                let keeper = slurm.jobs.get_mut(&id).and_then(|job| job.keeper.as_mut());
-                keeper.unwrap().exit_codes.push(outcome.code);
+                slurm.record_outcome(id, &self.pod, outcome);
                 answer("outcome", Ok(String::new()))
             }
             ("submit", ..) => self.submit(slurm) + &self.query(slurm),
@@ -137,9 +153,19 @@ impl Session {
         let Tether::Attached(id, before) = self.tether else {
             return "";
         };
-        match slurm.jobs[&id].state {
-            now if now == before => "",
-            now @ (State::Running | State::Suspended) => {
+        let Some(job) = slurm.jobs.get(&id) else {
+            self.tether = Tether::Ended;
+            return "@ksi detached\n";
+        };
+        let now = Signals {
+            is_suspended: job.state == State::Suspended,
+            is_preempted: job.preempted_at.is_some(),
+            is_terminated: job.ending.is_some(),
+        };
+        match slurm.seen_from_node(id).0 {
+            _ if slurm.lacks(Safeguard::Tether) && now.is_terminated => "",
+            JobState::Running if now == before => "",
+            JobState::Running => {
                 self.tether = Tether::Attached(id, now);
                 "@ksi signalled\n"
             }
@@ -150,49 +176,83 @@ impl Session {
         }
     }
 
+    /// Records the loss of a tether that had not seen its job's end.
+    pub(super) fn close(&self, slurm: &mut Slurm) {
+        if matches!(self.tether, Tether::Attached(..)) {
+            slurm.timeline.edit_pod(&self.pod, |life, now| {
+                let open = life.tethered.iter_mut().find(|span| span.end == NEVER);
+                open.into_iter().for_each(|span| span.end = now);
+            });
+        }
+    }
+
     fn submit(&mut self, slurm: &mut Slurm) -> String {
         let in_time = common::now() < variable(&self.script, "SUBMIT_UNTIL").parse::<Epoch>().unwrap();
         if !std::mem::take(&mut self.may_submit) || !in_time || self.list(slurm).is_err() {
             return String::new();
         }
         slurm.submit_unless_queued(
-            &self.user,
+            &self.caller.user,
             &variable(&self.script, "SUBMIT"),
             &variable(&self.script, "KEEPER"),
         )
     }
 
     fn list(&self, slurm: &mut Slurm) -> Printed {
-        slurm.command(&["list_jobs", &self.user, &self.name])
+        slurm.command(&self.caller, &["list_jobs", &self.caller.user, &self.name])
     }
 
     fn query(&mut self, slurm: &mut Slurm) -> String {
-        answer(
-            "jobs",
-            self.list(slurm)
-                .inspect(|_| self.job = slurm.named(&self.name).first().copied()),
-        )
+        let listed = self.list(slurm).inspect(|_| self.keep_lowest(slurm));
+        answer("jobs", listed)
+    }
+
+    fn keep_lowest(&mut self, slurm: &mut Slurm) {
+        let named = slurm.named(&self.name);
+        self.job = named.first().copied();
+        for id in named
+            .into_iter()
+            .skip(1)
+            .filter(|_| self.may_cancel(slurm))
+            .collect::<Vec<_>>()
+        {
+            if slurm.job(id).state == State::Pending {
+                slurm.command(&self.caller, &["scancel", &id.to_string()]).ok();
+            }
+        }
+    }
+
+    fn may_cancel(&self, slurm: &Slurm) -> bool {
+        !variable(&self.script, "MAY_CANCEL").is_empty() || slurm.lacks(Safeguard::CancelRight)
     }
 
     fn attach(&mut self, slurm: &mut Slurm, id: u32) -> String {
-        let running = slurm
-            .jobs
-            .get_mut(&id)
-            .filter(|job| job.state == State::Running && slurm.controller_is_up && !slurm.blocks_steps);
-        let Some(keeper) = running.and_then(|job| job.keeper.as_mut()) else {
+        let runs = slurm.jobs.get(&id).is_some_and(|job| job.state == State::Running);
+        if !runs || !slurm.controller_is_up || slurm.blocks_steps || slurm.seen_from_node(id).0 != JobState::Running {
             self.tether = Tether::Ended;
             return "@ksi detached\n".to_owned();
+        }
+        slurm.beat(id, &self.pod);
+        slurm
+            .timeline
+            .edit_pod(&self.pod, |life, now| life.tethered.push(now..NEVER));
+        let signals = Signals {
+            is_preempted: slurm.job(id).preempted_at.is_some(),
+            ..Signals::default()
         };
-        keeper.pods.push(variable(&variable(&self.script, "TETHER"), "PODS"));
-        (keeper.last_beat, self.tether) = (Some(common::now()), Tether::Attached(id, State::Running));
+        self.tether = Tether::Attached(id, signals);
         "@ksi attached\n".to_owned()
     }
 
-    fn release(&self, slurm: &mut Slurm) -> Printed {
-        let own = slurm
-            .named(&self.name)
-            .into_iter()
-            .filter(|_| !variable(&self.script, "MAY_CANCEL").is_empty());
-        own.map(|id| slurm.command(&["scancel", &id.to_string()])).collect()
+    fn release(&mut self, slurm: &mut Slurm) -> Printed {
+        if !self.may_cancel(slurm) || slurm.lacks(Safeguard::Release) {
+            return Ok(String::new());
+        }
+        if self.job.is_none() {
+            self.list(slurm)?;
+            self.keep_lowest(slurm);
+        }
+        let cancel = |id: u32| slurm.command(&self.caller, &["scancel", &id.to_string()]);
+        self.job.map_or(Ok(String::new()), cancel)
     }
 }

@@ -15,7 +15,7 @@ async fn preempt(cluster: &Cluster, victim: PodSpec, meanwhile: impl FnOnce()) -
         .slurm()
         .sbatch("--partition=urgent --nodelist=node1 --gres=gpu:4");
     until(60, "the next job runs", || cluster.slurm().job(next).start.is_some()).await;
-    cluster.slurm().checker.violations.clone()
+    cluster.violations()
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_pod_that_cannot_be_patched_is_deleted_even_if_its_shim_is_paused() {
             let cluster = Cluster::start(1, &[]).await;
             let fill = || cluster.api.faults().full_annotations = true;
             assert_eq!(preempt(&cluster, victim, fill).await, [""; 0]);
-            assert!(cluster.api.names("pods").is_empty());
+            assert!(cluster.api.pod_names().is_empty());
         });
     }
 }

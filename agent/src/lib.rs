@@ -1,0 +1,63 @@
+//! The node agent: a plugin of the container runtime that keeps each injected pod inside its Slurm job.
+//!
+//! It is root on every GPU node, so it has no key, no right in the API server, and no state that it cannot read back.
+
+mod agent;
+mod cgroup;
+mod container;
+mod gpus;
+mod http;
+mod job;
+mod keeper;
+mod lifecycle;
+mod nri;
+mod pod;
+mod problem;
+mod settings;
+mod signals;
+mod socket;
+mod steps;
+mod volumes;
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::Context;
+use clap::Parser;
+use common::api::agent::PORT;
+use rustix::process::{Resource, getrlimit, setrlimit, umask};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::agent::{Agent, Shared};
+pub use self::lifecycle::{Action, Facts, JobState, Lifecycle};
+use self::settings::Settings;
+
+/// Until SIGTERM.
+pub async fn run() -> anyhow::Result<()> {
+    let settings = Settings::parse();
+    tracing_subscriber::fmt().with_target(false).init();
+    // A shim may run as any user, and must be able to connect to its socket.
+    umask(rustix::fs::Mode::empty());
+    // A pod takes four descriptors, and the usual soft limit is 1,024.
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).context("cannot raise the limit on open files")?;
+
+    let addresses = [
+        SocketAddr::from((Ipv6Addr::UNSPECIFIED, PORT)),
+        (Ipv4Addr::UNSPECIFIED, PORT).into(),
+    ];
+    let listener = TcpListener::bind(&addresses[..])
+        .await
+        .with_context(|| format!("cannot listen on port {PORT}"))?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let agent = Shared::new(Agent::new(settings.clone()).into());
+    tokio::select! {
+        () = nri::run(&settings.nri_socket, &agent) => {}
+        () = agent::run(&agent) => {}
+        () = http::serve(listener, &agent) => {}
+        _ = terminate.recv() => {}
+    }
+    agent.lock().leave();
+    Ok(())
+}

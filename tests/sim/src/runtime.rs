@@ -1,0 +1,61 @@
+//! Runs a scenario on one thread and on paused time, so that its course depends on the seed alone.
+
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::prelude::*;
+
+const START: common::Epoch = 1_800_000_000;
+
+/// A panic in any task ends the run, and is the error.
+pub fn run<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Result<T> {
+    fastrand::seed(seed);
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    #[cfg(tokio_unstable)]
+    runtime
+        .rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_le_bytes()))
+        .unhandled_panic(tokio::runtime::UnhandledPanic::ShutdownRuntime);
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    catch_unwind(AssertUnwindSafe(|| {
+        runtime.block_on(async {
+            common::clock::follow_tokio_from(START);
+            scenario.await
+        })
+    }))
+}
+
+/// The same, with what the product and the fakes logged.
+pub fn run_with_history<T>(seed: u64, scenario: impl Future<Output = T>) -> (std::thread::Result<T>, String) {
+    let history = History::default();
+    let writer = history.clone();
+    let clock: fn(&mut Writer<'_>) -> std::fmt::Result = |line| write!(line, "{:>6} s", common::now() - START);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_timer(clock)
+        .with_target(false)
+        .with_writer(move || writer.clone());
+    let ours = ["k8s_slurm_injector", "slurm_shim", "slurm_injector_sim", "sim"].map(|name| (name, LevelFilter::INFO));
+    let _logging = tracing_subscriber::registry()
+        .with(Targets::new().with_targets(ours))
+        .with(lines)
+        .set_default();
+    let outcome = run(seed, scenario);
+    (outcome, std::mem::take(&mut history.0.lock()))
+}
+
+#[derive(Clone, Default)]
+struct History(Arc<Mutex<String>>);
+
+impl Write for History {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().push_str(&String::from_utf8_lossy(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! The mechanisms on which the promises rest. One is switched off by a flag of the product's, or else by a fake that
+//! ignores it, so that the product needs no switch that a site could find.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::EnumIter, strum::EnumString)]
+pub enum Safeguard {
+    /// The init container holds the app back until the grant.
+    Gate,
+    /// The variable names the granted GPUs.
+    DeviceVariable,
+    /// The agent refuses a container whose job does not run.
+    CreationCheck,
+    /// A script submits only if it finds no job of the name.
+    SearchByName,
+    /// A second job of the name waits for the first.
+    Singleton,
+    /// A shim ends its job when its pod ends.
+    Release,
+    Reaper,
+    Lease,
+    /// After SIGTERM a keeper stays until the pod has gone.
+    Linger,
+    /// The tether tells the shim of the job's end.
+    Tether,
+    /// The leader finds a job's end in the queue.
+    QueueWatch,
+    /// A shim that is cut off from the webhook has the kubelet evict its pod.
+    Eviction,
+    GraceCap,
+    /// The time limit is enforced by the clock while Slurm cannot be asked.
+    Clock,
+    /// The agent kills an app that outstays its grace period.
+    AgentKill,
+    /// The agent looks for another job on a pod's GPUs.
+    SuccessorCheck,
+    /// A failed `squeue` is told from an empty one.
+    ExitStatus,
+    /// A keeper outlasts its lease while the pod has processes.
+    ProcessCheck,
+    /// A pod's certificate runs only the session script.
+    ForcedCommand,
+    /// A gang's member cannot cancel the job.
+    CancelRight,
+}
+
+impl Safeguard {
+    pub fn promise(self) -> u8 {
+        use Safeguard::*;
+        match self {
+            Gate | DeviceVariable | CreationCheck => 1,
+            SearchByName | Singleton => 2,
+            Release | Reaper | Lease => 3,
+            Linger | Tether | QueueWatch | Eviction | GraceCap | Clock | AgentKill | SuccessorCheck => 4,
+            ExitStatus | ProcessCheck => 5,
+            ForcedCommand | CancelRight => 6,
+        }
+    }
+
+    pub(crate) fn flag(self) -> Option<&'static str> {
+        match self {
+            Self::Linger => Some("--no-linger"),
+            Self::GraceCap => Some("--cap-grace-period=false"),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! What happened in a run, as the fakes saw it. The product has no say in it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::Fault;
+use crate::slurm::State;
+
+/// Since the run began. What has not happened is at `NEVER`.
+pub type Seconds = f64;
+pub(crate) type Span = Range<Seconds>;
+pub(crate) const NEVER: Seconds = Seconds::INFINITY;
+/// A node's index and a GPU's.
+pub(crate) type Gpu = (usize, u32);
+
+#[derive(Debug)]
+pub struct Timeline {
+    origin: Instant,
+    /// By UID.
+    pub(crate) pods: BTreeMap<String, PodLife>,
+    pub(crate) jobs: BTreeMap<u32, JobLife>,
+    pub(crate) faults: Vec<(Fault, Span)>,
+    /// The pods that got to run a command of their own choice on the login host.
+    pub(crate) shells: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct PodLife {
+    pub(crate) name: String,
+    /// Its gang's name or its own, with which its job's name starts.
+    pub(crate) title: String,
+    pub(crate) node: Option<usize>,
+    pub(crate) has_agent: bool,
+    pub(crate) created: Seconds,
+    pub(crate) runs: Vec<Run>,
+    /// While its kubelet waited for a hook or an image.
+    pub(crate) blocked: Vec<Span>,
+    /// While its shim had a tether.
+    pub(crate) tethered: Vec<Span>,
+    /// When its user deleted it, or it failed by its own fault.
+    pub(crate) given_up: Option<Seconds>,
+    /// When its kubelet first learnt that it is to stop.
+    pub(crate) stopped: Option<Seconds>,
+    /// Whether a shim that was alive had the kubelet's SIGTERM.
+    pub(crate) shim_was_told: bool,
+    /// When it had no process left, and would get none.
+    pub(crate) ended: Option<Seconds>,
+    /// It stays behind with that phase.
+    pub(crate) has_succeeded: bool,
+    /// Our annotation, for messages only.
+    pub(crate) reason: String,
+}
+
+/// One start of a pod's app.
+#[derive(Debug, Clone)]
+pub(crate) struct Run {
+    pub(crate) span: Span,
+    pub(crate) gpus: Vec<u32>,
+    /// The job that held the node for the pod at the start, with its GPUs there.
+    pub(crate) grant: Option<(u32, Vec<u32>)>,
+    /// Other members of its gang may have the rest of those GPUs.
+    pub(crate) shares_node: bool,
+    /// It came to its own end.
+    pub(crate) did_its_work: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct JobLife {
+    /// The name that it was submitted under, if it is a pod's job.
+    pub(crate) name: Option<String>,
+    pub(crate) user: String,
+    pub(crate) submitted: Seconds,
+    pub(crate) gpus: Vec<Gpu>,
+    /// From its start until Slurm could hand its devices on.
+    pub(crate) held: Span,
+    /// The longer of its keeper's leases.
+    pub(crate) lease: Seconds,
+    pub(crate) time_limit: Seconds,
+    /// When Slurm first told it to make way, by suspending it or by the start of `GraceTime`.
+    pub(crate) warned: Seconds,
+    pub(crate) ended: Seconds,
+    pub(crate) ender: Option<Ender>,
+}
+
+/// Who ended a job.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Ender {
+    /// Slurm or its administrator, which then waits for the job's processes.
+    Slurm(State),
+    /// A node was set DOWN, or `slurmctld` lost its state. Slurm waits for nothing.
+    Failure,
+    Keeper,
+    Webhook,
+    /// Through the login of the pod with this UID.
+    Pod(String),
+}
+
+impl JobLife {
+    pub(crate) fn is_for(&self, pod: &PodLife) -> bool {
+        let title = self.name.as_ref().and_then(|name| name.split_once(".k8s-"));
+        title.is_some_and(|(title, _)| title == pod.title)
+    }
+}
+
+impl Timeline {
+    pub(crate) fn new() -> Self {
+        Self {
+            origin: Instant::now(),
+            pods: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            faults: Vec::new(),
+            shells: Vec::new(),
+        }
+    }
+
+    pub(crate) fn now(&self) -> Seconds {
+        self.origin.elapsed().as_secs_f64()
+    }
+
+    pub(crate) fn add_fault(&mut self, fault: Fault, length: Duration) {
+        let now = self.now();
+        self.faults.push((fault, now..now + length.as_secs_f64()));
+    }
+
+    /// Does nothing for a pod that no fake kubelet runs.
+    pub(crate) fn edit_pod(&mut self, uid: &str, edit: impl FnOnce(&mut PodLife, Seconds)) {
+        let now = self.now();
+        if let Some(pod) = self.pods.get_mut(uid) {
+            edit(pod, now);
+        }
+    }
+
+    pub(crate) fn edit_job(&mut self, id: u32, edit: impl FnOnce(&mut JobLife, Seconds)) {
+        let now = self.now();
+        edit(self.jobs.get_mut(&id).unwrap(), now);
+    }
+
+    /// Whether such a fault was there at any time in the span.
+    pub(crate) fn had(&self, span: &Span, is_such: impl Fn(&Fault) -> bool) -> bool {
+        self.faults
+            .iter()
+            .any(|(fault, when)| meet(when, span) && is_such(fault))
+    }
+
+    /// The first time after `from` at which there has been no such fault for so long.
+    pub(crate) fn calm(&self, from: Seconds, length: Seconds, is_such: impl Fn(&Fault) -> bool) -> Seconds {
+        // Faults are in the order of their starts.
+        let faults = self.faults.iter().filter(|(fault, _)| is_such(fault));
+        let since = faults.fold(from, |since, (_, when)| match when.start < since + length {
+            true => since.max(when.end),
+            false => since,
+        });
+        since + length
+    }
+}
+
+pub(crate) fn meet(a: &Span, b: &Span) -> bool {
+    a.start < b.end && b.start < a.end
+}

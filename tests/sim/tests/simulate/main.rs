@@ -1,0 +1,147 @@
+//! `make simulate`: random runs on every core, then the same with each safeguard switched off in turn.
+//!
+//! `LIVES` sets their number. `SEED` repeats one run and prints its history, with `OFF` without that safeguard.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::process::ExitCode;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use slurm_injector_sim::random::{self, Outcome};
+use slurm_injector_sim::{Safeguard, runtime};
+use strum::IntoEnumIterator;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const LIVES_IN_A_RUN: usize = 100;
+/// For a safeguard that is switched off.
+const MOST_RUNS: u64 = 200;
+
+fn setting<T: FromStr<Err: Debug>>(name: &str) -> Option<T> {
+    std::env::var(name).ok().map(|value| value.parse().expect(name))
+}
+
+fn main() -> ExitCode {
+    let has_passed = match setting("SEED") {
+        Some(seed) => repeat(seed, setting("OFF")),
+        None => simulate(setting("FIRST_SEED").unwrap_or(1), setting("LIVES").unwrap_or(100_000)) && switch_off_each(),
+    };
+    if has_passed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+fn repeat(seed: u64, off: Option<Safeguard>) -> bool {
+    let (outcome, history) = runtime::run_with_history(seed, random::run(LIVES_IN_A_RUN, off));
+    println!("{history}");
+    let failures = failures(&outcome);
+    failures.iter().for_each(|failure| println!("SEED={seed}: {failure}"));
+    failures.is_empty()
+}
+
+fn failures(outcome: &std::thread::Result<Outcome>) -> Vec<String> {
+    match outcome {
+        Ok(outcome) => outcome.verdict.violations.iter().map(ToString::to_string).collect(),
+        Err(_) => vec!["a panic".to_owned()],
+    }
+}
+
+/// Calls `work` with 0, 1 and so on, on every core.
+fn in_parallel<T: Send>(count: u64, work: impl Fn(u64) -> T + Sync) -> BTreeMap<u64, T> {
+    let (next, results) = (AtomicU64::new(0), Mutex::new(BTreeMap::new()));
+    std::thread::scope(|threads| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            threads.spawn(|| {
+                while let Some(number) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < count) {
+                    let result = work(number);
+                    results.lock().insert(number, result);
+                }
+            });
+        }
+    });
+    results.into_inner()
+}
+
+fn simulate(first_seed: u64, lives: usize) -> bool {
+    let (start, count) = (Instant::now(), lives.div_ceil(LIVES_IN_A_RUN) as u64);
+    let runs = in_parallel(count, |number| {
+        let outcome = runtime::run(first_seed + number, random::run(LIVES_IN_A_RUN, None));
+        let failures = failures(&outcome);
+        failures
+            .iter()
+            .for_each(|failure| println!("SEED={}: {failure}", first_seed + number));
+        (outcome.ok(), failures.is_empty())
+    });
+    let failed = Vec::from_iter(
+        runs.iter()
+            .filter(|(_, run)| !run.1)
+            .map(|(number, _)| first_seed + number),
+    );
+    if let Some(seed) = failed.first() {
+        repeat(*seed, None);
+    }
+    summarise(&Vec::from_iter(runs.into_values().filter_map(|run| run.0)));
+    println!(
+        "{} of {count} runs failed, in {:.0?}: {failed:?}",
+        failed.len(),
+        start.elapsed()
+    );
+    failed.is_empty()
+}
+
+fn summarise(outcomes: &[Outcome]) {
+    fn tally<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
+        let mut counts = BTreeMap::new();
+        items.for_each(|item| *counts.entry(item).or_default() += 1);
+        counts
+    }
+    let fates = outcomes.iter().flat_map(|outcome| &outcome.verdict.fates);
+    let faults = outcomes.iter().flat_map(|outcome| &outcome.faults);
+    let hours = outcomes
+        .iter()
+        .map(|outcome| outcome.length)
+        .sum::<Duration>()
+        .as_secs()
+        / 3600;
+    println!(
+        "{} pod lives in {hours} simulated hours: {:?}",
+        fates.clone().count(),
+        tally(fates)
+    );
+    println!(
+        "{} faults: {:?}",
+        faults.clone().count(),
+        tally(faults.clone().map(|(kind, _)| kind))
+    );
+    for seconds in [30, 300, 3600] {
+        let longer = faults.clone().filter(|(_, length)| length.as_secs() >= seconds);
+        println!("  {} lasted {seconds} s or more", longer.count());
+    }
+    let limits = outcomes.iter().flat_map(|outcome| &outcome.verdict.limits);
+    println!("documented limits met: {:?}", tally(limits));
+}
+
+/// Each must make some run break the promise that rests on it.
+fn switch_off_each() -> bool {
+    let all = Vec::from_iter(Safeguard::iter());
+    let noticed = in_parallel(all.len() as u64, |number| {
+        let off = all[number as usize];
+        let first = (1..=MOST_RUNS).find_map(|seed| {
+            let violations = runtime::run(seed, random::run(LIVES_IN_A_RUN, Some(off)))
+                .ok()?
+                .verdict
+                .violations;
+            let violation = violations.into_iter().find(|it| it.promise == Some(off.promise()))?;
+            Some(format!("SEED={seed}: {violation}"))
+        });
+        println!("OFF={off:?} {}", first.as_deref().unwrap_or("was NOT noticed"));
+        first.is_some()
+    });
+    noticed.into_values().all(|is_noticed| is_noticed)
+}
