@@ -173,13 +173,16 @@ fn a_long_wait_for_the_grant_keeps_no_session() {
 }
 
 #[test]
-fn the_session_stays_while_the_leader_does_not_see_the_job() {
+fn the_session_stays_and_asks_again_while_the_leader_does_not_see_the_job() {
     let mut tracker = JobTracker::new(Record::default(), 0);
     tracker.step(OPENED, 0);
     tracker.step(listed("PENDING"), 0);
     assert_eq!(
         tracker.step(Input::Tick(Annotations::default()), 30),
-        [Action::Report(Report::Unseen { job: 42 })]
+        [
+            Action::Report(Report::Unseen { job: 42 }),
+            Action::Send(SessionCommand::Query)
+        ]
     );
 }
 

@@ -263,9 +263,14 @@ impl ApiServer {
             store.watch(query, sender);
         } else {
             let (status, answer) = store.answer(&head.method, &query, body);
-            let wants_metadata = head.headers.get("accept").is_some_and(|kind| kind.to_str().unwrap().contains("as=PartialObjectMetadata;"));
+            let wants_metadata = head
+                .headers
+                .get("accept")
+                .is_some_and(|kind| kind.to_str().unwrap().contains("as=PartialObjectMetadata;"));
             let metadata = (wants_metadata && status == 200).then(|| json!({ "metadata": answer["metadata"] }));
-            sender.unbounded_send(chunk(metadata.as_ref().unwrap_or(&answer))).unwrap();
+            sender
+                .unbounded_send(chunk(metadata.as_ref().unwrap_or(&answer)))
+                .unwrap();
             response = response.status(status);
         }
         Ok(response.body(StreamBody::new(chunks)).unwrap())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::Fault;
-use crate::slurm::{KILL_WAIT, MIN_JOB_AGE, State};
+use crate::slurm::{GANG_DELAY, KILL_WAIT, MIN_JOB_AGE, State};
 use crate::timeline::{Ender, JobLife, NEVER, PodLife, Run, Seconds, Span, Timeline, meet};
 
 /// With no fault for so long, the product must have caught up. Its longest back-off is a minute.
@@ -17,6 +17,8 @@ const LATE_STATUS: Seconds = 120.0;
 const AGENT_OVERLAP: Seconds = 0.5;
 /// A keeper's nap before and after its lease, and Slurm's whole seconds.
 const LEASE_SLACK: Seconds = 22.0;
+/// What an agent or a tether needs to learn of a job's end, which a gang's keeper shows only after 2 s.
+const NOTICE: Seconds = 2.5;
 const RELEASE: Seconds = 5.0;
 /// How long before its time limit a pod may be stopped, for the longest grace period in a run.
 const EARLY_STOP: Seconds = 100.0;
@@ -47,6 +49,8 @@ pub enum Limit {
     NobodyHeard,
     /// The kubelet restarted a container as its job ended.
     Restart,
+    /// A gang's member started on a node that had just been set DOWN, before its keeper showed the job's end.
+    GangDelay,
     /// An app exited with 0 on the agent's SIGTERM, and its pod could not be failed in time.
     FalseSuccess,
     /// A submission that had timed out arrived so late that its job started after the pod's had ended. No app used it.
@@ -159,9 +163,12 @@ impl<'a> Checker<'a> {
         let Some((id, granted)) = &run.grant else {
             let mut ran = self.timeline.jobs.values().filter(|job| job.is_for(pod));
             let over = ran.rfind(|job| job.held.start < at && job.ended <= at);
-            let limit = over.filter(|_| !self.has_agent(pod, &(at - 1.0..at))).and_then(|job| {
-                let is_prompt = is_restart && at < job.ended + KILL_WAIT.as_secs_f64();
-                self.limit(pod, job).or(is_prompt.then_some(Limit::Restart))
+            let limit = over.and_then(|job| match self.has_agent(pod, &(at - 1.0..at)) {
+                true => (pod.name != pod.title && at < job.ended + NOTICE).then_some(Limit::GangDelay),
+                false => {
+                    let is_prompt = is_restart && at < job.ended + KILL_WAIT.as_secs_f64();
+                    self.limit(pod, job).or(is_prompt.then_some(Limit::Restart))
+                }
             });
             return match limit {
                 Some(limit) => self.verdict.limits.push(limit),
@@ -178,8 +185,7 @@ impl<'a> Checker<'a> {
                 format!("{name} starts with GPUs {sees:?}, and Slurm granted {granted:?}"),
             );
         }
-        // The agent needs a moment to see the end, and in a gang the keeper needs 2 s.
-        if at > self.timeline.jobs[id].ended + 2.5 && self.has_agent(pod, &(at - 1.0..at)) {
+        if at > self.timeline.jobs[id].ended + NOTICE && self.has_agent(pod, &(at - 1.0..at)) {
             self.breach(1, format!("{name} starts at {at:.1} s, after the end of job {id}"));
         }
         let shares_a_gpu = |other: &Run| {
@@ -204,11 +210,20 @@ impl<'a> Checker<'a> {
             let Some(other) = job.name.as_ref().and_then(|name| last.insert(name, id)) else {
                 continue;
             };
-            let is_used = |id| timeline.pods.values().flat_map(|pod| &pod.runs).flat_map(|run| &run.grant).any(|(used, _)| used == id);
+            let is_used = |id| {
+                timeline
+                    .pods
+                    .values()
+                    .flat_map(|pod| &pod.runs)
+                    .flat_map(|run| &run.grant)
+                    .any(|(used, _)| used == id)
+            };
             let first = &timeline.jobs[other];
-            let is_late = timeline.had(&(job.submitted - RECOVERY..job.submitted + 1.0), |it| *it == Fault::LateSubmissions);
+            let is_late = timeline.had(&(job.submitted - RECOVERY..job.submitted + 1.0), |it| {
+                *it == Fault::LateSubmissions
+            });
             let forgotten = first.ended + MIN_JOB_AGE as Seconds - 1.0;
-            let is_forgotten = first.ender == Some(Ender::Failure)
+            let is_forgotten = first.was_lost
                 || (job.submitted >= forgotten && timeline.had(&(first.submitted..forgotten), Fault::slows_the_leader));
             match first.held.end <= job.held.start {
                 true if is_late && !is_used(id) => self.verdict.limits.push(Limit::LateSecondJob),
@@ -223,22 +238,25 @@ impl<'a> Checker<'a> {
         let Some((id, _)) = run.grant else { return };
         let (job, end) = (&self.timeline.jobs[&id], run.span.end.min(self.now));
         let has_agent = self.has_agent(pod, &(job.ended - 5.0..end));
-        let must_end = match job.ender {
-            Some(Ender::Failure) if has_agent => {
+        let must_end = match job.has_lost_node_of(pod) {
+            true if has_agent => {
                 let uses = |next: &&JobLife| {
                     next.gpus
                         .iter()
                         .any(|(node, gpu)| pod.node == Some(*node) && run.gpus.contains(gpu))
                 };
-                let later = self
-                    .timeline
-                    .jobs
-                    .values()
-                    .filter(|next| next.held.start >= job.held.end);
+                let later = self.timeline.jobs.values().filter(|next| next.held.start >= job.ended);
                 let next = later.filter(uses).map(|next| next.held.start);
-                next.fold(job.ended + KILL_WAIT.as_secs_f64(), Seconds::min) + AGENT_OVERLAP
+                let known = job.ended
+                    + if pod.name == pod.title {
+                        0.0
+                    } else {
+                        GANG_DELAY.as_secs_f64()
+                    };
+                next.fold(job.ended + KILL_WAIT.as_secs_f64(), Seconds::min).max(known) + AGENT_OVERLAP
             }
-            _ => job.held.end,
+            true => job.ended,
+            false => job.held.end,
         };
         if end <= must_end {
             return;
@@ -261,18 +279,17 @@ impl<'a> Checker<'a> {
     /// Why a pod with no agent may outlast this job.
     fn limit(&self, pod: &PodLife, job: &JobLife) -> Option<Limit> {
         let stop = job.ended..job.ended + KILL_WAIT.as_secs_f64();
-        // A gang's tether learns of the end 2 s later.
         let has_tether = pod
             .tethered
             .iter()
-            .any(|span| span.contains(&job.ended) && span.end > job.ended + 2.5);
+            .any(|span| span.contains(&job.ended) && span.end > job.ended + NOTICE);
         let shim = Fault::Shim(pod.name.clone());
         let has_shim = !self.timeline.had(&(stop.start - 1.0..stop.end), |fault| *fault == shim);
         let knows_the_time = job.ender == Some(Ender::Slurm(State::Timeout)) && !pod.has_agent;
         let leader_is_slow = self
             .timeline
             .had(&(stop.start - RECOVERY..stop.end), Fault::slows_the_leader);
-        if job.ender == Some(Ender::Failure) {
+        if job.has_lost_node_of(pod) {
             Some(Limit::SlurmDidNotWait)
         } else if self.timeline.had(&stop, |fault| is_kubelets(fault, pod)) {
             Some(Limit::KubeletAway)
@@ -366,11 +383,16 @@ impl<'a> Checker<'a> {
         let cut_short = pod.stopped.unwrap_or(end).min(cut_short.unwrap_or(NEVER));
         let jobs: Vec<_> = self.timeline.jobs.values().filter(|job| job.is_for(pod)).collect();
         let by_slurm = |job: &&JobLife| {
-            let ended = matches!(job.ender, Some(Ender::Slurm(_) | Ender::Failure)).then_some(job.ended);
+            let ended = matches!(job.ender, Some(Ender::Slurm(_))).then_some(job.ended);
             ended.unwrap_or(NEVER).min(job.warned).min(job.time_limit - EARLY_STOP) <= cut_short
         };
         let gang: Vec<_> = self.timeline.pods.values().filter(|it| it.title == pod.title).collect();
         let has_given_up = |pod: &PodLife| pod.given_up.is_some_and(|at| at <= cut_short);
+        // The leader goes by a status that can be some seconds old.
+        let had_not_started = pod
+            .runs
+            .iter()
+            .all(|run| pod.stopped.is_some_and(|at| at < run.span.start + RECOVERY));
         let was_kept_back = |job: &&JobLife| {
             let is_touched = |fault: &Fault| touches(fault, &gang, &job.user);
             job.held.start < end
@@ -383,7 +405,7 @@ impl<'a> Checker<'a> {
             Fate::GivenUp
         } else if pod.ended.is_some() && jobs.iter().any(by_slurm) {
             Fate::EndedBySlurm
-        } else if pod.ended.is_some() && pod.runs.is_empty() && jobs.iter().any(was_kept_back) {
+        } else if pod.ended.is_some() && had_not_started && jobs.iter().any(was_kept_back) {
             Fate::GivenBack
         } else {
             Fate::Unexplained

@@ -285,7 +285,9 @@ impl Kubelet {
         let phase = if has_succeeded { "Succeeded" } else { "Failed" };
         tracing::info!("The pod has {phase}");
         let is_deleted = self.is_force_deleted || !self.seen["metadata"]["deletionTimestamp"].is_null();
-        self.sandbox.pod.record(|life, _| life.has_succeeded = has_succeeded && !is_deleted);
+        self.sandbox
+            .pod
+            .record(|life, _| life.has_succeeded = has_succeeded && !is_deleted);
         self.status.get_or_insert_default()["phase"] = phase.into();
         self.has_finished = true;
     }

@@ -83,15 +83,17 @@ pub(crate) struct JobLife {
     pub(crate) warned: Seconds,
     pub(crate) ended: Seconds,
     pub(crate) ender: Option<Ender>,
+    /// Those on which Slurm did not wait for its processes.
+    pub(crate) lost_nodes: Vec<usize>,
+    /// With the rest of `slurmctld`'s state.
+    pub(crate) was_lost: bool,
 }
 
 /// Who ended a job.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Ender {
-    /// Slurm or its administrator, which then waits for the job's processes.
+    /// Or its administrator.
     Slurm(State),
-    /// A node was set DOWN, or `slurmctld` lost its state. Slurm waits for nothing.
-    Failure,
     Keeper,
     Webhook,
     /// Through the login of the pod with this UID.
@@ -99,6 +101,10 @@ pub(crate) enum Ender {
 }
 
 impl JobLife {
+    pub(crate) fn has_lost_node_of(&self, pod: &PodLife) -> bool {
+        pod.node.is_some_and(|node| self.lost_nodes.contains(&node))
+    }
+
     pub(crate) fn is_for(&self, pod: &PodLife) -> bool {
         let title = self.name.as_ref().and_then(|name| name.split_once(".k8s-"));
         title.is_some_and(|(title, _)| title == pod.title)

@@ -59,22 +59,9 @@ pub fn admit(
         }
         // Scaling must work whatever has become of Slurm or the rules, so this only warns.
         kind @ ("Deployment" | "StatefulSet") if object["spec"] != old["spec"] => {
-            let (pod, ignored) = (json::at(object, &TEMPLATE), &mut Vec::new());
-            let by_default = pod::is_targeted(pod, &review.namespace, inputs);
-            let request = pod::request_of(
-                pod,
-                &Value::Null,
-                &Keys::of_pod(pod),
-                &check.matched,
-                by_default,
-                inputs,
-                ignored,
-            );
-            let told = request
-                .ok()
-                .flatten()
-                .map(|request| gang::check_workload(kind, &object["spec"], &request, inputs));
-            check.warnings.extend(told.and_then(Result::ok).flatten());
+            let keys = Keys::of_pod(json::at(object, &TEMPLATE));
+            let told = check.check_gang(kind, &object["spec"], &keys, &mut Vec::new());
+            check.warnings.extend(told.ok().flatten());
             Ok(())
         }
         _ => Ok(()),
@@ -91,21 +78,27 @@ struct TemplateCheck<'a> {
 
 impl TemplateCheck<'_> {
     fn template(&mut self, kind: &str, spec: &Value, keys: &Keys) -> Result<(), Denial> {
+        let mut warnings = Vec::new();
+        let told = self.check_gang(kind, spec, keys, &mut warnings);
+        self.warnings.append(&mut warnings);
+        self.warnings.extend(told?);
+        Ok(())
+    }
+
+    /// What there is to say of the gang that the template's pods make. `warnings` gets those about the pods themselves.
+    fn check_gang(
+        &self,
+        kind: &str,
+        spec: &Value,
+        keys: &Keys,
+        warnings: &mut Vec<String>,
+    ) -> Result<Option<String>, Denial> {
         let mut pod = spec["template"].clone();
         let by_default = undo::undo(&mut pod) || pod::is_targeted(&pod, self.namespace, self.inputs);
-        if let Some(request) = pod::request_of(
-            &pod,
-            self.owner,
-            keys,
-            &self.matched,
-            by_default,
-            self.inputs,
-            self.warnings,
-        )? {
-            self.warnings
-                .extend(gang::check_workload(kind, spec, &request, self.inputs)?);
-        }
-        Ok(())
+        let request = pod::request_of(&pod, self.owner, keys, &self.matched, by_default, self.inputs, warnings)?;
+        request.map_or(Ok(None), |request| {
+            gang::check_workload(kind, spec, &request, self.inputs)
+        })
     }
 
     fn job(&mut self, job: &mut Value) -> Result<(), Denial> {

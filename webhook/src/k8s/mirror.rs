@@ -31,6 +31,29 @@ impl<V> Default for Mirror<V> {
     }
 }
 
+/// In place of kube's, which would be slow to notice that an outage is over.
+pub(crate) struct WatchBackoff(Backoff);
+
+impl Default for WatchBackoff {
+    fn default() -> Self {
+        Self(Backoff::up_to(Duration::from_secs(2)))
+    }
+}
+
+impl Iterator for WatchBackoff {
+    type Item = Duration;
+
+    fn next(&mut self) -> Option<Duration> {
+        Some(self.0.next_delay())
+    }
+}
+
+impl kube::runtime::utils::Backoff for WatchBackoff {
+    fn reset(&mut self) {
+        self.0.reset();
+    }
+}
+
 impl<V: PartialEq> Mirror<V> {
     /// The items, once they have been listed.
     pub fn now(&self) -> Option<Arc<Items<V>>> {
@@ -79,8 +102,7 @@ impl<V: PartialEq> Mirror<V> {
     {
         let what = api.resource_url().to_owned();
         let mut events = watcher::watcher(api, config.page_size(100)).boxed();
-        // Not kube's back-off, which would be slow to notice that an outage is over.
-        let mut backoff = Backoff::up_to(Duration::from_secs(2));
+        let WatchBackoff(mut backoff) = WatchBackoff::default();
         let (mut listed, mut newest, mut failing) = (Items::new(), 0, false);
         while let Some(event) = events.next().await {
             if let Ok(Event::InitApply(object) | Event::Apply(object) | Event::Delete(object)) = &event {

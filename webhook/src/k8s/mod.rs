@@ -10,6 +10,7 @@ mod state;
 pub use events::{EventType, Events};
 pub(crate) use limit_range::Bounds;
 pub use limit_range::LimitRange;
+pub(crate) use mirror::WatchBackoff;
 pub use mirror::{Items, Mirror};
 pub use node_map::NodeMap;
 pub use state::{Entries, State, entries};

@@ -28,12 +28,13 @@ impl Faults {
 
     /// Never returns. One run has a fault now and then, and another several at once.
     pub(super) async fn cause(&self, workload: &Workload) {
-        let pause = between(30, 400);
+        let pause = between(30, 200);
         loop {
             sleep(up_to(pause)).await;
             // Faults that meet a job's end on its node are the hardest case, and chance seldom makes it.
             let (pod, faults) = (workload.any_live_pod(), fastrand::choice([0, 1, 1, 1, 2, 3]).unwrap());
-            let mut steps = Vec::from_iter(std::iter::repeat_n(true, faults).chain((faults == 0 || !one_in(3)).then_some(false)));
+            let mut steps =
+                Vec::from_iter(std::iter::repeat_n(true, faults).chain((faults == 0 || !one_in(3)).then_some(false)));
             fastrand::shuffle(&mut steps);
             for is_fault in steps {
                 match is_fault {
@@ -82,6 +83,8 @@ impl Faults {
             Withdrawal(fastrand::choice(USERS).unwrap()),
         ];
         let faults = match fastrand::choice(kinds).unwrap() {
+            // The agent takes part in every stop on its node.
+            _ if one_in(8) => vec![Agent(node)],
             // All of Kubernetes.
             ApiServer if fastrand::bool() => [Webhook, ApiServer]
                 .into_iter()
@@ -92,7 +95,7 @@ impl Faults {
         let length = match faults[0] {
             // A keeper naps for 10 s at most.
             CleanedTmp(_) => between(1, 10),
-            _ if one_in(40) => between(600, 7200),
+            _ if one_in(80) => between(600, 7200),
             _ => between(1, 600),
         };
         faults.into_iter().for_each(|fault| self.suffer(fault, length));
@@ -107,13 +110,18 @@ impl Faults {
     }
 
     fn cause_event(&self, pod: Option<&Pod>) {
-        let (node, recorded) = (node_name(self.node(pod)), pod.and_then(|pod| pod.annotation("jobid").parse().ok()));
+        let (node, recorded) = (
+            node_name(self.node(pod)),
+            pod.and_then(|pod| pod.annotation("jobid").parse().ok()),
+        );
         let mut slurm = self.cluster.slurm();
         if !slurm.controller_is_up {
             return;
         }
         let live = slurm.jobs_of_pods();
-        let job = recorded.filter(|id| live.contains(id)).or_else(|| fastrand::choice(live));
+        let job = recorded
+            .filter(|id| live.contains(id))
+            .or_else(|| fastrand::choice(live));
         let job = job.map(|id| (id, slurm.job(id).state));
         let kind = match (fastrand::u32(..100), job) {
             (0..45, Some((id, _))) => {

@@ -68,7 +68,9 @@ impl Workload {
             let is_broken = pods.iter().any(|pod| !pod.has_started() && pod.has_ended());
             sleep(USERS_TIMEOUT).await;
             let waiting = pods.iter().filter(|pod| !pod.has_started() && !pod.has_ended());
-            waiting.filter(|_| is_broken && self.cluster.api.is_up()).for_each(Pod::delete);
+            waiting
+                .filter(|_| is_broken && self.cluster.api.is_up())
+                .for_each(Pod::delete);
         }
         self.unfinished.fetch_sub(1, Ordering::Relaxed);
         // As by a Job's `ttlSecondsAfterFinished`.

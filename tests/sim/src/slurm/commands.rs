@@ -289,7 +289,8 @@ fn check(options: &BTreeMap<String, String>) -> Result<(), String> {
 fn show_job(id: &str, job: &Job) -> String {
     let (name, state, partition) = (job.option("job-name"), job.state, job.option("partition"));
     let number = |option| job.option(option).parse::<u32>().ok();
-    let last_cpu = number("ntasks-per-node").or(number("ntasks")).unwrap_or(1) * number("cpus-per-task").unwrap_or(1) - 1;
+    let last_cpu =
+        number("ntasks-per-node").or(number("ntasks")).unwrap_or(1) * number("cpus-per-task").unwrap_or(1) - 1;
     let on_node = |(node, gpus): (&usize, &Vec<u32>)| {
         let indexes = Vec::from_iter(gpus.iter().map(u32::to_string)).join(",");
         let gres = if gpus.is_empty() {
@@ -297,7 +298,10 @@ fn show_job(id: &str, job: &Job) -> String {
         } else {
             format!("gpu:a100:{}(IDX:{indexes})", gpus.len())
         };
-        format!("     Nodes={} CPU_IDs=0-{last_cpu} Mem=64 GRES={gres}\n", node_name(*node))
+        format!(
+            "     Nodes={} CPU_IDs=0-{last_cpu} Mem=64 GRES={gres}\n",
+            node_name(*node)
+        )
     };
     let (user, uid) = (&job.user, uid(&job.user));
     let head = format!(

@@ -11,7 +11,7 @@ use super::{Job, KILL_WAIT, Slurm, State};
 use crate::Safeguard;
 
 /// After SIGTERM, a gang's keeper waits so long for a pulse before it takes that for the job's end.
-const GANG_DELAY: Duration = Duration::from_secs(2);
+pub(crate) const GANG_DELAY: Duration = Duration::from_secs(2);
 
 /// One stands for those of all the job's nodes.
 #[derive(Debug, Clone, Default)]

@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use common::Epoch;
+pub(crate) use keeper::GANG_DELAY;
 pub(crate) use login_host::LoginHost;
 pub use scripts::Session;
 use tokio::time::Instant;
@@ -174,11 +175,7 @@ impl Slurm {
 
     /// Those that are in the queue.
     pub fn jobs_of_pods(&self) -> Vec<u32> {
-        self.jobs
-            .iter()
-            .filter(|(_, job)| job.is_live() && job.keeper.is_some())
-            .map(|(id, _)| *id)
-            .collect()
+        self.live_jobs(|job| job.keeper.is_some())
     }
 
     fn lacks(&self, safeguard: Safeguard) -> bool {
@@ -248,6 +245,8 @@ impl Slurm {
             warned: NEVER,
             ended: NEVER,
             ender: None,
+            lost_nodes: Vec::new(),
+            was_lost: false,
         };
         tracing::info!("Job {} is submitted by {}: {}", self.last_id, job.user, job.script);
         self.timeline.jobs.insert(self.last_id, life);
@@ -291,31 +290,41 @@ impl Slurm {
         self.timeline.edit_job(id, |life, now| life.held.end = now);
     }
 
-    /// Ends these jobs, and hands their devices on at once.
-    fn fail(&mut self, is_hit: impl Fn(&Job) -> bool) {
-        let hit = self.jobs.iter().filter(|(_, job)| job.is_live() && is_hit(job));
-        for id in Vec::from_iter(hit.map(|(id, _)| *id)) {
-            self.end(id, State::NodeFail, Ender::Failure);
-            self.timeline.edit_job(id, |life, _| life.ender = Some(Ender::Failure));
-            self.free(id, State::NodeFail);
-        }
+    fn live_jobs(&self, is_such: impl Fn(&Job) -> bool) -> Vec<u32> {
+        let jobs = self.jobs.iter().filter(|(_, job)| job.is_live() && is_such(job));
+        jobs.map(|(id, _)| *id).collect()
     }
 
+    /// Slurm waits for no process on a node that is DOWN. A job's other nodes complete as usual.
     pub(crate) fn set_down(&mut self, node: usize, is_down: bool) {
         self.needs_scheduling = true;
-        if is_down {
-            self.down.insert(node);
-            self.fail(|job| job.allocation.contains_key(&node));
-        } else {
+        if !is_down {
             self.down.remove(&node);
+            return;
         }
+        self.down.insert(node);
+        for id in self.live_jobs(|job| job.allocation.contains_key(&node)) {
+            self.end(id, State::NodeFail, Ender::Slurm(State::NodeFail));
+            self.timeline.edit_job(id, |life, _| life.lost_nodes.push(node));
+            if self.jobs[&id].allocation.len() == 1 {
+                self.free(id, State::NodeFail);
+            }
+        }
+        self.holders[node] = Default::default();
     }
 
     /// `slurmd` kills the jobs that `slurmctld` no longer knows. Ids go on from the last, as with accounting.
     pub(crate) fn lose_state(&mut self) {
         tracing::info!("slurmctld loses its state");
-        self.fail(|_| true);
-        self.jobs.clear();
+        for id in self.live_jobs(|_| true) {
+            self.end(id, State::NodeFail, Ender::Slurm(State::NodeFail));
+            self.free(id, State::NodeFail);
+            let nodes = self.jobs[&id].allocation.keys();
+            self.timeline.edit_job(id, |life, _| life.lost_nodes.extend(nodes));
+        }
+        for id in std::mem::take(&mut self.jobs).into_keys() {
+            self.timeline.edit_job(id, |life, _| life.was_lost = true);
+        }
     }
 
     /// Does nothing for a job that has ended meanwhile.

@@ -6,46 +6,9 @@ use slurm_injector_sim::slurm::State;
 use slurm_injector_sim::*;
 use tokio::time::sleep;
 
-use crate::{seed, simulate, simulate_with};
+use crate::simulate;
 
 const HOUR: u64 = 3600;
-
-#[derive(Debug, Clone, Copy)]
-enum Fault {
-    Webhook,
-    ApiServer,
-    LoginHost,
-    Controller,
-    RefusedWrites,
-    SlowApiServer,
-    SlowSlurm,
-}
-
-impl Fault {
-    const ALL: [Self; 7] = [
-        Self::Webhook,
-        Self::ApiServer,
-        Self::LoginHost,
-        Self::Controller,
-        Self::RefusedWrites,
-        Self::SlowApiServer,
-        Self::SlowSlurm,
-    ];
-
-    async fn set(self, cluster: &Cluster, on: bool) {
-        tracing::info!("{self:?}: the fault {}", if on { "begins" } else { "ends" });
-        match self {
-            Self::Webhook if on => cluster.stop_webhook(),
-            Self::Webhook => cluster.start_webhook().await,
-            Self::ApiServer => cluster.api.set_up(!on),
-            Self::LoginHost => cluster.slurm().sshd_is_up = !on,
-            Self::Controller => cluster.slurm().controller_is_up = !on,
-            Self::RefusedWrites => cluster.api.faults().refused_writes = if on { 0.5 } else { 0.0 },
-            Self::SlowApiServer => cluster.api.faults().latency = Duration::from_secs(if on { 3 } else { 0 }),
-            Self::SlowSlurm => cluster.slurm().latency = Duration::from_millis(if on { 20_000 } else { 50 }),
-        }
-    }
-}
 
 /// Longer than a certificate lasts, than the lease, and than Slurm remembers a job.
 fn two_hours_without(fault: Fault) {
@@ -59,9 +22,10 @@ fn two_hours_without(fault: Fault) {
         let gated = cluster.create(pod("gated").by_slurm().on("node1")).await;
         let jobs = [stays.job().await, waits.job().await, gated.job().await];
 
-        fault.set(&cluster, true).await;
-        throughout(2 * HOUR, "the app runs", || stays.app_runs()).await;
-        fault.set(&cluster, false).await;
+        tokio::join!(
+            cluster.suffer(fault, Duration::from_secs(2 * HOUR)),
+            throughout(2 * HOUR, "the app runs", || stays.app_runs())
+        );
 
         ends.await_phase("Succeeded").await;
         waits.await_start().await;
@@ -110,9 +74,9 @@ async fn work_through(faults: &[Fault]) {
             pods.push(cluster.create(spec.gpus(gpus).runs_for(fastrand::u64(1..60))).await);
         }
         sleep(Duration::from_millis(fastrand::u64(..4000))).await;
-        fault.set(&cluster, true).await;
-        sleep(Duration::from_secs(fastrand::u64(1..90))).await;
-        fault.set(&cluster, false).await;
+        cluster
+            .suffer(fault.clone(), Duration::from_secs(fastrand::u64(1..90)))
+            .await;
         sleep(Duration::from_secs(20)).await;
     }
     until(900, "every pod ends", || {
@@ -130,7 +94,7 @@ async fn work_through(faults: &[Fault]) {
 
 #[test]
 fn every_pod_does_its_work_while_half_of_the_writes_are_refused() {
-    simulate(work_through(&[Fault::RefusedWrites; 4]));
+    simulate(work_through(&[const { Fault::RefusedWrites }; 4]));
 }
 
 #[test]
@@ -144,11 +108,17 @@ fn every_pod_does_its_work_while_answers_are_slow() {
 }
 
 #[test]
-fn a_seed_gives_one_history_of_every_fault_and_another_seed_another() {
-    let [first, again, other] = [seed(), seed(), seed() + 1].map(|seed| simulate_with(seed, work_through(&Fault::ALL)));
-    assert_eq!(
-        first.lines().zip(again.lines()).find(|(first, again)| first != again),
-        None
-    );
-    assert!(first == again && first != other);
+fn a_pod_whose_job_slurm_forgets_before_the_leader_has_seen_it_does_not_wait_for_good() {
+    simulate(async {
+        let cluster = Cluster::start(1, &[]).await;
+        cluster.slurm().sbatch("--gres=gpu:4");
+        let waiting = cluster.create(pod("waiting")).await;
+        until(10, "it has a job", || !cluster.slurm().jobs_of_pods().is_empty()).await;
+        cluster.stop_webhook();
+        let job = cluster.slurm().jobs_of_pods()[0];
+        cluster.slurm().run(&format!("scancel {job}"));
+        sleep(Duration::from_secs(600)).await;
+        cluster.start_webhook().await;
+        waiting.await_phase("Failed").await;
+    });
 }

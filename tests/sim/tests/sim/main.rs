@@ -4,6 +4,7 @@ mod faults;
 mod gangs;
 mod manners;
 mod placement;
+mod random;
 mod scale;
 mod stops;
 mod timeouts;
@@ -17,11 +18,7 @@ fn seed() -> u64 {
 }
 
 fn simulate(scenario: impl Future<Output = ()>) {
-    simulate_with(seed(), scenario);
-}
-
-/// Returns the history, which depends on the seed alone.
-fn simulate_with(seed: u64, scenario: impl Future<Output = ()>) -> String {
+    let seed = seed();
     let (outcome, history) = runtime::run_with_history(seed, scenario);
     if let Err(panic) = outcome {
         let lines: Vec<_> = history.lines().collect();
@@ -31,5 +28,4 @@ fn simulate_with(seed: u64, scenario: impl Future<Output = ()>) -> String {
         );
         std::panic::resume_unwind(panic);
     }
-    history
 }

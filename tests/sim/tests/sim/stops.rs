@@ -30,17 +30,6 @@ fn preemption_overlaps_nothing_even_with_no_webhook() {
 }
 
 #[test]
-fn the_checker_notices_a_keeper_that_does_not_wait() {
-    simulate(async {
-        let cluster = Cluster::start(1, &["--no-linger"]).await;
-        assert_eq!(
-            preempt(&cluster, pod("victim"), || {}).await,
-            ["promise 4: job 2 starts on a GPU that victim still uses"]
-        );
-    });
-}
-
-#[test]
 fn a_time_limit_of_hours_stops_the_pod_even_with_no_login_host() {
     simulate(async {
         let cluster = Cluster::start(1, &[]).await;

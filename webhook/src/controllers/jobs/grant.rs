@@ -149,7 +149,8 @@ impl Grant {
             } else {
                 String::new()
             };
-            let devices = device_names(&whole.indexes(&gpus.gres), &probe);
+            let all_indexes = whole.indexes(&gpus.gres);
+            let devices = device_names(&all_indexes, &probe);
             let slice = |first: u32, count: u64| {
                 devices
                     .iter()
@@ -164,7 +165,7 @@ impl Grant {
                 annotations.insert(share.annotation(), settings.device_list(&gpus.variable, &names).into());
                 for_agent.gpus.insert(container.clone(), names);
             }
-            (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), whole.indexes(&gpus.gres));
+            (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), all_indexes);
             words += &format!(
                 ", GPU{} {}",
                 if gpus.gres.count == 1 { "" } else { "s" },

@@ -25,9 +25,10 @@ use super::status::{Phase, Progress, Status};
 use super::template::InvalidSpec;
 use super::{growth, objects, progress, serving};
 use crate::context::Context;
-use crate::k8s::EventType;
+use crate::k8s::{EventType, WatchBackoff};
 
 const RETRY: Duration = Duration::from_secs(3);
+const BETWEEN_WARNINGS: common::Epoch = 60;
 /// Workers end by themselves when rank 0 does. One that has not by now cannot, and its pod is deleted.
 const WORKERS_GRACE: Duration = Duration::from_secs(30);
 
@@ -62,6 +63,7 @@ async fn run_group(context: Arc<Context>, group: Group) {
     Controller::new_with(clusters, watcher::Config::default(), group.resource())
         .owns(Api::<Job>::all(client.clone()), ours.clone())
         .watches(Api::<Pod>::all(client.clone()), ours, cluster_of)
+        .trigger_backoff(WatchBackoff::default())
         .with_config(
             controller::Config::default()
                 .debounce(Duration::from_millis(100))
@@ -72,15 +74,19 @@ async fn run_group(context: Arc<Context>, group: Group) {
             |_, _, _| Action::requeue(RETRY),
             Arc::new(Reconciler { context, installation }),
         )
-        .for_each(async |outcome| match outcome {
-            Err(controller::Error::ReconcilerFailed(Error(error), cluster)) => {
-                warn!("Cannot update {cluster}: {error}")
+        .fold(0, async |quiet_until, outcome| {
+            match outcome {
+                Err(controller::Error::ReconcilerFailed(Error(error), cluster)) => {
+                    warn!("Cannot update {cluster}: {error}")
+                }
+                Err(controller::Error::QueueError(error)) if common::now() >= quiet_until => {
+                    warn!("Cannot watch MiniClusters: {error}. If the API server is up, apply deploy/crds.yaml");
+                    return common::now() + BETWEEN_WARNINGS;
+                }
+                Err(error) => debug!("{error}"),
+                Ok(_) => {}
             }
-            Err(controller::Error::QueueError(error)) => {
-                warn!("Cannot watch MiniClusters. Is deploy/crds.yaml applied? {error}");
-            }
-            Err(error) => debug!("{error}"),
-            Ok(_) => {}
+            quiet_until
         })
         .await;
 }
