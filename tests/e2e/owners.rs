@@ -23,15 +23,7 @@ impl<'a> Owner<'a> {
             name: format!("{login}@example.edu"),
             login,
         };
-        run(&format!(
-            "set -e; flock /run/useradd.lock useradd --create-home --password '*' --shell /bin/bash {0}
-            runuser -u {0} -- mkdir /home/{0}/{{.ssh,bin}}; echo 'PATH=$HOME/bin:$PATH' >/home/{0}/.bashrc
-            sacctmgr -i add user {0} Account=lab",
-            owner.login
-        ));
-        eventually("Slurm knows the user", || {
-            owner.try_run("sbatch --test-only --wrap true")
-        });
+        add_user(&owner.login);
         let_edit(lab, &[&owner.name]);
         let spec = json!({
             "match": { "namespaces": [lab.namespace], "userLabel": { "key": "hub.jupyter.org/username", "creators": [HUB] } },

@@ -1,22 +1,18 @@
 //! A short run of `make soak`.
 
 use slurm_injector_tests::Lab;
-use slurm_injector_tests::soak::{Plan, soak};
+use slurm_injector_tests::soak::{Depth, Plan, soak};
 
 #[test]
-fn thirty_lives_under_faults_break_no_promise() {
-    let outcome = soak(
-        &Lab::alone(),
-        &Plan {
-            seed: 1,
-            lives: 30,
-            at_once: 12,
-            until: None,
-        },
-    );
-    assert_eq!(outcome.violations, []);
-    assert!(
-        outcome.apps_started >= 15 && outcome.batch_jobs > 0 && !outcome.faults.is_empty(),
-        "{outcome:?}"
-    );
+fn two_dozen_lives_under_faults_break_no_promise() {
+    let plan = Plan {
+        seed: 1,
+        depth: Depth::Light,
+        faults: Depth::Light.faults(),
+        lives: 24,
+        at_once: 10,
+        until: None,
+    };
+    let report = soak(&Lab::alone(), &plan);
+    assert!(report.failures().is_empty(), "{report}");
 }

@@ -35,19 +35,14 @@ pub fn jobs_that_ran(pod: &Pod) -> Vec<u32> {
 /// A new account of the site's, which the test's namespace brings as its own. `sbatch` is a script of the test's.
 pub fn bring_own_user(lab: &Lab, sbatch: &str) -> String {
     let user = lab.namespace.replace('-', "");
+    add_user(&user);
     let script = format!(
-        "set -e; flock /run/useradd.lock useradd --create-home --password '*' --shell /bin/bash {user}
-        cd /home/{user}; mkdir .ssh bin; cat >bin/sbatch; chmod +x bin/sbatch
-        echo 'PATH=$HOME/bin:$PATH' >.bashrc
+        "set -e; cd /home/{user}; cat >bin/sbatch; chmod +x bin/sbatch
         ssh-keygen -q -t ecdsa -N '' -f key; cp key.pub .ssh/authorized_keys; chown -R {user} .
-        sacctmgr -i add user {user} Account=lab
         kubectl -n {} create secret generic {NAME}-ssh --from-literal user={user} --from-file id_ecdsa=key",
         lab.namespace
     );
     with_input("head", &script, &format!("#!/bin/sh\n{sbatch}\n")).unwrap();
-    eventually("Slurm knows the user", || {
-        try_run(&format!("runuser -u {user} -- sbatch --test-only --wrap true"))
-    });
     user
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Lab, NAME, get, items, request, run, until};
+use crate::{Lab, NAME, Reply, get, items, request, run, until};
 
 pub const NODE: &str = "node1";
 const SELECTOR: &str = "app=k8s-slurm-injector-agent";
@@ -15,14 +15,22 @@ pub fn is_labelled() -> bool {
     get(&format!("/api/v1/nodes/{NODE}"))["metadata"]["labels"][format!("{NAME}/slurm-agent")] == "true"
 }
 
-pub fn metrics() -> String {
+fn ask(path: &str) -> Reply {
     let name = pods()[0]["metadata"]["name"].as_str().unwrap().to_owned();
     request(
         "GET",
-        &format!("/api/v1/namespaces/{NAME}/pods/{name}:8081/proxy/metrics"),
+        &format!("/api/v1/namespaces/{NAME}/pods/{name}:8081/proxy/{path}"),
         &Value::Null,
     )
-    .text
+}
+
+pub fn metrics() -> String {
+    ask("metrics").text
+}
+
+/// By its own word, which the pod's status follows only later.
+pub(crate) fn is_ready() -> bool {
+    ask("readyz").is_ok()
 }
 
 pub fn logs() -> String {
@@ -50,6 +58,10 @@ fn move_to(node: &str) {
     change("patch", &format!("--patch '{patch}'"), (node == NODE).into());
 }
 
+pub(crate) fn stop() {
+    move_to("none");
+}
+
 pub fn start() {
     move_to(NODE);
 }
@@ -65,7 +77,7 @@ impl Lab {
     pub fn remove_agent(&self) {
         assert!(self.turn.is_alone(), "a fault needs Lab::alone()");
         self.afterwards(start);
-        move_to("none");
+        stop();
     }
 
     /// Until the test ends.

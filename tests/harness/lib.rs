@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 pub use api::{Reply, get, items, request, request_as};
 pub use pods::{App, Pod, PodSpec, pod};
 pub use shell::{lab, memory_kib, on, repository, run, state_dir, try_lab, try_on, try_run, with_input};
-pub use slurm::{Job, queue, sbatch};
+pub use slurm::{Job, add_user, queue, sbatch};
 use turn::{Need, Turn};
 
 pub const NAME: &str = "k8s-slurm-injector";

@@ -47,6 +47,20 @@ pub fn sbatch(user: &str, options: &str, script: &str) -> u32 {
         .unwrap()
 }
 
+/// A new user of the login host and of Slurm, with an empty `.ssh`, and a `bin` that comes first on the user's PATH.
+pub fn add_user(login: &str) {
+    run(&format!(
+        "set -e; flock /run/useradd.lock useradd --create-home --password '*' --shell /bin/bash {login}
+        runuser -u {login} -- mkdir /home/{login}/{{.ssh,bin}}; echo 'PATH=$HOME/bin:$PATH' >/home/{login}/.bashrc
+        sacctmgr -i add user {login} Account=lab"
+    ));
+    eventually("Slurm knows the user", || {
+        try_run(&format!(
+            "cd /tmp; runuser -u {login} -- sbatch --test-only --wrap true"
+        ))
+    });
+}
+
 impl Lab {
     /// Submits a job as alice, and cancels it when the test ends.
     #[track_caller]

@@ -1,9 +1,9 @@
-#!/bin/bash
-# A competing batch job. It takes the same locks as app.sh.
+#!/bin/sh
+# A competing batch job.
 
+# shellcheck source=tests/soak/locks.sh
+. ./locks.sh
+
+lock_gpus "batch-$SLURM_JOB_ID" "$SLURMD_NODENAME" "$SLURM_JOB_GPUS"
 echo "batch $SLURM_JOB_ID" >>records
-for gpu in ${SLURM_JOB_GPUS//,/ }; do
-  exec {descriptor}<"$SLURMD_NODENAME.$gpu"
-  flock --nonblock "$descriptor" || echo "overlap of batch job $SLURM_JOB_ID on $SLURMD_NODENAME GPU $gpu" >>records
-done
 sleep 1

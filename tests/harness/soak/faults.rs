@@ -1,85 +1,98 @@
-//! What the pods are up against.
+//! The kinds of fault, and what the promises say of each.
 
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::fmt::{self, Display, Formatter};
 
-use fastrand::Rng;
+use super::{AGENT_NODE, Depth, PLAIN_NODE};
 
-use super::{Plan, Stage};
-use crate::{lab, try_on, try_run};
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Part {
+    Sshd,
+    /// The login host's packets are dropped.
+    Link,
+    Slurmctld,
+    ApiServer,
+    /// Both replicas are frozen.
+    Webhook,
+    Kubelet(&'static str),
+}
 
-/// Sleeps, and tells whether the soak goes on.
-fn pause(stage: &Stage, seconds: u64) -> bool {
-    let start = Instant::now();
-    while start.elapsed().as_secs() < seconds && !stage.over.load(Ordering::Relaxed) {
-        std::thread::sleep(Duration::from_millis(200));
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    Preemption,
+    ShortOutage(Part),
+    /// Longer than the lease and than `KillWait`.
+    LongOutage(Part),
+    SubmitLimit,
+    RateLimit,
+    NodeDown(&'static str),
+    CleanedTmp,
+    AgentKilled,
+    AgentFrozen,
+    AgentRemoved,
+}
+
+impl Depth {
+    pub fn faults(self) -> Vec<Fault> {
+        use Fault::*;
+        use Part::*;
+        if self == Self::Light {
+            return vec![Preemption, ShortOutage(Sshd), ShortOutage(Slurmctld), CleanedTmp];
+        }
+        let kubelets = [AGENT_NODE, PLAIN_NODE].map(Kubelet);
+        let parts = [Sshd, Link, Slurmctld, ApiServer, Webhook].into_iter().chain(kubelets);
+        let mut deck = Vec::from_iter(parts.flat_map(|part| [ShortOutage(part), LongOutage(part)]));
+        deck.extend([SubmitLimit, RateLimit, AgentKilled, AgentFrozen, AgentRemoved]);
+        deck.extend([AGENT_NODE, AGENT_NODE, PLAIN_NODE].map(NodeDown));
+        deck.extend([CleanedTmp; 2]);
+        deck.extend([Preemption; 5]);
+        deck
     }
-    !stage.over.load(Ordering::Relaxed)
 }
 
-pub fn submit(stage: &Stage, options: &str) {
-    let Stage { namespace, dir, .. } = stage;
-    let options = format!("--job-name {namespace} --comment {namespace} --chdir {dir} --output /dev/null {options}");
-    // It fails while slurmctld is down, as it would for anyone.
-    try_run(&format!(
-        "runuser -u alice -- timeout 2 sbatch {options} {dir}/batch.sh"
-    ))
-    .ok();
+impl Fault {
+    /// The node on which, by `docs/promises.md`, a pod whose job ends during this fault can outlast `KillWait`. Beside
+    /// the agent that also takes a slow hook.
+    pub fn delays_stops_on(self) -> Option<&'static str> {
+        match self {
+            Self::LongOutage(Part::Sshd | Part::Link | Part::Kubelet(PLAIN_NODE)) | Self::NodeDown(PLAIN_NODE) => {
+                Some(PLAIN_NODE)
+            }
+            Self::AgentKilled | Self::AgentFrozen | Self::AgentRemoved => Some(AGENT_NODE),
+            _ => None,
+        }
+    }
+
+    pub fn kills_kubelet_of(self, node: &str) -> bool {
+        matches!(self, Self::ShortOutage(Part::Kubelet(own)) | Self::LongOutage(Part::Kubelet(own)) if own == node)
+    }
 }
 
-/// Keeps a batch job waiting for the GPUs that pods give up.
-pub fn compete(stage: &Stage, plan: &Plan) {
-    let mut rng = Rng::with_seed(plan.seed ^ 1);
-    while pause(stage, 2) {
-        let waiting = try_run(&format!(
-            "timeout 2 squeue --noheader --states PENDING --name {}",
-            stage.namespace
-        ));
-        if waiting.is_ok_and(|rows| rows.is_empty()) {
-            submit(stage, &format!("--gres gpu:{}", rng.u32(1..=2)));
+impl Display for Part {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sshd => f.write_str("sshd"),
+            Self::Link => f.write_str("the link"),
+            Self::Slurmctld => f.write_str("slurmctld"),
+            Self::ApiServer => f.write_str("apiserver"),
+            Self::Webhook => f.write_str("the webhook"),
+            Self::Kubelet(node) => write!(f, "{node}-kubelet"),
         }
     }
 }
 
-/// One fault at a time. Promise 4 does not hold through a long outage of the login host, and none here is long.
-pub fn end_jobs(stage: &Stage, plan: &Plan) -> Vec<&'static str> {
-    const OUTAGES: [&str; 7] = [
-        "sshd",
-        "slurmctld",
-        "apiserver",
-        "node1-kubelet",
-        "node2-kubelet",
-        "black hole",
-        "webhook",
-    ];
-    let (mut rng, mut struck) = (Rng::with_seed(plan.seed ^ 2), Vec::new());
-    while pause(stage, rng.u64(8..24)) {
-        let fault = if rng.bool() {
-            rng.choice(OUTAGES).unwrap()
-        } else {
-            "preemption"
-        };
-        // Some outlast the lab's lease of 10 s.
-        let seconds = rng.u64(2..14);
-        let switch = |up: bool| match fault {
-            "black hole" => drop(lab(&[if up { "mend" } else { "cut" }, "head"])),
-            "webhook" => ["node1", "node2"].iter().for_each(|node| {
-                try_on(
-                    node,
-                    &format!("pkill -{} -f '^/k8s-slurm-injector'", if up { "CONT" } else { "STOP" }),
-                )
-                .ok();
-            }),
-            service => drop(lab(&[if up { "start" } else { "stop" }, service])),
-        };
-        if fault == "preemption" {
-            submit(stage, &format!("--partition urgent --gres gpu:{}", rng.u32(3..=4)));
-        } else {
-            switch(false);
-            pause(stage, seconds);
-            switch(true);
+impl Display for Fault {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Preemption => f.write_str("preemption"),
+            Self::ShortOutage(part) => write!(f, "short outage of {part}"),
+            Self::LongOutage(part) => write!(f, "long outage of {part}"),
+            Self::SubmitLimit => f.write_str("submit limit"),
+            Self::RateLimit => f.write_str("rate limit"),
+            Self::NodeDown(node) => write!(f, "{node} DOWN"),
+            Self::CleanedTmp => f.write_str("cleaned /tmp"),
+            Self::AgentKilled => f.write_str("agent killed"),
+            Self::AgentFrozen => f.write_str("agent frozen"),
+            Self::AgentRemoved => f.write_str("agent removed"),
         }
-        struck.push(fault);
     }
-    struck
 }
