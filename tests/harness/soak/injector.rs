@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::deck::deal;
 use super::evidence::LoggedFault;
 use super::faults::{Fault, Part};
-use super::{AGENT_NODE, KILL_WAIT, NODES, Run, SITE_USER, batch, lives, now};
+use super::{AGENT_NODE, KILL_WAIT, NODES, Run, SITE_USER, batch, lives, now, site};
 use crate::{NAME, agent, eventually, lab, on, try_on, try_run, until};
 
 const RATE_LIMIT: &str = "SlurmctldParameters=rl_enable,rl_bucket_size=4,rl_refill_rate=1";
@@ -16,7 +16,7 @@ const RATE_LIMIT: &str = "SlurmctldParameters=rl_enable,rl_bucket_size=4,rl_refi
 pub fn inject_faults(run: &Run<'_>) -> Vec<LoggedFault> {
     let (plan, mut log) = (run.plan, Vec::new());
     let mut rng = Rng::with_seed(plan.seed ^ 2);
-    while run.pause(rng.u64(5..14)) && run.begins_faults() {
+    while await_recovery(run) && run.begins_faults() {
         let fault = deal(&plan.faults, plan.seed, log.len());
         let _no_cancels = fault.delays_stops_on().map(|node| run.cancels_on(node).write());
         let (from, to) = catch_unwind(AssertUnwindSafe(|| inject(run, fault, &mut rng))).unwrap_or_else(|panic| {
@@ -30,6 +30,18 @@ pub fn inject_faults(run: &Run<'_>) -> Vec<LoggedFault> {
         run.faults_made.store(log.len(), Ordering::Relaxed);
     }
     log
+}
+
+/// Waits for a few more apps to start, so that the next fault meets pods in every state. Tells whether the soak goes on.
+fn await_recovery(run: &Run<'_>) -> bool {
+    let apps = || run.read("records").matches("app ").count();
+    let (wanted, deadline) = (apps() + 5, now() + 20);
+    while run.pause(4) {
+        if apps() >= wanted || now() >= deadline {
+            return true;
+        }
+    }
+    false
 }
 
 /// Returns when it began and when it was over.
@@ -69,6 +81,14 @@ fn switch(fault: Fault, faulty: bool, owners: &[String]) {
         Fault::ShortOutage(part) | Fault::LongOutage(part) => match part {
             Part::Link => drop(lab(&[pick("cut", "mend"), "head"])),
             Part::Webhook => NODES.iter().for_each(|node| signal(node, pick("STOP", "CONT"), NAME)),
+            Part::Kubelet(node) if faulty => {
+                // Killed in the middle of a container's start, it would fail that pod, labelled or not.
+                on(
+                    node,
+                    "pkill -STOP -x kubelet; sleep 4; for _ in {1..20}; do pgrep -x runc || break; sleep 0.5; done",
+                );
+                lab(&["stop", &part.to_string()]);
+            }
             service => drop(lab(&[pick("stop", "start"), &service.to_string()])),
         },
         Fault::SubmitLimit => {
@@ -78,16 +98,7 @@ fn switch(fault: Fault, faulty: bool, owners: &[String]) {
                 [set(SITE_USER, pick("3", "-1")), set(&owners.join(","), pick("1", "-1"))].map(|line| try_run(&line));
             assert!(!faulty || results.iter().all(Result::is_ok), "{results:?}");
         }
-        Fault::RateLimit => {
-            let edit = if faulty {
-                format!("$a {RATE_LIMIT}")
-            } else {
-                format!("/^{RATE_LIMIT}$/d")
-            };
-            slurm(format!("sed -i '{edit}' /etc/slurm/slurm.conf"));
-            lab(&["stop", "slurmctld"]);
-            lab(&["start", "slurmctld"]);
-        }
+        Fault::RateLimit => site::set_slurm_conf(RATE_LIMIT, faulty),
         Fault::NodeDown(node) if faulty => slurm(format!("scontrol update NodeName={node} State=DOWN Reason=soak")),
         Fault::NodeDown(node) => slurm(format!(
             "scontrol update NodeName={node} State=RESUME || sinfo -hn {node} -o %T | grep -v down"

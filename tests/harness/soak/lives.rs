@@ -120,7 +120,7 @@ impl Launched {
         self.wait(STUCK_TIMEOUT, Self::is_over);
         for (pod, mut life) in self.0 {
             life.stuck = !life.is_over();
-            let log = format!("{life:?}\n{}\n", pod.log("slurm-shim"));
+            let log = format!("{life:#?}\n{}\n", pod.log("slurm-shim"));
             std::fs::write(run.logs.join(&pod.name), log).unwrap();
             delete(&pod, &Value::Null);
             life.deleted_at = now();

@@ -115,6 +115,9 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Report {
     // The rule comes before the new replicas, so that both know it from the first pod on.
     let owners = site::add_owners(lab, plan.depth);
     site::configure_webhook(lab);
+    if plan.depth == Depth::Full {
+        site::schedule_often(lab);
+    }
     let since = crate::run("date +%FT%T");
     let run = Run {
         plan,

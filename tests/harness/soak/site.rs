@@ -33,6 +33,26 @@ pub fn configure_webhook(lab: &Lab) {
     patch("2m".into(), 30.into());
 }
 
+/// By default a job behind one that waits for GPUs starts only by backfill, every 30 s, and most faults would meet a
+/// queue and few running pods.
+pub fn schedule_often(lab: &Lab) {
+    const SETTING: &str = "SchedulerParameters=bf_interval=2,sched_interval=2";
+    lab.afterwards(|| set_slurm_conf(SETTING, false));
+    set_slurm_conf(SETTING, true);
+}
+
+/// Adds or removes a line, and restarts slurmctld.
+pub fn set_slurm_conf(line: &str, present: bool) {
+    let edit = if present {
+        format!("$a {line}")
+    } else {
+        format!("/^{line}$/d")
+    };
+    run(&format!("sed -i '{edit}' /etc/slurm/slurm.conf"));
+    crate::lab(&["stop", "slurmctld"]);
+    crate::lab(&["start", "slurmctld"]);
+}
+
 /// Users who have enrolled, under a rule that runs their pods as them. From three on, the leader reads their jobs in turns.
 pub fn add_owners(lab: &Lab, depth: Depth) -> Vec<String> {
     let count = if depth == Depth::Full { 3 } else { 1 };

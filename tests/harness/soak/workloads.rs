@@ -82,7 +82,8 @@ pub fn workload(run: &Run<'_>, number: usize, rng: &mut Rng) -> Workload {
     };
     let gpus = match fate {
         Fate::Cancel | Fate::CancelInHook => rng.choice([0, 1, 1, 1, 2]),
-        _ => rng.choice([0, 0, 0, 0, 1, 1, 1, 2]),
+        Fate::FinishLate => rng.choice([0, 0, 0, 1]),
+        _ => rng.choice([0, 0, 0, 0, 0, 1, 1, 1, 2]),
     }
     .unwrap();
     let (members, per_node) = match shape {

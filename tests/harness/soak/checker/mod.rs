@@ -291,10 +291,16 @@ impl<'a> Checker<'a> {
 
     /// A kubelet that is killed as it starts a container fails any pod that is never restarted.
     fn cut_off_start(&self, life: &Life) -> Option<LoggedFault> {
-        let (node, status) = (life.seen["node"].as_str()?, life.seen["status"].to_string());
-        self.fault(|logged| {
-            logged.fault.kills_kubelet_of(node) && (life.created_at..=life.deleted_at).contains(&logged.from)
-        })
-        .filter(|_| status.contains("StartError") && status.contains("context canceled"))
+        let (node, status) = (life.seen["node"].as_str()?, &life.seen["status"]);
+        let lists = ["initContainerStatuses", "containerStatuses"].map(|list| status[list].as_array());
+        let mut ends = lists
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|container| &container["state"]["terminated"]);
+        let end =
+            ends.find(|end| end["reason"] == "StartError" && end["message"].to_string().contains("context canceled"))?;
+        let is_then = |time| end["finishedAt"].to_string().contains(&time_of_day(time));
+        self.fault(|logged| logged.fault.kills_kubelet_of(node) && (logged.from..=logged.to).any(is_then))
     }
 }

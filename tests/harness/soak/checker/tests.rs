@@ -186,7 +186,9 @@ fn a_pod_that_ends_for_no_cause_or_never_is_not_excused_by_an_outage() {
 
 fn cut_off(node: &'static str, time: u64) -> Evidence {
     let mut evidence = evidence("FAILED", "");
-    evidence.lives[0].seen = json!({ "node": PLAIN_NODE, "status": "StartError: context canceled" });
+    let end = json!({ "reason": "StartError", "message": "context canceled", "finishedAt": "1970-01-01T00:01:51Z" });
+    let status = json!({ "initContainerStatuses": [{ "state": { "terminated": end } }] });
+    evidence.lives[0].seen = json!({ "node": PLAIN_NODE, "status": status });
     during(Fault::ShortOutage(Part::Kubelet(node)), time, time + 5, evidence)
 }
 
@@ -194,7 +196,7 @@ fn cut_off(node: &'static str, time: u64) -> Evidence {
 fn a_start_that_was_cut_off_is_excused_only_by_the_death_of_its_own_kubelet() {
     assert_eq!(check(&cut_off(PLAIN_NODE, 110)).excuses.len(), 1);
     assert_eq!(broken(&cut_off(AGENT_NODE, 110)), [Rule::Progress]);
-    assert_eq!(broken(&cut_off(PLAIN_NODE, 90)), [Rule::Progress]);
+    assert_eq!(broken(&cut_off(PLAIN_NODE, 102)), [Rule::Progress]);
 }
 
 #[test]
