@@ -98,7 +98,7 @@ fn switch(fault: Fault, faulty: bool, owners: &[String]) {
                 [set(SITE_USER, pick("3", "-1")), set(&owners.join(","), pick("1", "-1"))].map(|line| try_run(&line));
             assert!(!faulty || results.iter().all(Result::is_ok), "{results:?}");
         }
-        Fault::RateLimit => site::set_slurm_conf(RATE_LIMIT, faulty),
+        Fault::RateLimit => site::set_slurm_conf(&[RATE_LIMIT], faulty),
         Fault::NodeDown(node) if faulty => slurm(format!("scontrol update NodeName={node} State=DOWN Reason=soak")),
         Fault::NodeDown(node) => slurm(format!(
             "scontrol update NodeName={node} State=RESUME || sinfo -hn {node} -o %T | grep -v down"

@@ -116,7 +116,7 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Report {
     let owners = site::add_owners(lab, plan.depth);
     site::configure_webhook(lab);
     if plan.depth == Depth::Full {
-        site::schedule_often(lab);
+        site::configure_slurm(lab);
     }
     let since = crate::run("date +%FT%T");
     let run = Run {

@@ -33,22 +33,34 @@ pub fn configure_webhook(lab: &Lab) {
     patch("2m".into(), 30.into());
 }
 
-/// By default a job behind one that waits for GPUs starts only by backfill, every 30 s, and most faults would meet a
-/// queue and few running pods.
-pub fn schedule_often(lab: &Lab) {
-    const SETTING: &str = "SchedulerParameters=bf_interval=2,sched_interval=2";
-    lab.afterwards(|| set_slurm_conf(SETTING, false));
-    set_slurm_conf(SETTING, true);
+pub fn configure_slurm(lab: &Lab) {
+    const SETTINGS: [&str; 2] = [
+        // By default a job behind one that waits for GPUs starts only by backfill, every 30 s, and most faults would
+        // meet a queue and few running pods.
+        "SchedulerParameters=bf_interval=2,sched_interval=2",
+        // With the default of 60 s, Slurm can drain a node on which any job's step is killed while slurmctld is down.
+        "UnkillableStepTimeout=300",
+    ];
+    let set = |present| {
+        set_slurm_conf(&SETTINGS, present);
+        for verb in ["stop", "start"] {
+            crate::lab(&[verb, "node1-slurmd", "node2-slurmd"]);
+        }
+    };
+    lab.afterwards(move || set(false));
+    set(true);
 }
 
-/// Adds or removes a line, and restarts slurmctld.
-pub fn set_slurm_conf(line: &str, present: bool) {
-    let edit = if present {
-        format!("$a {line}")
-    } else {
-        format!("/^{line}$/d")
-    };
-    run(&format!("sed -i '{edit}' /etc/slurm/slurm.conf"));
+/// Adds or removes lines, and restarts slurmctld.
+pub fn set_slurm_conf(lines: &[&str], present: bool) {
+    for line in lines {
+        let edit = if present {
+            format!("$a {line}")
+        } else {
+            format!("/^{line}$/d")
+        };
+        run(&format!("sed -i '{edit}' /etc/slurm/slurm.conf"));
+    }
     crate::lab(&["stop", "slurmctld"]);
     crate::lab(&["start", "slurmctld"]);
 }
