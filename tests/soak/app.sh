@@ -13,7 +13,7 @@ flock() {
   "$libraries"/ld-linux*.so.? --library-path "$libraries" /host/bin/flock "$@"
 }
 
-now=$(date +%s)
+now=$(date +%s) || exit
 end=$((now + $1))
 echo "app $POD $now $NODE ${SLURM_JOB_ID:-none} ${NVIDIA_VISIBLE_DEVICES:-none}" >>records
 lock_gpus "$POD" "$NODE" "$NVIDIA_VISIBLE_DEVICES"
@@ -21,7 +21,7 @@ lock_gpus "$POD" "$NODE" "$NVIDIA_VISIBLE_DEVICES"
 while [ "$now" -lt "$end" ]; do
   sleep 1 &
   wait $!
-  now=$(date +%s)
+  now=$(date +%s) || exit
   echo "alive $POD $now" >>ticks
 done
 echo "done $POD" >>records

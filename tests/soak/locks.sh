@@ -7,7 +7,11 @@ lock_gpus() {
   descriptor=3
   for gpu in $(echo "$3" | tr -c 0-9 ' '); do
     eval "exec $descriptor<$2.$gpu"
-    if ! flock --nonblock $descriptor; then
+    flock --nonblock $descriptor
+    status=$?
+    # It was killed or could not run, which tells nothing of the lock.
+    [ $status -le 1 ] || exit $status
+    if [ $status = 1 ]; then
       read -r holder <"$2.$gpu"
       echo "overlap $1 $(date +%s) $2 $gpu ${holder:-unknown}" >>records
       if flock --timeout 0.5 $descriptor; then echo "brief $1 $gpu" >>records; else flock $descriptor; fi

@@ -4,8 +4,8 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use slurm_injector_tests::Lab;
-use slurm_injector_tests::soak::{Depth, Plan, soak};
+use slurm_injector_tests::soak::{Depth, Fault, Plan, soak};
+use slurm_injector_tests::{Lab, run};
 
 fn main() -> ExitCode {
     let setting = |name: &str| std::env::var(name).ok().map(|value| value.parse::<u32>().expect(name));
@@ -14,6 +14,10 @@ fn main() -> ExitCode {
     if let Ok(words) = std::env::var("FAULTS") {
         faults.retain(|fault| words.split(',').any(|word| fault.to_string().contains(word)));
         assert!(!faults.is_empty(), "FAULTS={words} names no fault");
+    }
+    if run("slurmctld -V").contains(" 22.") {
+        println!("no rate limit: Slurm has one from 23.02");
+        faults.retain(|fault| *fault != Fault::RateLimit);
     }
     println!("SEED={seed}");
     let lab = Lab::alone();

@@ -19,6 +19,8 @@ pub struct Evidence {
     /// What was still in the queue long after the last pod.
     pub leaked: Vec<crate::Job>,
     pub secrets: usize,
+    /// How often slurmctld logged that a user was over the rate limit.
+    pub rate_limit_hits: usize,
 }
 
 /// One pod, as the soak saw it.
@@ -186,8 +188,6 @@ impl Records {
                         gpus: gpus.into(),
                     });
                 }
-                // The app's `date` was killed a moment before the app.
-                ["alive", _, ""] => {}
                 ["alive", uid, time] => drop(records.last_alive.insert(uid.into(), number(time))),
                 ["done", uid] => drop(records.done.insert(uid.into())),
                 ["batch", _] => records.batch_jobs += 1,

@@ -36,7 +36,7 @@ impl Depth {
         use Fault::*;
         use Part::*;
         if self == Self::Light {
-            return vec![Preemption, ShortOutage(Sshd), ShortOutage(Slurmctld), CleanedTmp];
+            return vec![Preemption, ShortOutage(Sshd), ShortOutage(Webhook), CleanedTmp];
         }
         let kubelets = [AGENT_NODE, PLAIN_NODE].map(Kubelet);
         let parts = [Sshd, Link, Slurmctld, ApiServer, Webhook].into_iter().chain(kubelets);

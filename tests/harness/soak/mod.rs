@@ -17,10 +17,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, RwLock};
 use std::time::{Duration, Instant, SystemTime};
 
+pub use faults::Fault;
 pub use report::Report;
 
 use self::evidence::{AccountedJob, Evidence, Life, LoggedFault, Records};
-use self::faults::Fault;
 use crate::{Job, Lab, agent, items, queue, state_dir, until, webhook};
 
 const AGENT_NODE: &str = agent::NODE;
@@ -118,7 +118,7 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Report {
     if plan.depth == Depth::Full {
         site::configure_slurm(lab);
     }
-    let since = crate::run("date +%FT%T");
+    let (since, earlier_hits) = (crate::run("date +%FT%T"), rate_limit_hits());
     let run = Run {
         plan,
         namespace: lab.namespace.clone(),
@@ -132,7 +132,11 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Report {
         cancels: Default::default(),
     };
     let (faults, memory) = run_threads(&run);
-    Report::new(gather(lab, &run, faults, &since), plan.faults.clone(), memory)
+    Report::new(
+        gather(lab, &run, faults, &since, earlier_hits),
+        plan.faults.clone(),
+        memory,
+    )
 }
 
 fn run_threads(run: &Run<'_>) -> (Vec<LoggedFault>, Vec<memory::Sample>) {
@@ -157,7 +161,12 @@ fn run_threads(run: &Run<'_>) -> (Vec<LoggedFault>, Vec<memory::Sample>) {
     })
 }
 
-fn gather(lab: &Lab, run: &Run<'_>, faults: Vec<LoggedFault>, since: &str) -> Evidence {
+fn rate_limit_hits() -> usize {
+    let log = std::fs::read(state_dir().join("log/slurmctld.log")).unwrap();
+    String::from_utf8_lossy(&log).matches("rate limit exceeded").count()
+}
+
+fn gather(lab: &Lab, run: &Run<'_>, faults: Vec<LoggedFault>, since: &str, earlier_hits: usize) -> Evidence {
     crate::run(&format!("scancel --name {}", run.namespace));
     let ours = || {
         Vec::from_iter(
@@ -198,5 +207,6 @@ fn gather(lab: &Lab, run: &Run<'_>, faults: Vec<LoggedFault>, since: &str) -> Ev
         faults,
         leaked: ours(),
         secrets: items(&lab.path("api/v1", "secrets")).len(),
+        rate_limit_hits: rate_limit_hits() - earlier_hits,
     }
 }

@@ -52,6 +52,9 @@ impl Report {
         if records.starts.is_empty() || records.batch_jobs == 0 || faults.is_empty() {
             failures.push("the run proves nothing without an app, a batch job and a fault".into());
         }
+        if self.evidence.rate_limit_hits == 0 && faults.iter().any(|logged| logged.fault == Fault::RateLimit) {
+            failures.push("the rate limit held no call back".into());
+        }
         failures.extend(memory::check_restarts(&self.memory).err());
         if self.lives() >= LONG_RUN {
             failures.extend(memory::check_growth(&self.memory).err());
@@ -98,6 +101,11 @@ impl Display for Report {
             f,
             "pods that waited on a submit limit: {}",
             count(|life| life.waited_on_submit_limit)
+        )?;
+        writeln!(
+            f,
+            "slurmctld logged its rate limit {} times",
+            self.evidence.rate_limit_hits
         )?;
         writeln!(
             f,

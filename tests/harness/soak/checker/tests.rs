@@ -226,6 +226,8 @@ fn a_run_fails_with_over_one_percent_excused_with_a_fault_missing_or_with_nothin
         failures(LONG_RUN, vec![Fault::RateLimit]),
         ["the run ended before any rate limit"]
     );
+    let unlimited = Report::new(during(Fault::RateLimit, 100, 120, finished()), Vec::new(), Vec::new());
+    assert_eq!(unlimited.failures()[0], "the rate limit held no call back");
     let empty = Report::new(Evidence::default(), Vec::new(), Vec::new()).failures();
     assert!(empty[0].contains("proves nothing"), "{empty:?}");
 }
