@@ -19,6 +19,8 @@ const AGENT_OVERLAP: Seconds = 0.5;
 const LEASE_SLACK: Seconds = 22.0;
 /// What an agent or a tether needs to learn of a job's end, which a gang's keeper shows only after 2 s.
 const NOTICE: Seconds = 2.5;
+/// That of the random runs.
+const START_TIMEOUT: Seconds = 600.0;
 const RELEASE: Seconds = 5.0;
 /// How long before its time limit a pod may be stopped, for the longest grace period in a run.
 const EARLY_STOP: Seconds = 100.0;
@@ -53,7 +55,8 @@ pub enum Limit {
     GangDelay,
     /// An app exited with 0 on the agent's SIGTERM, and its pod could not be failed in time.
     FalseSuccess,
-    /// A submission that had timed out arrived so late that its job started after the pod's had ended. No app used it.
+    /// A submission that had timed out made a second job, which started once the first had ended or either was renamed.
+    /// No app used both.
     LateSecondJob,
     /// Slurm forgot a job before the leader could write it to its pod, which then got another. No app used the first.
     ForgottenJob,
@@ -219,13 +222,17 @@ impl<'a> Checker<'a> {
                     .any(|(used, _)| used == id)
             };
             let first = &timeline.jobs[other];
-            let is_late = timeline.had(&(job.submitted - RECOVERY..job.submitted + 1.0), |it| {
+            let is_late = timeline.had(&(first.submitted - RECOVERY..job.submitted + 1.0), |it| {
                 *it == Fault::LateSubmissions
             });
             let forgotten = first.ended + MIN_JOB_AGE as Seconds - 1.0;
             let is_forgotten = first.was_lost
                 || (job.submitted >= forgotten && timeline.had(&(first.submitted..forgotten), Fault::slows_the_leader));
+            let was_renamed = timeline.jobs.values().any(|it| it.name == job.name && it.was_renamed);
             match first.held.end <= job.held.start {
+                _ if is_late && was_renamed && !(is_used(id) && is_used(other)) => {
+                    self.verdict.limits.push(Limit::LateSecondJob)
+                }
                 true if is_late && !is_used(id) => self.verdict.limits.push(Limit::LateSecondJob),
                 true if is_forgotten && !is_used(other) => self.verdict.limits.push(Limit::ForgottenJob),
                 _ => self.breach(2, format!("jobs {other} and {id} both ran for one pod")),
@@ -388,14 +395,12 @@ impl<'a> Checker<'a> {
         };
         let gang: Vec<_> = self.timeline.pods.values().filter(|it| it.title == pod.title).collect();
         let has_given_up = |pod: &PodLife| pod.given_up.is_some_and(|at| at <= cut_short);
-        // The leader goes by a status that can be some seconds old.
-        let had_not_started = pod
-            .runs
-            .iter()
-            .all(|run| pod.stopped.is_some_and(|at| at < run.span.start + RECOVERY));
         let was_kept_back = |job: &&JobLife| {
             let is_touched = |fault: &Fault| touches(fault, &gang, &job.user);
-            job.held.start < end
+            // The start timeout goes by a status that can be some seconds old.
+            let is_too_late = |run: &Run| run.span.start > (job.held.start + START_TIMEOUT).max(cut_short) - RECOVERY;
+            pod.runs.iter().all(is_too_late)
+                && job.held.start < end
                 && self.timeline.calm(job.held.start, CALM, is_touched) > job.ended.min(end)
                 && self.timeline.had(&(job.held.start - RECOVERY..end), is_touched)
         };
@@ -405,7 +410,7 @@ impl<'a> Checker<'a> {
             Fate::GivenUp
         } else if pod.ended.is_some() && jobs.iter().any(by_slurm) {
             Fate::EndedBySlurm
-        } else if pod.ended.is_some() && had_not_started && jobs.iter().any(was_kept_back) {
+        } else if pod.ended.is_some() && jobs.iter().any(was_kept_back) {
             Fate::GivenBack
         } else {
             Fate::Unexplained

@@ -117,6 +117,16 @@ impl PodSpec {
         self
     }
 
+    pub fn pulls_for(mut self, seconds: u64) -> Self {
+        self.app.pull = Duration::from_secs(seconds);
+        self
+    }
+
+    pub fn misuses_its_token(mut self) -> Self {
+        self.app.misuses_its_token = true;
+        self
+    }
+
     /// Once the app has started.
     pub fn pauses_its_shim(mut self) -> Self {
         self.app.pauses_shim = true;

@@ -13,6 +13,12 @@ const START: common::Epoch = 1_800_000_000;
 
 /// A panic in any task ends the run, and is the error.
 pub fn run<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Result<T> {
+    // A thread with no subscriber would turn off, for all threads, each line that it is the first to reach.
+    let _silence = tracing::subscriber::NoSubscriber::new().set_default();
+    block_on(seed, scenario)
+}
+
+fn block_on<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Result<T> {
     fastrand::seed(seed);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     #[cfg(tokio_unstable)]
@@ -42,7 +48,7 @@ pub fn run_with_history<T>(seed: u64, scenario: impl Future<Output = T>) -> (std
         .with(Targets::new().with_targets(ours))
         .with(lines)
         .set_default();
-    let outcome = run(seed, scenario);
+    let outcome = block_on(seed, scenario);
     (outcome, std::mem::take(&mut history.0.lock()))
 }
 

@@ -85,6 +85,7 @@ pub(crate) struct JobLife {
     pub(crate) ender: Option<Ender>,
     /// Those on which Slurm did not wait for its processes.
     pub(crate) lost_nodes: Vec<usize>,
+    pub(crate) was_renamed: bool,
     /// With the rest of `slurmctld`'s state.
     pub(crate) was_lost: bool,
 }

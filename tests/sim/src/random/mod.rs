@@ -9,6 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Cluster, Safeguard, Site, Verdict};
 
+/// In a usual run.
+pub const LIVES: usize = 100;
 /// Those whom a rule's `runAs` names.
 const USERS: [&str; 3] = ["alice", "bob", "carol"];
 /// For how long the pods may go on once the last has been made and the last fault is over.

@@ -109,10 +109,15 @@ impl Slurm {
                     .edit_job(id.parse().unwrap(), |life, now| life.warned = life.warned.min(now));
                 self.edit(caller, id, |job| job.state = State::Suspended)
             }
+            ["scontrol", "update", id, setting] if let Some(name) = setting.strip_prefix("JobName=") => {
+                let id = id.trim_start_matches("JobId=");
+                self.timeline
+                    .edit_job(id.parse().unwrap(), |life, _| life.was_renamed = true);
+                self.edit(caller, id, |job| _ = job.options.insert("job-name".into(), name.into()))
+            }
             ["scontrol", "update", id, setting] => self.edit(caller, id.trim_start_matches("JobId="), |job| {
                 match setting.split_once('=') {
                     Some(("ExcNodeList", nodes)) => _ = job.options.insert("exclude".into(), nodes.into()),
-                    Some(("JobName", name)) => _ = job.options.insert("job-name".into(), name.into()),
                     Some(("Dependency", "")) => _ = job.options.remove("dependency"),
                     Some(("Priority", priority)) => job.priority = priority.parse().unwrap(),
                     _ => panic!("the fake Slurm cannot update {setting}"),

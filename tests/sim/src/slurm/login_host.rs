@@ -135,28 +135,44 @@ impl LoggedIn {
         print: &(impl Fn(String) -> Option<()> + Sync),
     ) -> Option<()> {
         while let Some(input) = timeout(TICK, stdin.recv()).await.unwrap_or(Some(String::new())) {
-            let is_slow = !["", "beat\n"].contains(&input.as_str()) && !input.starts_with("outcome ");
-            let done = Instant::now()
-                + if is_slow {
-                    self.time_for(input == "query\n")
-                } else {
-                    Duration::ZERO
-                };
-            // The tether speaks while the session script waits for a command.
-            loop {
-                print(
-                    session
-                        .signals(&*Some(self.slurm.lock()).filter(|slurm| slurm.sshd_is_up)?)
-                        .to_owned(),
-                )?;
-                if Instant::now() >= done {
-                    break;
-                }
-                sleep_until(done.min(Instant::now() + TICK)).await;
+            let mut line = input.trim_end();
+            // An `squeue` follows the `sbatch`, and the connection can be lost in between.
+            if line == "submit" {
+                self.wait(session, self.time_for(false), print).await?;
+                print(session.submit(&mut self.slurm.lock()))?;
+                line = "query";
             }
-            print(session.obey(&mut self.slurm.lock(), input.trim_end()))?;
+            let is_slow = !["", "beat"].contains(&line) && !line.starts_with("outcome ");
+            let time = if is_slow {
+                self.time_for(line == "query")
+            } else {
+                Duration::ZERO
+            };
+            self.wait(session, time, print).await?;
+            print(session.obey(&mut self.slurm.lock(), line))?;
         }
         Some(())
+    }
+
+    /// The tether speaks while the session script waits for a command.
+    async fn wait(
+        &self,
+        session: &mut Session,
+        time: Duration,
+        print: &(impl Fn(String) -> Option<()> + Sync),
+    ) -> Option<()> {
+        let done = Instant::now() + time;
+        loop {
+            print(
+                session
+                    .signals(&*Some(self.slurm.lock()).filter(|slurm| slurm.sshd_is_up)?)
+                    .to_owned(),
+            )?;
+            if Instant::now() >= done {
+                return Some(());
+            }
+            sleep_until(done.min(Instant::now() + TICK)).await;
+        }
     }
 
     fn time_for(&self, has_squeue: bool) -> Duration {

@@ -247,6 +247,7 @@ impl Slurm {
             ender: None,
             lost_nodes: Vec::new(),
             was_lost: false,
+            was_renamed: false,
         };
         tracing::info!("Job {} is submitted by {}: {}", self.last_id, job.user, job.script);
         self.timeline.jobs.insert(self.last_id, life);

@@ -186,7 +186,7 @@ impl Session {
         }
     }
 
-    fn submit(&mut self, slurm: &mut Slurm) -> String {
+    pub(super) fn submit(&mut self, slurm: &mut Slurm) -> String {
         let in_time = common::now() < variable(&self.script, "SUBMIT_UNTIL").parse::<Epoch>().unwrap();
         if !std::mem::take(&mut self.may_submit) || !in_time || self.list(slurm).is_err() {
             return String::new();

@@ -5,6 +5,7 @@ mod gangs;
 mod manners;
 mod placement;
 mod random;
+mod safeguards;
 mod scale;
 mod stops;
 mod timeouts;

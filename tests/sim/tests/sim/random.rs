@@ -1,18 +1,16 @@
 //! A short part of `make simulate`.
 
-use slurm_injector_sim::{Fate, Safeguard, random, runtime};
+use slurm_injector_sim::{Fate, random, runtime};
 
-use crate::{seed, simulate};
+use crate::seed;
 
 #[test]
 fn random_runs_keep_every_promise() {
-    simulate(async {
-        for _ in 0..4 {
-            let verdict = random::run(50, None).await.verdict;
-            assert_eq!(verdict.violations, []);
-            assert!(verdict.fates.contains(&Fate::DidItsWork));
-        }
-    });
+    for seed in seed()..seed() + 3 {
+        let verdict = runtime::run(seed, random::run(random::LIVES, None)).unwrap().verdict;
+        assert_eq!(verdict.violations, [], "SEED={seed} make simulate prints its history");
+        assert!(verdict.fates.contains(&Fate::DidItsWork));
+    }
 }
 
 #[test]
@@ -24,17 +22,4 @@ fn a_seed_gives_one_history_and_another_seed_another() {
         None
     );
     assert!(first == again && first != other);
-}
-
-/// `make simulate` tries the rest, some of which take many runs to be missed.
-#[test]
-fn the_checker_notices_a_missing_safeguard_of_each_promise() {
-    use Safeguard::*;
-    for off in [Gate, Singleton, Reaper, Linger, ExitStatus, ForcedCommand] {
-        let is_noticed = |seed| {
-            let verdict = runtime::run(seed, random::run(25, Some(off))).unwrap().verdict;
-            verdict.violations.iter().any(|it| it.promise == Some(off.promise()))
-        };
-        assert!((1..=50).any(is_noticed), "{off:?}");
-    }
 }

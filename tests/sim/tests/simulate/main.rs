@@ -1,6 +1,5 @@
-//! `make simulate`: random runs on every core, then the same with each safeguard switched off in turn.
-//!
-//! `LIVES` sets their number. `SEED` repeats one run and prints its history, with `OFF` without that safeguard.
+//! `make simulate`: random runs on every core, which take `LIVES` and `FIRST_SEED`. `SEED` repeats one and prints its
+//! history. `OFF` names a safeguard to do without.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -12,23 +11,23 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use slurm_injector_sim::random::{self, Outcome};
 use slurm_injector_sim::{Safeguard, runtime};
-use strum::IntoEnumIterator;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-const LIVES_IN_A_RUN: usize = 100;
-/// For a safeguard that is switched off.
-const MOST_RUNS: u64 = 200;
 
 fn setting<T: FromStr<Err: Debug>>(name: &str) -> Option<T> {
     std::env::var(name).ok().map(|value| value.parse().expect(name))
 }
 
 fn main() -> ExitCode {
+    let off = setting("OFF");
     let has_passed = match setting("SEED") {
-        Some(seed) => repeat(seed, setting("OFF")),
-        None => simulate(setting("FIRST_SEED").unwrap_or(1), setting("LIVES").unwrap_or(100_000)) && switch_off_each(),
+        Some(seed) => repeat(seed, off),
+        None => simulate(
+            setting("FIRST_SEED").unwrap_or(1),
+            setting("LIVES").unwrap_or(100_000),
+            off,
+        ),
     };
     if has_passed {
         ExitCode::SUCCESS
@@ -38,7 +37,7 @@ fn main() -> ExitCode {
 }
 
 fn repeat(seed: u64, off: Option<Safeguard>) -> bool {
-    let (outcome, history) = runtime::run_with_history(seed, random::run(LIVES_IN_A_RUN, off));
+    let (outcome, history) = runtime::run_with_history(seed, random::run(random::LIVES, off));
     println!("{history}");
     let failures = failures(&outcome);
     failures.iter().for_each(|failure| println!("SEED={seed}: {failure}"));
@@ -68,10 +67,10 @@ fn in_parallel<T: Send>(count: u64, work: impl Fn(u64) -> T + Sync) -> BTreeMap<
     results.into_inner()
 }
 
-fn simulate(first_seed: u64, lives: usize) -> bool {
-    let (start, count) = (Instant::now(), lives.div_ceil(LIVES_IN_A_RUN) as u64);
+fn simulate(first_seed: u64, lives: usize, off: Option<Safeguard>) -> bool {
+    let (start, count) = (Instant::now(), lives.div_ceil(random::LIVES) as u64);
     let runs = in_parallel(count, |number| {
-        let outcome = runtime::run(first_seed + number, random::run(LIVES_IN_A_RUN, None));
+        let outcome = runtime::run(first_seed + number, random::run(random::LIVES, off));
         let failures = failures(&outcome);
         failures
             .iter()
@@ -84,7 +83,7 @@ fn simulate(first_seed: u64, lives: usize) -> bool {
             .map(|(number, _)| first_seed + number),
     );
     if let Some(seed) = failed.first() {
-        repeat(*seed, None);
+        repeat(*seed, off);
     }
     summarise(&Vec::from_iter(runs.into_values().filter_map(|run| run.0)));
     println!(
@@ -125,23 +124,4 @@ fn summarise(outcomes: &[Outcome]) {
     }
     let limits = outcomes.iter().flat_map(|outcome| &outcome.verdict.limits);
     println!("documented limits met: {:?}", tally(limits));
-}
-
-/// Each must make some run break the promise that rests on it.
-fn switch_off_each() -> bool {
-    let all = Vec::from_iter(Safeguard::iter());
-    let noticed = in_parallel(all.len() as u64, |number| {
-        let off = all[number as usize];
-        let first = (1..=MOST_RUNS).find_map(|seed| {
-            let violations = runtime::run(seed, random::run(LIVES_IN_A_RUN, Some(off)))
-                .ok()?
-                .verdict
-                .violations;
-            let violation = violations.into_iter().find(|it| it.promise == Some(off.promise()))?;
-            Some(format!("SEED={seed}: {violation}"))
-        });
-        println!("OFF={off:?} {}", first.as_deref().unwrap_or("was NOT noticed"));
-        first.is_some()
-    });
-    noticed.into_values().all(|is_noticed| is_noticed)
 }
