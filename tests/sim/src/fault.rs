@@ -42,21 +42,18 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// Whether the leader may be late to read the queue or to write to a pod.
-    pub(crate) fn slows_the_leader(&self) -> bool {
-        use Fault::*;
+    /// Whether a write to a pod may be late.
+    pub(crate) fn slows_the_webhook(&self) -> bool {
         matches!(
             self,
-            Webhook
-                | ApiServer
-                | RefusedWrites
-                | SlowApiServer
-                | LoginHost
-                | Controller
-                | SlowSlurm
-                | SlowSqueue
-                | RateLimit
+            Self::Webhook | Self::ApiServer | Self::RefusedWrites | Self::SlowApiServer
         )
+    }
+
+    /// Whether that or a look at the queue may be.
+    pub(crate) fn slows_the_leader(&self) -> bool {
+        use Fault::*;
+        self.slows_the_webhook() || matches!(self, LoginHost | Controller | SlowSlurm | SlowSqueue | RateLimit)
     }
 }
 

@@ -181,7 +181,7 @@ impl Cluster {
     /// Sends the pod through admission, or tells why that refused it.
     pub async fn try_create(&self, spec: PodSpec) -> Result<Pod, String> {
         let admitted = replica::admit(self, &spec).await?;
-        let pod = Pod::new(self.clone(), &self.api.create("pods", admitted));
+        let pod = Pod::new(self.clone(), &spec, &self.api.create("pods", admitted));
         tokio::spawn(kubelet::run(pod.clone(), spec.app));
         Ok(pod)
     }

@@ -151,7 +151,7 @@ pub(crate) fn has_finished(pod: &Value) -> bool {
 }
 
 impl Pod {
-    pub(crate) fn new(cluster: Cluster, created: &Value) -> Self {
+    pub(crate) fn new(cluster: Cluster, spec: &PodSpec, created: &Value) -> Self {
         let [name, uid] = ["name", "uid"].map(|field| created["metadata"][field].as_str().unwrap().to_owned());
         let gang = created["metadata"]["annotations"][format!("{PREFIX}gang")].as_str();
         {
@@ -159,6 +159,10 @@ impl Pod {
             let life = PodLife {
                 name: name.clone(),
                 title: gang.unwrap_or(&name).to_owned(),
+                user: spec.creator.strip_suffix(DOMAIN).unwrap_or("k8s").to_owned(),
+                grace: spec.manifest["spec"]["terminationGracePeriodSeconds"]
+                    .as_f64()
+                    .unwrap_or(30.0),
                 created: timeline.now(),
                 ..PodLife::default()
             };

@@ -32,6 +32,10 @@ pub(crate) struct PodLife {
     pub(crate) name: String,
     /// Its gang's name or its own, with which its job's name starts.
     pub(crate) title: String,
+    /// Its job's owner.
+    pub(crate) user: String,
+    /// The grace period that it asked for.
+    pub(crate) grace: Seconds,
     pub(crate) node: Option<usize>,
     pub(crate) has_agent: bool,
     pub(crate) created: Seconds,
@@ -99,6 +103,12 @@ pub(crate) enum Ender {
     Webhook,
     /// Through the login of the pod with this UID.
     Pod(String),
+}
+
+impl PodLife {
+    pub(crate) fn is_in_gang(&self) -> bool {
+        self.name != self.title
+    }
 }
 
 impl JobLife {

@@ -11,6 +11,8 @@ use crate::{Cluster, Safeguard, Site, Verdict};
 
 /// In a usual run.
 pub const LIVES: usize = 100;
+/// That of the flag below.
+pub(crate) const START_TIMEOUT: crate::timeline::Seconds = 600.0;
 /// Those whom a rule's `runAs` names.
 const USERS: [&str; 3] = ["alice", "bob", "carol"];
 /// For how long the pods may go on once the last has been made and the last fault is over.

@@ -108,9 +108,15 @@ impl LoggedIn {
             let script = stdin.recv().await?;
             let has_squeue = script.contains(" list_jobs ");
             let delay = self.slurm.lock().script_delay * u32::from(!has_squeue);
-            sleep(self.time_for(has_squeue) + delay).await;
+            // Some of the time passes after Slurm has answered, so that the answer can be out of date.
+            let time = self.time_for(has_squeue) + delay;
+            let before = up_to(time);
+            sleep(before).await;
             (!self.is_closed()).then_some(())?;
-            print(self.slurm.lock().run_script_for(&self.caller, &script))?;
+            let answer = self.slurm.lock().run_script_for(&self.caller, &script);
+            sleep(time - before).await;
+            (!self.is_closed()).then_some(())?;
+            print(answer)?;
         } else if command.starts_with("echo") {
             stdin.recv().await?;
             print(

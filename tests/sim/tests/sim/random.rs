@@ -9,7 +9,7 @@ fn random_runs_keep_every_promise() {
     for seed in seed()..seed() + 3 {
         let verdict = runtime::run(seed, random::run(random::LIVES, None)).unwrap().verdict;
         assert_eq!(verdict.violations, [], "SEED={seed} make simulate prints its history");
-        assert!(verdict.fates.contains(&Fate::DidItsWork));
+        assert!(verdict.fates.iter().filter(|fate| **fate == Fate::DidItsWork).count() >= random::LIVES / 4);
     }
 }
 

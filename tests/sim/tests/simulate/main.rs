@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use slurm_injector_sim::random::{self, Outcome};
-use slurm_injector_sim::{Safeguard, runtime};
+use slurm_injector_sim::{Fate, Safeguard, runtime};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -85,13 +85,25 @@ fn simulate(first_seed: u64, lives: usize, off: Option<Safeguard>) -> bool {
     if let Some(seed) = failed.first() {
         repeat(*seed, off);
     }
-    summarise(&Vec::from_iter(runs.into_values().filter_map(|run| run.0)));
+    let outcomes = Vec::from_iter(runs.into_values().filter_map(|run| run.0));
+    summarise(&outcomes);
     println!(
         "{} of {count} runs failed, in {:.0?}: {failed:?}",
         failed.len(),
         start.elapsed()
     );
-    failed.is_empty()
+    failed.is_empty() && are_telling(&outcomes)
+}
+
+/// Runs in which few pods get to work would keep the promises too easily.
+fn are_telling(outcomes: &[Outcome]) -> bool {
+    let fates = outcomes.iter().flat_map(|outcome| &outcome.verdict.fates);
+    let percent = |fate| 100 * fates.clone().filter(|it| **it == fate).count() / fates.clone().count().max(1);
+    let are_telling = percent(Fate::DidItsWork) >= 50 && percent(Fate::GivenBack) < 5;
+    if !are_telling {
+        println!("Under half of the pods did their work, or a twentieth were given back");
+    }
+    are_telling
 }
 
 fn summarise(outcomes: &[Outcome]) {
