@@ -35,7 +35,7 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
     match pod.life {
         PodState::Live if is_agents && let Some(ended) = completes_since(pod, inputs) => {
             // The label does not prove that the agent acts, and the shim may be silent too.
-            match inputs.now >= ended + agents_seconds(pod, inputs.config.kill_wait_seconds) {
+            match inputs.now >= ended + agents_seconds(pod, inputs.kill_wait_seconds()) {
                 true => Rest::Take(stop.urgent()),
                 false => Rest::Wait,
             }

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use common::Epoch;
 use common::k8s::{Pod, PodState};
-use common::slurm::{ClusterInfo, Config, Phase};
+use common::slurm::{ClusterInfo, Phase};
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::runtime::watcher;
@@ -155,10 +155,8 @@ fn act(
         context.slurm.cache.last(),
         &context.settings,
     );
-    let blank = (ClusterInfo::default(), Config::default());
-    let (info, config) = snapshot
-        .as_ref()
-        .map_or((&blank.0, &blank.1), |it| (&it.info, &it.config));
+    let blank = ClusterInfo::default();
+    let info = snapshot.as_ref().map_or(&blank, |it| &it.info);
     let plan = plan::plan(&PlanInputs {
         now,
         pods,
@@ -166,7 +164,7 @@ fn act(
         users,
         nodes: &NodeMap::new(&nodes, info),
         info,
-        config,
+        config: snapshot.as_ref().map(|it| &it.config),
         without_room: &reconciler.placement.without_room(),
         stop_on_suspend: settings.on_suspend == OnSuspend::Stop,
         placement_seconds: settings

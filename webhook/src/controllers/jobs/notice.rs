@@ -22,15 +22,12 @@ pub struct Warning {
 }
 
 pub fn long_grace(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
-    early_stop::long_grace(pod, inputs.config.kill_wait_seconds, is_under_agent(pod, inputs))
+    early_stop::long_grace(pod, inputs.config?.kill_wait_seconds, is_under_agent(pod, inputs))
 }
 
 /// When Slurm ends a running job for its time, and how long the job will then have run.
 fn time_limit(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<(Epoch, Epoch)> {
-    let over_time = inputs
-        .config
-        .over_time_seconds(inputs.info, pod.marks.partition.as_deref());
-    let end = job.end?.saturating_add(over_time);
+    let end = job.end?.saturating_add(inputs.over_time_seconds(pod)?);
     Some((end, end.saturating_sub(job.start?)))
 }
 
@@ -64,7 +61,7 @@ pub fn warning(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<Warning>
 pub fn needs_watching(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
     long_grace(pod, inputs).is_some_and(|grace| {
         let is_near = |end: Epoch| inputs.now >= end.saturating_sub(grace).saturating_sub(WARNING_SECONDS);
-        inputs.config.can_preempt || pod.marks.end.is_some_and(is_near)
+        inputs.config.is_some_and(|config| config.can_preempt) || pod.marks.end.is_some_and(is_near)
     })
 }
 

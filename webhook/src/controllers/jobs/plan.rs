@@ -46,9 +46,24 @@ pub struct PlanInputs<'a> {
     pub stop_on_suspend: bool,
     pub placement_seconds: Epoch,
     pub info: &'a ClusterInfo,
-    pub config: &'a Config,
+    /// Nothing until a new leader has read it. No pod is stopped on a guess at it while its job may still run.
+    pub config: Option<&'a Config>,
     /// The owners of the jobs that no node has room for in Kubernetes.
     pub without_room: &'a HashSet<String>,
+}
+
+impl PlanInputs<'_> {
+    /// For a job that has ended. If it is not known, no time is taken to be left.
+    pub(super) fn kill_wait_seconds(&self) -> Epoch {
+        self.config.map_or(0, |config| config.kill_wait_seconds)
+    }
+
+    pub(super) fn over_time_seconds(&self, pod: &Pod) -> Option<Epoch> {
+        Some(
+            self.config?
+                .over_time_seconds(self.info, pod.marks.partition.as_deref()),
+        )
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -231,11 +246,13 @@ impl<'a> JobPods<'a> {
 
     /// "Could not ask" is not "gone". Only the clock can end a job now.
     fn unable_to_ask(&mut self, why: &str, recorded: Option<u32>) {
-        let PlanInputs { info, config, .. } = self.inputs;
         for pod in self.active() {
-            let overtime = OVERTIME + config.over_time_seconds(info, pod.marks.partition.as_deref());
+            let limit = pod.marks.end.zip(self.inputs.over_time_seconds(pod));
             match recorded {
-                Some(id) if pod.marks.granted && pod.marks.end.is_some_and(|end| self.inputs.now >= end + overtime) => {
+                Some(id)
+                    if pod.marks.granted
+                        && limit.is_some_and(|(end, over)| self.inputs.now >= end + over + OVERTIME) =>
+                {
                     self.plan
                         .steps
                         .push(Step::Stop(pod.clone(), Stop::ended(StopReason::TimeLimit, id)));
@@ -331,7 +348,7 @@ impl<'a> JobPods<'a> {
         // While the job completes, the keeper lingers, so the pod still has processes.
         let (at, stop) = match (may_be_done, job.is_completing()) {
             (true, true) => (
-                (ended + self.inputs.config.kill_wait_seconds - URGENT_STOP).max(seen + KUBELET_DELAY),
+                (ended + self.inputs.kill_wait_seconds() - URGENT_STOP).max(seen + KUBELET_DELAY),
                 stop.urgent(),
             ),
             (true, false) => (seen + LATE_STATUS, stop),

@@ -82,6 +82,14 @@ fn queue(jobs: Result<&[Job], &str>) -> Queue {
 }
 
 fn planned(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
+    let config = Config {
+        kill_wait_seconds: 30,
+        ..Config::default()
+    };
+    planned_with(Some(&config), pods, jobs, now)
+}
+
+fn planned_with(config: Option<&Config>, pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
     let info = ClusterInfo::parse(
         &["node1", "node2"]
             .map(|n| format!("NodeName={n} CPUTot=1 RealMemory=1 State=IDLE\n"))
@@ -109,10 +117,7 @@ fn planned(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
         stop_on_suspend: true,
         placement_seconds: 60,
         info: &info,
-        config: &Config {
-            kill_wait_seconds: 30,
-            ..Config::default()
-        },
+        config,
         without_room: &[].into(),
     };
     plan(&inputs).steps
@@ -133,6 +138,28 @@ fn steps(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<String> {
         .filter_map(words)
         .map(|words| words.trim().to_owned())
         .collect()
+}
+
+#[test]
+fn a_leader_that_has_yet_to_read_the_configuration_stops_no_pod_for_its_time() {
+    let pods = [Pod {
+        grace_seconds: 5,
+        ..granted()
+    }];
+    let near_its_end = Job {
+        start: Some(0),
+        end: Some(1000),
+        ..job(7, "RUNNING")
+    };
+    for (jobs, now) in [(Ok(slice::from_ref(&near_its_end)), 995), (Err("down"), 1100)] {
+        let steps = planned_with(None, &pods, jobs, now);
+        assert!(
+            !steps
+                .iter()
+                .any(|step| matches!(step, Step::Stop(..) | Step::WarnAndStop(..))),
+            "{steps:?}"
+        );
+    }
 }
 
 #[test]
