@@ -64,12 +64,8 @@ pub fn rates(lab: &Lab) {
             "{patched:.0} a second, floor {plain:.0} with no injection: {:.2}x",
             patched / plain
         );
-        report(title, measured, "2,000");
-        report(
-            "Its p99 at half load",
-            format!("{p99:.2} ms, floor {plain_p99:.2} ms"),
-            "5 ms",
-        );
+        report(title, measured);
+        report("Its p99 at half load", format!("{p99:.2} ms, floor {plain_p99:.2} ms"));
     };
     measure("Admission on one core", false);
     add_rules(lab);

@@ -54,7 +54,7 @@ pub fn creation(lab: &Lab) {
     }
     let (with, without) = (median(with), median(without));
     let measured = format!("{with:.1} ms, floor {without:.1} ms: {:+.1} ms", with - without);
-    report("Creating and starting a GPU container", measured, "+20 ms");
+    report("Creating and starting a GPU container", measured);
 }
 
 pub fn full_node(lab: &Lab) {
@@ -82,20 +82,14 @@ pub fn full_node(lab: &Lab) {
     report(
         "The agent's CPU, 200 pods",
         format!("{:.1} % of a core", (ticks() - before) / 30.0),
-        "none",
     );
     let tasks: f64 = run("ps --no-headers -L -u k8s | wc -l").parse().unwrap();
     report(
         "Login-host tasks for each of them",
         format!("{:.2}", tasks / PODS as f64),
-        "1",
     );
     let memory = |field| megabytes(memory_kib("^/slurm-agent", field)[0]);
-    report(
-        "The agent's RSS, 200 pods",
-        format!("{:.1} MB", memory("VmRSS")),
-        "15 MB",
-    );
+    report("The agent's RSS, 200 pods", format!("{:.1} MB", memory("VmRSS")));
 
     let connections = agent::logs().matches("Connected to").count();
     slurm_injector_tests::lab(&["stop", "node1-containerd"]);
@@ -104,6 +98,6 @@ pub fn full_node(lab: &Lab) {
         log.matches("Connected to").count() > connections
     });
     let measured = format!("{:.1} MB, peak {:.1} MB", memory("VmRSS"), memory("VmHWM"));
-    report("The same, after taking stock of them", measured, "15 MB");
+    report("The same, after taking stock of them", measured);
     delete_all(lab);
 }

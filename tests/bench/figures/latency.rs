@@ -85,7 +85,6 @@ fn start_on(lab: &Lab, node: &str, kind: &str) {
     report(
         &format!("Create to the app's start, {kind}"),
         format!("{ours:.2} s, floor {floor:.2} s: {:.2}x", ours / floor),
-        if node == agent::NODE { "1.3x" } else { "2x" },
     );
     let plain = median(
         (0..ROUNDS)
@@ -95,7 +94,6 @@ fn start_on(lab: &Lab, node: &str, kind: &str) {
     report(
         "The same, beside a plain pod",
         format!("{ours:.2} s, floor {plain:.2} s: {:.2}x", ours / plain),
-        "none",
     );
 }
 
@@ -167,12 +165,10 @@ fn end_on(lab: &Lab, node: &str, kind: &str) {
     report(
         &format!("Exit to a free GPU, deleted, {kind}"),
         format!("{:.2} s, floor {slurm:.2} s", of(&deleted)),
-        "1 s",
     );
     report(
         "The same, on finishing by itself",
         format!("{:.2} s, floor {slurm:.2} s", of(&finished)),
-        "2.5 s",
     );
     report(
         "scancel to a polite app's end",
@@ -180,10 +176,5 @@ fn end_on(lab: &Lab, node: &str, kind: &str) {
             "{:.2} s, a plain pod {kubelet:.2} s, a batch job {batch:.2} s",
             of(&cancelled)
         ),
-        if node == agent::NODE {
-            "a batch job's and 0.2 s"
-        } else {
-            "1.5 s"
-        },
     );
 }

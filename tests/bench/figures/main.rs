@@ -47,8 +47,8 @@ fn main() {
     ));
 }
 
-pub fn report(figure: &str, measured: String, target: &str) {
-    println!("{figure:<44} {measured:<62} target: {target}");
+pub fn report(figure: &str, measured: String) {
+    println!("{figure:<44} {measured}");
 }
 
 pub fn median(mut values: Vec<f64>) -> f64 {

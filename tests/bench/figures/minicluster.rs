@@ -50,6 +50,5 @@ pub fn start(lab: &Lab) {
     report(
         "A MiniCluster of 2, to its command",
         format!("{ours:.2} s, floor {floor:.2} s: {:.2}x", ours / floor),
-        "1.5x",
     );
 }

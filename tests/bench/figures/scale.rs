@@ -59,11 +59,11 @@ fn rpcs_a_minute() -> u64 {
 }
 
 pub fn idle(_: &Lab) {
-    report("Webhook RSS, idle", format!("{:.1} MB", webhook_memory()), "20 MB");
+    report("Webhook RSS, idle", format!("{:.1} MB", webhook_memory()));
     let size = std::fs::metadata(state_dir().join("product/shim/slurm-shim"))
         .unwrap()
         .len();
-    report("Shim image", format!("{:.1} MB", size as f64 / 1e6), "5 MB");
+    report("Shim image", format!("{:.1} MB", size as f64 / 1e6));
 }
 
 pub fn crowd(lab: &Lab) {
@@ -95,7 +95,7 @@ pub fn crowd(lab: &Lab) {
         unreachable!()
     };
     let measured = format!("{ours:.1} s, floor {floor:.1} s: {ratio:.2}x, from {least:.2}x to {most:.2}x");
-    report("100 pods at once, none failed", measured, "1.5x");
+    report("100 pods at once, none failed", measured);
     let of_shims = |field| median(memory_kib("^/slurm-shim$", field).into_iter().map(megabytes).collect());
     report(
         "Shim RSS",
@@ -104,7 +104,6 @@ pub fn crowd(lab: &Lab) {
             of_shims("VmRSS"),
             of_shims("RssAnon")
         ),
-        "5 MB",
     );
     let login = run("for pid in $(pgrep -u k8s); do grep -hs ^Pss: /proc/$pid/smaps_rollup; done; true");
     let sizes: Vec<u64> = login.split_whitespace().filter_map(|word| word.parse().ok()).collect();
@@ -114,7 +113,7 @@ pub fn crowd(lab: &Lab) {
         megabytes(sizes.iter().sum()) / tethered as f64,
         sizes.len() / tethered
     );
-    report("The login host, for each pod with no agent", each, "none");
+    report("The login host, for each pod with no agent", each);
     delete_all(lab);
 }
 
@@ -131,11 +130,7 @@ pub fn rpcs(lab: &Lab) {
     let names: Vec<_> = (0..100).map(|n| format!("held-{n}")).collect();
     create_all(lab, &Vec::from_iter(names.iter().map(|name| stamping(lab, name, 3600))));
     names.iter().for_each(|name| _ = stamp(lab, name, "start"));
-    report(
-        "slurmctld RPCs a minute, 100 pods held",
-        rpcs_a_minute().to_string(),
-        "15",
-    );
+    report("slurmctld RPCs a minute, 100 pods held", rpcs_a_minute().to_string());
     delete_all(lab);
     lab.await_no_jobs();
 
@@ -145,11 +140,7 @@ pub fn rpcs(lab: &Lab) {
         &(0..100).map(|n| pod(&format!("waits-{n}")).gpus(1)).collect::<Vec<_>>(),
     );
     until("100 jobs wait", || lab.jobs().len(), |jobs| *jobs == 100);
-    report(
-        "slurmctld RPCs a minute, 100 pods waiting",
-        rpcs_a_minute().to_string(),
-        "150",
-    );
+    report("slurmctld RPCs a minute, 100 pods waiting", rpcs_a_minute().to_string());
     delete_all(lab);
 }
 
@@ -187,11 +178,10 @@ pub fn gated(lab: &Lab) {
     let (few, small) = (rpcs_a_minute(), webhook_memory());
     let (created, queued, connections) = grow(10, 1000);
     let measured = format!("{queued:.1} s, floor {created:.1} s to create them; {connections} SSH connections");
-    report("1,000 gated pods in Slurm's queue", measured, "60 s; 4");
+    report("1,000 gated pods in Slurm's queue", measured);
     report(
         "slurmctld RPCs a minute, 1,000 gated",
         format!("{}, and {few} with 10", rpcs_a_minute()),
-        "no more",
     );
     let (most, medium) = (
         std::env::var("PODS").map_or(10_000, |pods| pods.parse().unwrap()),
@@ -201,10 +191,6 @@ pub fn gated(lab: &Lab) {
         grow(1000, most);
     }
     let measured = format!("{small:.1} MB, {medium:.1} MB, {:.1} MB", webhook_memory());
-    report(
-        &format!("Webhook RSS with 10, 1,000, {most} gated"),
-        measured,
-        "100 MB with 10,000",
-    );
+    report(&format!("Webhook RSS with 10, 1,000, {most} gated"), measured);
     delete_all(lab);
 }

@@ -11,13 +11,13 @@ const TASKS: u32 = 4;
 const SECONDS: u32 = 10;
 
 pub fn sweep(lab: &Lab) {
-    sweep_on(lab, None, "on both nodes", "1.3x");
+    sweep_on(lab, None, "on both nodes");
     for (node, kind) in latency::NODES {
-        sweep_on(lab, Some(node), kind, if node == agent::NODE { "1.2x" } else { "none" });
+        sweep_on(lab, Some(node), kind);
     }
 }
 
-fn sweep_on(lab: &Lab, node: Option<&str>, kind: &str, target: &str) {
+fn sweep_on(lab: &Lab, node: Option<&str>, kind: &str) {
     let gpus = if node.is_some() { 4 } else { 8 };
     let (tasks, nodelist) = (
         TASKS * gpus,
@@ -47,13 +47,11 @@ fn sweep_on(lab: &Lab, node: Option<&str>, kind: &str, target: &str) {
             "{without_slurm:.1} s, floor {floor:.1} s: {:.2}x",
             without_slurm / floor
         ),
-        "none",
     );
     let ours = time("sweep", |task| task.gpus(1), 2 * gpus);
     report(
         &format!("A sweep of {tasks} tasks of 10 s, {kind}"),
         format!("{ours:.1} s, floor {floor:.1} s: {:.2}x", ours / floor),
-        target,
     );
 
     lab.await_no_jobs();
@@ -74,7 +72,7 @@ fn sweep_on(lab: &Lab, node: Option<&str>, kind: &str, target: &str) {
             median(seconds)
         )
     };
-    report("A pod's idle GPU, before its app starts", show(before), "none");
-    report("The same, after its app ends", show(after), "none");
+    report("A pod's idle GPU, before its app starts", show(before));
+    report("The same, after its app ends", show(after));
     lab.kubectl("delete job sweep --cascade=foreground");
 }

@@ -12,8 +12,8 @@ static HEAP: PeakAlloc = PeakAlloc;
 const MINUTE: Duration = Duration::from_secs(60);
 
 fn main() {
-    simulate(gang(1, 3));
-    simulate(gang(4, 5));
+    simulate(gang(1));
+    simulate(gang(4));
     simulate(rounds());
 }
 
@@ -30,7 +30,7 @@ fn simulate(scenario: impl Future<Output = ()>) {
         });
 }
 
-async fn gang(pods_per_node: u32, target: u32) {
+async fn gang(pods_per_node: u32) {
     let size = 128 * pods_per_node;
     let (cluster, mut members) = (Cluster::start(128, &[]).await, Vec::new());
     for number in 0..size {
@@ -47,7 +47,7 @@ async fn gang(pods_per_node: u32, target: u32) {
     let is_granted = |member: &Pod| !member.annotation("granted").is_empty();
     until(60, "every member has its grant", || members.iter().all(is_granted)).await;
     println!(
-        "A gang of {size} on 128 nodes, from RUNNING to every grant: {:.2?} of waiting and {:.2?} of computing (target: {target} s)",
+        "A gang of {size} on 128 nodes, from RUNNING to every grant: {:.2?} of waiting and {:.2?} of computing",
         simulated.elapsed(),
         real.elapsed()
     );
@@ -72,16 +72,13 @@ async fn rounds() {
         let (took, rounds) = a_minute(&cluster).await;
         println!(
             "A round with 2,000 Slurm nodes, 500 other Nodes and 10,000 pods, in a leader's {minute} minute: \
-             {:.0?}, floor {:.0?}, the mean of {rounds} (target: 200 ms)",
+             {:.0?}, floor {:.0?}, the mean of {rounds}",
             took / rounds,
             floor / rounds
         );
     }
     let heap = HEAP.peak_usage() - heap_of_the_fakes;
-    println!(
-        "The peak of that leader's heap: {} MB (target: 150 MB)",
-        heap / 1_000_000
-    );
+    println!("The peak of that leader's heap: {} MB", heap / 1_000_000);
 }
 
 /// The time that a simulated minute takes, and the leader's rounds in it.
