@@ -193,6 +193,8 @@ pub struct Record {
     pub started: bool,
     /// SIGTERM also comes when the sandbox dies and the same pod starts again, old annotations and all.
     pub released: bool,
+    /// For how long Slurm lets the job run past its time limit, which matters when nobody can be asked.
+    pub over_time_seconds: Epoch,
 }
 
 #[cfg(test)]

@@ -171,24 +171,22 @@ impl Sidecar {
                     }
                 }
             }
-            let input = tokio::select! {
+            inputs.extend(tokio::select! {
                 Some(heard) = async { Some(self.link.as_mut()?.hear().await) } => match heard {
-                    Ok(message) => Some(Input::Heard(message)),
-                    Err(error) => Some(self.reopen(&error)),
+                    Ok(message) => vec![Input::Heard(message)],
+                    Err(error) => vec![self.reopen(&error)],
                 },
                 Some(news) = async { Some(self.agent.as_mut()?.hear().await) } => {
                     self.agent.take_if(|_| news.is_none());
-                    Some(Input::Agent(news))
+                    vec![Input::Agent(news)]
                 }
                 Some(result) = self.tasks.join_next() => self.finish(result?)?,
                 () = &mut tick => {
                     tick = Box::pin(sleep(if self.gate_is_open { Duration::from_secs(1) } else { interval.pause() }));
                     self.renew_if_due();
-                    inputs.extend(self.look().await);
-                    None
+                    self.look().await
                 }
-            };
-            inputs.extend(input);
+            });
         }
         Ok(None)
     }
@@ -331,38 +329,37 @@ impl Sidecar {
         }
     }
 
-    fn finish(&mut self, result: TaskResult) -> anyhow::Result<Option<Input>> {
+    fn finish(&mut self, result: TaskResult) -> anyhow::Result<Vec<Input>> {
         Ok(match result {
             TaskResult::Dialled(access, link) => {
-                let credentials = &access.credentials;
                 let opened = Input::Opened {
-                    may_submit: credentials.submit_until > common::now(),
-                    stop_on_suspend: credentials.stop_on_suspend,
-                    over_time_seconds: credentials.over_time_seconds,
+                    may_submit: access.credentials.submit_until > common::now(),
+                    stop_on_suspend: access.credentials.stop_on_suspend,
                 };
-                self.access = Some(access);
-                Some(match link {
+                let over_time = self.keep(access);
+                match link {
                     Ok(link) => {
                         self.link = Some(*link);
-                        opened
+                        vec![over_time, opened]
                     }
-                    Err(error) => self.reopen(&error),
-                })
+                    Err(error) => vec![over_time, self.reopen(&error)],
+                }
             }
-            TaskResult::Renewed(access) => {
-                self.access = Some(access);
-                None
-            }
-            TaskResult::HandedOver => None,
-            TaskResult::Postponed => Some(Input::Postponed),
-            TaskResult::NoAccess(error) => Some(self.reopen(&error)),
+            TaskResult::Renewed(access) => vec![self.keep(access)],
+            TaskResult::HandedOver => vec![],
+            TaskResult::Postponed => vec![Input::Postponed],
+            TaskResult::NoAccess(error) => vec![self.reopen(&error)],
             TaskResult::NoJob(why) => {
                 info!("{why}.");
                 self.has_job = false;
                 self.set_gate(true)?;
-                None
+                vec![]
             }
         })
+    }
+
+    fn keep(&mut self, access: Box<SshAccess>) -> Input {
+        Input::OverTime(self.access.insert(access).credentials.over_time_seconds)
     }
 
     /// The webhook records the stop at once, and takes its last step when the agent is done. An eviction would only cut

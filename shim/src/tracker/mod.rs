@@ -28,9 +28,10 @@ pub enum Input {
     Opened {
         may_submit: bool,
         stop_on_suspend: bool,
-        over_time_seconds: Epoch,
     },
     Closed,
+    /// The partition's `OverTimeLimit`, which comes with the credentials, whether or not a login succeeds.
+    OverTime(Epoch),
     /// The webhook submits the job, and gives no credentials before the grant.
     Postponed,
     Heard(Message),
@@ -110,7 +111,6 @@ pub struct JobTracker {
     gate_is_open: bool,
     sbatch: Option<Answer>,
     time_limit: Option<Epoch>,
-    over_time_seconds: Epoch,
     /// When to tell the webhook that the job is not on the pod's record.
     unseen_at: Option<Epoch>,
     last_answer: Epoch,
@@ -152,9 +152,7 @@ impl JobTracker {
             Input::Opened {
                 may_submit,
                 stop_on_suspend,
-                over_time_seconds,
             } => {
-                self.over_time_seconds = over_time_seconds;
                 (self.link, self.stop_on_suspend, self.sbatch) = (LinkState::Finding, stop_on_suspend, None);
                 match self.record {
                     Record { released: true, .. } => vec![Action::Send(SessionCommand::Release)],
@@ -167,6 +165,11 @@ impl JobTracker {
             Input::Closed => {
                 self.link = LinkState::Down;
                 vec![]
+            }
+            Input::OverTime(seconds) if seconds == self.record.over_time_seconds => vec![],
+            Input::OverTime(seconds) => {
+                self.record.over_time_seconds = seconds;
+                vec![Action::Save(self.record)]
             }
             Input::Postponed if self.is_granted() => vec![Action::Reopen("the webhook does not see the grant".into())],
             Input::Postponed => vec![self.hang_up()],
@@ -335,7 +338,7 @@ impl JobTracker {
         }
         let limit = self
             .time_limit
-            .map(|limit| limit.saturating_add(self.over_time_seconds));
+            .map(|limit| limit.saturating_add(self.record.over_time_seconds));
         let overtime = limit.filter(|limit| self.record.started && now >= *limit);
         if overtime.is_some_and(|limit| now - limit.max(self.last_answer) >= OVERTIME_SECONDS) {
             let why = StopReason::TimeLimit.describe(self.job());

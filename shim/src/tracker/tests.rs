@@ -3,7 +3,6 @@ use super::*;
 const OPENED: Input = Input::Opened {
     may_submit: true,
     stop_on_suspend: true,
-    over_time_seconds: 0,
 };
 const LIMIT: Epoch = 1000;
 
@@ -113,12 +112,24 @@ fn past_the_time_limit_a_live_tether_is_enough_and_costs_slurm_nothing() {
 }
 
 #[test]
-fn over_time_limit_counts_while_slurm_cannot_be_asked() {
+fn over_time_limit_counts_while_slurm_cannot_be_asked_also_after_a_restart() {
     let mut tracker = holding();
-    tracker.over_time_seconds = 600;
     tracker.step(Input::Closed, 1);
-    assert_eq!(tracker.step(granted(), LIMIT + 599), []);
-    assert!(ending(&tracker.step(granted(), LIMIT + 606)).is_some());
+    let [Action::Save(record)] = tracker.step(Input::OverTime(600), 1)[..] else {
+        panic!("it is not saved")
+    };
+    let tick = || {
+        Input::Tick(Annotations {
+            job: Some(42),
+            granted: Some("2 GPUs".into()),
+            end: Some(LIMIT),
+            ..Annotations::default()
+        })
+    };
+    for mut tracker in [tracker, JobTracker::new(record, 2)] {
+        assert_eq!(tracker.step(tick(), LIMIT + 599), []);
+        assert!(ending(&tracker.step(tick(), LIMIT + 606)).is_some());
+    }
 }
 
 #[test]
