@@ -53,6 +53,9 @@ pub struct Config {
 }
 
 impl Config {
+    /// Slurm's own default.
+    pub const DEFAULT_KILL_WAIT_SECONDS: i64 = 30;
+
     /// Reads `scontrol show config`.
     pub fn parse(text: &str) -> Option<Self> {
         let setting = |name: &str| {

@@ -3,13 +3,12 @@
 
 use common::api::request::{CappedGrace, Request};
 use common::api::{DEFAULT_GRACE_SECONDS, REACTION_SECONDS};
+use common::slurm::Config;
 use common::text::one_line;
 use serde_json::Value;
 
 use crate::admission::{AdmissionInputs, check};
 use crate::podspec::json::{self, text};
-
-const DEFAULT_KILL_WAIT_SECONDS: i64 = 30;
 
 /// Whether `cap` would cut the pod's grace period.
 pub fn is_too_long(pod: &Value, inputs: &AdmissionInputs<'_>) -> bool {
@@ -67,7 +66,7 @@ fn asked(pod: &Value) -> i64 {
 }
 
 fn kill_wait(inputs: &AdmissionInputs<'_>) -> i64 {
-    inputs.kill_wait_seconds.unwrap_or(DEFAULT_KILL_WAIT_SECONDS)
+    inputs.kill_wait_seconds.unwrap_or(Config::DEFAULT_KILL_WAIT_SECONDS)
 }
 
 fn longest(inputs: &AdmissionInputs<'_>) -> i64 {

@@ -53,9 +53,10 @@ pub struct PlanInputs<'a> {
 }
 
 impl PlanInputs<'_> {
-    /// For a job that has ended. If it is not known, no time is taken to be left.
+    /// For a job that has ended. Taking an unknown one for 0 would delete pods that have time to save.
     pub(super) fn kill_wait_seconds(&self) -> Epoch {
-        self.config.map_or(0, |config| config.kill_wait_seconds)
+        self.config
+            .map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |config| config.kill_wait_seconds)
     }
 
     pub(super) fn over_time_seconds(&self, pod: &Pod) -> Option<Epoch> {

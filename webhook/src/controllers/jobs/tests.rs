@@ -369,6 +369,8 @@ fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
     (pod.marks.stopped, pod.marks.user) = (Some("Preempted".into()), Some("k8s".into()));
     let rest = Stop::unfinished(&pod).unwrap();
     assert_eq!(stop(&pod, &preempted, 23), None);
+    let by_a_new_leader = planned_with(None, slice::from_ref(&pod), Ok(&preempted), 23);
+    assert!(!by_a_new_leader.iter().any(|step| matches!(step, Step::Stop(..))));
     assert_eq!(stop(&pod, &preempted, 24), Some(rest.clone().urgent()));
     assert_eq!(stop(&pod, &[job(7, "PREEMPTED")], 1), Some(rest.clone()));
     assert_eq!(
