@@ -162,6 +162,8 @@ pub struct DatabaseFacts {
     pub coordinates: Vec<String>,
     /// Why it cannot read every record.
     pub read_failure: Option<String>,
+    /// The records did not come in time for this answer. The controller waits longer.
+    pub is_slow: bool,
     pub clusters: Vec<String>,
     /// This and the rest are absent if slurmctld does not answer.
     pub home_cluster: Option<String>,

@@ -141,6 +141,10 @@ fn records(user: &str, database: &DatabaseFacts) -> Option<Finding> {
             format!("cannot read Slurm's records: {why}"),
             format!("`sacctmgr list associations` as {user} on the login host must show them all, root's too."),
         )),
+        (None, _) if database.is_slow => Some(Finding::warn(
+            "Slurm's records take too long to read for this check",
+            "The webhook waits longer for them. `kubectl get slurmaccounts,slurmusers -A` shows whether it gets them.",
+        )),
         (None, Some(home)) if !database.clusters.contains(home) => Some(Finding::fail(
             format!("the login host's cluster is {home}, and slurmdbd has only {clusters}"),
             format!("Have the site run `sacctmgr add cluster {home}`."),
@@ -227,6 +231,7 @@ mod tests {
         check(Warn, "AccountingStorageEnforce", |_, db| {
             db.enforces_limits = Some(false)
         });
+        check(Warn, "too long", |_, db| (db.is_slow, db.clusters) = (true, Vec::new()));
         check(Warn, "outside physics", |_, db| {
             (db.admin_level, db.coordinates) = (Some("None".into()), vec!["physics".into()]);
         });

@@ -139,15 +139,23 @@ async fn examine_database(
     let own_record = run(script().ask("sacctmgr", command)).await?;
     let own_record = own_record.get("sacctmgr")?;
     let (records, config) = tokio::join!(
-        run(AccountingDb::ask(script())),
+        timeout(TIMEOUT, pool.run(AccountingDb::ask(script()))),
         run(script().ask("config", ["scontrol", "show", "config"])),
     );
-    let db = records.and_then(|answers| AccountingDb::parse(&answers));
+    let db = records
+        .ok()
+        .map(|answers| AccountingDb::parse(&answers.map_err(|error| error.to_string())?));
     let config = config.as_ref().ok().and_then(|answers| answers.get("config").ok());
     Ok(database_facts(user, own_record, db, config.unwrap_or_default()))
 }
 
-fn database_facts(user: &str, own_record: &str, db: Result<AccountingDb, String>, config: &str) -> DatabaseFacts {
+/// There is no `db` if it took too long to read.
+fn database_facts(
+    user: &str,
+    own_record: &str,
+    db: Option<Result<AccountingDb, String>>,
+    config: &str,
+) -> DatabaseFacts {
     let rights = own_record.lines().find_map(|line| {
         let (name, rest) = line.split_once('|')?;
         rest.split_once('|').filter(|_| name.eq_ignore_ascii_case(user))
@@ -158,8 +166,9 @@ fn database_facts(user: &str, own_record: &str, db: Result<AccountingDb, String>
     DatabaseFacts {
         admin_level: rights.map(|(level, _)| level.to_owned()),
         coordinates: coordinates.map(str::to_owned).collect(),
-        read_failure: db.as_ref().err().cloned(),
-        clusters: db.into_iter().flat_map(|db| db.clusters).collect(),
+        read_failure: db.as_ref().and_then(|db| db.as_ref().err().cloned()),
+        is_slow: db.is_none(),
+        clusters: db.into_iter().flatten().flat_map(|db| db.clusters).collect(),
         home_cluster: cluster_name(config),
         slurm_user: slurm_user.map(str::to_owned),
         enforces_limits: setting(config, "AccountingStorageEnforce")
@@ -184,13 +193,18 @@ mod tests {
             admin_level: Some("None".into()),
             coordinates: vec!["physics".into(), "optics".into()],
             read_failure: Some("hidden".into()),
+            is_slow: false,
             clusters: Vec::new(),
             home_cluster: Some("lab".into()),
             slurm_user: Some("slurm".into()),
             enforces_limits: Some(true),
         };
-        assert_eq!(database_facts("Clerk", record, Err("hidden".into()), config), expected);
-        let unknown = database_facts("other", record, Ok(AccountingDb::default()), "");
+        assert_eq!(
+            database_facts("Clerk", record, Some(Err("hidden".into())), config),
+            expected
+        );
+        let unknown = database_facts("other", record, Some(Ok(AccountingDb::default())), "");
         assert_eq!(unknown, DatabaseFacts::default());
+        assert!(database_facts("clerk", record, None, config).is_slow);
     }
 }
