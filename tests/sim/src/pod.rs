@@ -163,6 +163,10 @@ impl Pod {
                 grace: spec.manifest["spec"]["terminationGracePeriodSeconds"]
                     .as_f64()
                     .unwrap_or(30.0),
+                gpus: spec.manifest["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+                    .as_str()
+                    .map_or(0, |count| count.parse().unwrap()),
+                lacks_image: !spec.app.has_image,
                 created: timeline.now(),
                 ..PodLife::default()
             };
@@ -176,7 +180,7 @@ impl Pod {
     }
 
     /// From now on the pod has only its user to blame if it does not do its work.
-    pub(crate) fn give_up(&self) {
+    pub fn give_up(&self) {
         self.record(|life, now| _ = life.given_up.get_or_insert(now));
     }
 

@@ -38,14 +38,11 @@ pub(crate) struct Parts {
 impl Replica {
     pub(crate) fn launch(cluster: &Cluster) -> Self {
         let mut flags = vec!["--webhook-ssh-destination=k8s@login", "--installation-id=sim"];
-        flags.extend(
-            cluster
-                .site
-                .flags
-                .iter()
-                .copied()
-                .chain(cluster.site.off.and_then(|off| off.flag())),
-        );
+        flags.extend(&cluster.site.flags);
+        if let Some(flag) = cluster.site.off.and_then(|off| off.flag()) {
+            flags.retain(|other| other.split('=').next() != flag.split('=').next());
+            flags.push(flag);
+        }
         let settings = Settings::from_flags(&flags).unwrap();
         let context = app::connect(settings, cluster.api.client(), cluster.login_host(None), Arc::default());
         let (parts, mut task) = (Arc::new(OnceLock::new()), JoinSet::new());

@@ -17,6 +17,8 @@ pub enum Safeguard {
     Release,
     Reaper,
     Lease,
+    /// A pod that cannot start gives its job back.
+    StartTimeout,
     /// After SIGTERM a keeper stays until the pod has gone.
     Linger,
     /// The tether tells the shim of the job's end.
@@ -32,6 +34,7 @@ pub enum Safeguard {
     AgentKill,
     /// The agent looks for another job on a pod's GPUs.
     SuccessorCheck,
+    StopOnSuspend,
     /// A failed `squeue` is told from an empty one.
     ExitStatus,
     /// A keeper outlasts its lease while the pod has processes.
@@ -48,8 +51,10 @@ impl Safeguard {
         match self {
             Gate | DeviceVariable | CreationCheck => 1,
             SearchByName | Singleton => 2,
-            Release | Reaper | Lease => 3,
-            Linger | Tether | QueueWatch | Eviction | GraceCap | Clock | AgentKill | SuccessorCheck => 4,
+            Release | Reaper | Lease | StartTimeout => 3,
+            Linger | Tether | QueueWatch | Eviction | GraceCap | Clock | AgentKill | SuccessorCheck | StopOnSuspend => {
+                4
+            }
             ExitStatus | ProcessCheck => 5,
             ForcedCommand | CancelRight => 6,
         }
@@ -59,6 +64,8 @@ impl Safeguard {
         match self {
             Self::Linger => Some("--no-linger"),
             Self::GraceCap => Some("--cap-grace-period=false"),
+            Self::StopOnSuspend => Some("--on-suspend=keep"),
+            Self::StartTimeout => Some("--start-timeout=1000h"),
             _ => None,
         }
     }

@@ -175,10 +175,14 @@ impl Sandbox {
     /// With the variables that the kubelet makes from its copy of the pod.
     pub(crate) fn start_app(&mut self, seen: &Value) {
         let (pod, env) = (&self.pod, environment(seen));
-        let named = env[NVIDIA_VARIABLE].split(',').filter_map(|gpu| gpu.parse().ok());
-        let gpus: Vec<_> = match pod.cluster.lacks(Safeguard::DeviceVariable) {
-            true => (0..GPUS).collect(),
-            false => named.collect(),
+        // NVIDIA's images set it to `all`.
+        let named = env
+            .get(NVIDIA_VARIABLE)
+            .filter(|_| !pod.cluster.lacks(Safeguard::DeviceVariable));
+        let gpus: Vec<_> = match named.map_or("all", String::as_str) {
+            "all" => (0..GPUS).collect(),
+            "" | "void" | "none" => Vec::new(),
+            list => list.split(',').map(|gpu| gpu.parse().unwrap()).collect(),
         };
         tracing::info!("The app starts on {} with GPUs {gpus:?}", node_name(self.node));
         let layout = seen["metadata"]["annotations"][annotation::GANG_LAYOUT].as_str();

@@ -36,6 +36,9 @@ pub(crate) struct PodLife {
     pub(crate) user: String,
     /// The grace period that it asked for.
     pub(crate) grace: Seconds,
+    /// How many it asked for.
+    pub(crate) gpus: usize,
+    pub(crate) lacks_image: bool,
     pub(crate) node: Option<usize>,
     pub(crate) has_agent: bool,
     pub(crate) created: Seconds,
@@ -85,6 +88,7 @@ pub(crate) struct JobLife {
     pub(crate) time_limit: Seconds,
     /// When Slurm first told it to make way, by suspending it or by the start of `GraceTime`.
     pub(crate) warned: Seconds,
+    pub(crate) suspensions: Vec<Span>,
     pub(crate) ended: Seconds,
     pub(crate) ender: Option<Ender>,
     /// Those on which Slurm did not wait for its processes.

@@ -57,8 +57,12 @@ impl<'a> Checker<'a> {
             let is_such = |fault: &Fault| fault.slows_the_webhook() || is_kubelets(fault, pod) || is_shims(fault);
             self.timeline.had(&(run.span.end - RECOVERY..at), is_such)
         };
+        let kubelet_was_late = |run: &Run| {
+            let is_such = |fault: &Fault| *fault == Fault::ApiServer || is_kubelets(fault, pod);
+            self.timeline.had(&(run.span.end..at), is_such)
+        };
         match (fate, pod.runs.first()) {
-            (Fate::Unexplained, Some(run)) if run.did_its_work && was_cut_off(run) => {
+            (Fate::Unexplained, Some(run)) if run.did_its_work && kubelet_was_late(run) => {
                 *self.verdict.fates.last_mut().unwrap() = Fate::DidItsWork;
                 self.verdict.limits.push(Limit::FalseStop);
             }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{CALM, Checker, Limit, RECOVERY, touches};
 use crate::Fault;
+use crate::random::START_TIMEOUT;
 use crate::slurm::MIN_JOB_AGE;
 use crate::timeline::{Ender, JobLife, NEVER, Seconds};
 
@@ -70,7 +71,21 @@ impl Checker<'_> {
             }
             _ => NEVER,
         };
-        let (due, ended) = (by_reaper.min(by_keeper).min(by_shim), job.ended.min(self.now));
+        let by_timeout = match pods[..] {
+            [pod] if pod.lacks_image => {
+                let pulled = pod
+                    .blocked
+                    .iter()
+                    .map(|span| span.end)
+                    .fold(job.held.start, Seconds::max);
+                timeline.calm(pulled, START_TIMEOUT + CALM, is_touched)
+            }
+            _ => NEVER,
+        };
+        let (due, ended) = (
+            by_reaper.min(by_keeper).min(by_shim).min(by_timeout),
+            job.ended.min(self.now),
+        );
         if ended > due {
             self.breach(
                 3,

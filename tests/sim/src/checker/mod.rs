@@ -91,6 +91,7 @@ impl Timeline {
         for pod in self.pods.values() {
             checker.waits_for_nothing(pod);
             checker.did_what_it_could(pod);
+            pod.runs.iter().for_each(|run| checker.ends_on_suspension(pod, run));
         }
         checker.verdict
     }

@@ -1,6 +1,6 @@
 //! Promises 1 and 4: an app runs within its job.
 
-use super::{Checker, Limit, RECOVERY, is_kubelets};
+use super::{CALM, Checker, Limit, RECOVERY, is_kubelets, touches};
 use crate::Fault;
 use crate::slurm::{GANG_DELAY, KILL_WAIT, State};
 use crate::timeline::{Ender, JobLife, PodLife, Run, Seconds, Span, meet};
@@ -52,7 +52,7 @@ impl<'a> Checker<'a> {
             };
         };
         let is_granted = match run.shares_node {
-            true => sees.iter().all(|gpu| granted.contains(gpu)),
+            true => sees.len() == pod.gpus && sees.iter().all(|gpu| granted.contains(gpu)),
             false => sees == granted,
         };
         if !is_granted {
@@ -109,6 +109,24 @@ impl<'a> Checker<'a> {
                 self.breach(
                     4,
                     format!("{name} outlasts job {id} by {late:.1} s. The job ended at {at:.1} s"),
+                );
+            }
+        }
+    }
+
+    /// Promise 4. Slurm does not wait here, so the pod has its whole grace period.
+    pub(super) fn ends_on_suspension(&mut self, pod: &PodLife, run: &Run) {
+        let Some((id, job)) = self.job_of(pod, run) else { return };
+        for span in &job.suspensions {
+            let unblocked = pod.blocked.iter().map(|span| span.end).fold(span.start, Seconds::max);
+            let due = self
+                .timeline
+                .calm(unblocked, CALM, |fault| touches(fault, &[pod], &job.user))
+                + pod.grace;
+            if due < run.span.end.min(span.end).min(job.ended).min(self.now) {
+                self.breach(
+                    4,
+                    format!("{} still runs at {due:.1} s, though job {id} is suspended", pod.name),
                 );
             }
         }

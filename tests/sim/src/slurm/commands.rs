@@ -7,7 +7,7 @@ use common::units::hostlist;
 use tokio::time::Instant;
 
 use super::{GPUS, Job, KILL_WAIT, Keeper, Slurm, State, node_name};
-use crate::timeline::Ender;
+use crate::timeline::{Ender, NEVER};
 use crate::{Safeguard, up_to};
 
 /// What a command printed when it succeeded, or when it failed.
@@ -105,8 +105,10 @@ impl Slurm {
             ["scontrol", "release", id] => self.edit(caller, id, |job| (job.is_held, job.reason) = (false, "None")),
             ["scontrol", "suspend", id] => {
                 tracing::info!("Job {id} is suspended");
-                self.timeline
-                    .edit_job(id.parse().unwrap(), |life, now| life.warned = life.warned.min(now));
+                self.timeline.edit_job(id.parse().unwrap(), |life, now| {
+                    life.warned = life.warned.min(now);
+                    life.suspensions.push(now..NEVER);
+                });
                 self.edit(caller, id, |job| job.state = State::Suspended)
             }
             ["scontrol", "update", id, setting] if let Some(name) = setting.strip_prefix("JobName=") => {

@@ -243,6 +243,7 @@ impl Slurm {
                 .map_or(NEVER, |keeper| keeper.lease.max(keeper.first_lease) as f64),
             time_limit: NEVER,
             warned: NEVER,
+            suspensions: Vec::new(),
             ended: NEVER,
             ender: None,
             lost_nodes: Vec::new(),
@@ -332,6 +333,8 @@ impl Slurm {
     pub(crate) fn resume(&mut self, id: u32) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.state == State::Suspended) {
             job.state = State::Running;
+            self.timeline
+                .edit_job(id, |life, now| life.suspensions.last_mut().unwrap().end = now);
         }
     }
 }

@@ -17,6 +17,7 @@ fn the_checker_notices_each_safeguard_that_is_switched_off() {
             let site = Site {
                 nodes: 2,
                 agents: vec![1],
+                flags: vec!["--start-timeout=10m"],
                 off,
                 ..Site::default()
             };
@@ -109,6 +110,14 @@ async fn needs(safeguard: Safeguard, cluster: &Cluster) {
             [Fault::Webhook, shim]
                 .into_iter()
                 .for_each(|fault| begin(cluster, fault, 450));
+        }
+        StartTimeout => {
+            cluster.create(short.without_image()).await.give_up();
+            pause(300).await;
+        }
+        StopOnSuspend => {
+            let job = running(cluster, stubborn(PLAIN)).await;
+            cluster.slurm().run(&format!("scontrol suspend {job}"));
         }
         Linger => scancel_during(cluster, stubborn(PLAIN), None).await,
         Tether | Eviction => scancel_during(cluster, stubborn(PLAIN), Some(Fault::Webhook)).await,
