@@ -91,9 +91,9 @@ fn without_the_agent_a_pod_is_warned_of_preemption_and_stopped_early_only_if_it_
 #[test]
 fn sigterm_comes_ahead_of_the_time_limit_and_follows_one_that_is_raised() {
     let lab = Lab::shared();
-    let [early, raised] = ["early", "raised"].map(|name| lab.create(&saver(name, 50, 28).key("time", "1").on("node1")));
+    let [early, raised] = ["early", "raised"].map(|name| lab.create(&saver(name, 50, 28).key("time", "2").on("node1")));
     let plain = lab.create(&pod("plain").key("time", "1").on("node2"));
-    lab.apply(&saver("server", 50, 28).key("time", "1").on("node1").deployment(1));
+    lab.apply(&saver("server", 50, 28).key("time", "2").on("node1").deployment(1));
     let server = lab.await_pods(4).pop().unwrap();
     let limit = format!("scontrol update job {} TimeLimit=60", raised.job());
     run(&limit);
