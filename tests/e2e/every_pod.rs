@@ -102,6 +102,39 @@ fn our_own_output_created_again_gets_a_job_of_its_own() {
     assert_eq!((left[0].id, first.app_runs()), (first.job(), true));
 }
 
+/// The kubelet does that by chance and seldom, so here the webhook's account takes the job's id away for a while.
+#[test]
+fn a_container_is_not_created_from_a_copy_of_the_pod_that_has_no_grant() {
+    let lab = Lab::shared();
+    let init = |name: &str, script: &str| {
+        let mounts = json!([{ "name": "own", "mountPath": "/own" }]);
+        json!({ "name": name, "image": "lab.local/busybox:1", "command": ["sh", "-c", script], "volumeMounts": mounts })
+    };
+    let field = json!({ "fieldPath": "metadata.annotations['k8s-slurm-injector/env.SLURM_JOB_ID']" });
+    let spec = json!({
+        "volumes": [{ "name": "own", "downwardAPI": { "items": [{ "path": "job", "fieldRef": field }] } }],
+        "initContainers": [init("first", "echo started; while [ -s /own/job ]; do sleep 0.2; done"), init("second", "true")],
+    });
+    let pod = lab.create(&pod("stale").by_slurm().spec(spec).on("node2"));
+    pod.await_log("first", "started");
+    let annotate = |value: &str| {
+        lab.kubectl(&format!(
+            "--as system:serviceaccount:{NAME}:{NAME} annotate --overwrite pod stale k8s-slurm-injector/env.SLURM_JOB_ID={value}"
+        ))
+    };
+    annotate("");
+    until(
+        "the kubelet refuses",
+        || lab.events(),
+        |events| events.contains("missing value for SLURM_JOB_ID"),
+    );
+    assert!(!pod.app_runs());
+    annotate(&pod.job().to_string());
+    pod.await_start();
+    let seen = lab.kubectl("exec stale -c main -- sh -c 'echo $SLURM_JOB_ID; ls -A /slurm-injector/granted'");
+    assert_eq!(seen, pod.job().to_string());
+}
+
 #[test]
 fn the_originals_keys_reach_slurm_from_a_cron_jobs_own_metadata() {
     let lab = Lab::shared();

@@ -9,7 +9,7 @@ use common::api::keys::annotation;
 use common::units::quantity::Quantity;
 use serde_json::Value;
 
-use super::inject::{affinity, environment, grace, memory, undo};
+use super::inject::{affinity, environment, grace, grant_mount, memory, undo};
 use super::{AdmissionInputs, AdmissionRequest, policy};
 use crate::config::{GpuResource, Settings};
 use crate::podspec::json::{self, containers, list, text};
@@ -43,6 +43,7 @@ pub fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs: &Admis
         if let (Some(old), Some(original)) = (old.get(name), original.get(name)) {
             restore_gpus(container, old, original, inputs.settings);
             restore_variables(container, old, original, inputs.settings);
+            grant_mount::restore(container, old, original);
             if inputs.settings.enforce_memory {
                 memory::restore(container, old);
             }

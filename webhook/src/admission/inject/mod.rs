@@ -5,6 +5,7 @@ mod avoid;
 pub(super) mod containers;
 pub(super) mod environment;
 pub(super) mod grace;
+pub(super) mod grant_mount;
 pub(super) mod memory;
 mod mesh;
 mod shim_resources;
@@ -38,6 +39,7 @@ pub fn inject(
     for kind in ["initContainers", "containers"] {
         for container in json::items_mut(pod, &["spec", kind]) {
             environment.give_to(container);
+            grant_mount::add(container, request);
             take_gpus_out(container, range, inputs.settings);
         }
     }

@@ -6,7 +6,7 @@ use common::api::request::Request;
 use common::k8s::bypass::is_our_variable;
 use serde_json::Value;
 
-use super::{affinity, grace};
+use super::{affinity, grace, grant_mount};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::request::LONGEST_LIST;
 use crate::podspec::resources;
@@ -34,6 +34,7 @@ pub fn undo(pod: &mut Value) -> bool {
     json::retain_names(pod, &["metadata", "annotations"], |name| !annotation::is_ours(name));
     for container in json::containers_mut(pod).filter(|_| had_shim) {
         json::retain_items(container, &["env"], |variable| !is_our_variable(variable));
+        grant_mount::remove(container);
     }
     had_shim
 }
