@@ -4,6 +4,8 @@
 //! exited, and make the variables from annotations that have no grant. But it creates no container whose `subPathExpr`
 //! names an empty variable, and tries again at once with its next copy.
 
+use std::path::Path;
+
 use common::api::protocol::STATE_VOLUME;
 use common::api::request::Request;
 use common::k8s::bypass::is_our_variable;
@@ -20,7 +22,13 @@ const VARIABLES: [&str; 3] = ["SLURM_JOB_ID", "SLURM_JOBID", "SLURM_LOCALID"];
 pub fn add(container: &mut Value, request: &Request) {
     let ours = list(&container["env"]).iter().filter(|it| is_our_variable(it));
     let variable = ours.map(|it| text(&it["name"])).find(|name| VARIABLES.contains(name));
-    if let Some(variable) = variable.filter(|_| !request.can_do_without_slurm()) {
+    let is_in_the_way = |mount: &Value| {
+        Path::new(PATH).starts_with(text(&mount["mountPath"])) || Path::new(text(&mount["mountPath"])).starts_with(PATH)
+    };
+    if let Some(variable) = variable
+        && !request.can_do_without_slurm()
+        && !list(&container["volumeMounts"]).iter().any(is_in_the_way)
+    {
         let directory = format!("granted-$({variable})");
         let mount = json!({ "name": STATE_VOLUME, "mountPath": PATH, "subPathExpr": directory, "readOnly": true });
         json::make_list(container, &["volumeMounts"]).push(mount);
@@ -41,4 +49,31 @@ pub fn restore(container: &mut Value, old: &Value, original: &Value) {
 
 fn is_ours(mount: &Value) -> bool {
     mount["name"] == STATE_VOLUME && mount["mountPath"] == PATH
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::containers::field_ref;
+    use super::*;
+
+    #[test]
+    fn the_mount_goes_by_a_variable_of_ours_and_gives_way_to_the_users_mounts() {
+        let added = |mode: &str, path: &str| {
+            let ours = json!({ "fieldRef": field_ref("k8s-slurm-injector/env.SLURM_JOBID") });
+            let mut container = json!({
+                "env": [{ "name": "SLURM_JOB_ID", "value": "" }, { "name": "SLURM_JOBID", "valueFrom": ours }],
+                "volumeMounts": [{ "name": "own", "mountPath": path }],
+            });
+            add(
+                &mut container,
+                &serde_json::from_value(json!({ "mode": mode, "tasks": 1, "cpusPerTask": 1 })).unwrap(),
+            );
+            container["volumeMounts"][1]["subPathExpr"].clone()
+        };
+        assert_eq!(added("slurm", "/slurm"), "granted-$(SLURM_JOBID)");
+        assert_eq!(added("auto", "/slurm"), Value::Null);
+        for path in ["/slurm-injector/", PATH, "/slurm-injector/granted/below"] {
+            assert_eq!(added("slurm", path), Value::Null, "{path}");
+        }
+    }
 }
