@@ -50,7 +50,10 @@ fn a_steps_sigterm_a_dead_step_a_cleaned_tmp_and_a_new_name_stop_nothing_and_lea
     for job in jobs {
         run(&format!("scontrol update job {job} JobName=mine"));
         for node in ["node1", "node2"] {
-            on(node, &format!("rm -rf /tmp/{NAME}.{job}.*"));
+            // A keeper may write to its directory meanwhile.
+            eventually("/tmp is cleaned", || {
+                try_on(node, &format!("rm -rf /tmp/{NAME}.{job}.*"))
+            });
         }
     }
     all_run("a cleaned /tmp is not the end");

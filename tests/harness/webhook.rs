@@ -1,5 +1,7 @@
 //! The installed webhook.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::{NAME, get, items, pod, run, until};
@@ -42,9 +44,34 @@ pub fn settle() {
         |found| *found == wanted,
     );
     if wanted > 0 {
+        await_endpoints();
         let probe = || crate::request("POST", "/api/v1/namespaces/default/pods?dryRun=All", &pod("probe").json);
         until("the webhook admits pods", probe, crate::Reply::is_ok);
     }
+}
+
+/// After an outage of the API server, the controllers of a Service's endpoints can be the last to catch up. The plugin
+/// reaches the webhook through them.
+fn await_endpoints() {
+    let name = |object: &Value| object["name"].as_str().unwrap_or_default().to_owned();
+    let entries = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let look = || {
+        let endpoints = get(&format!("/api/v1/namespaces/{NAME}/endpoints/{NAME}"));
+        let addresses = entries(&endpoints["subsets"][0]["addresses"]);
+        let slices = items(&format!(
+            "/apis/discovery.k8s.io/v1/namespaces/{NAME}/endpointslices?labelSelector=kubernetes.io/service-name={NAME}"
+        ));
+        let in_slices = slices.iter().flat_map(|slice| entries(&slice["endpoints"]));
+        let ready = in_slices.filter(|it| it["conditions"]["ready"] == true);
+        [
+            BTreeSet::from_iter(pods().iter().map(|pod| name(&pod["metadata"]))),
+            addresses.iter().map(|it| name(&it["targetRef"])).collect(),
+            ready.map(|it| name(&it["targetRef"])).collect(),
+        ]
+    };
+    until("the Service has the replicas", look, |[pods, old, new]| {
+        pods == old && pods == new
+    });
 }
 
 /// The name of the pod that leads.
