@@ -129,7 +129,8 @@ fn keys_and_known_hosts_are_taken_as_people_save_them_and_host_keys_are_checked(
 
 #[test]
 fn two_installations_and_a_person_share_an_account_and_leave_each_others_jobs_alone() {
-    let lab = Lab::shared();
+    // The second stands for another cluster's. Here it sees our Nodes, and takes the agent's label off one.
+    let lab = Lab::alone();
     let held = lab.create(&pod("held"));
     held.await_start();
     let ours = lab.jobs()[0].name.split('.').nth(1).unwrap().to_owned();

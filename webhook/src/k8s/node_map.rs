@@ -1,6 +1,6 @@
 //! Which of Slurm's nodes each of Kubernetes' is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use common::api::keys::node::SLURM_NAME;
 use common::k8s::Node;
@@ -15,6 +15,8 @@ pub struct NodeMap<'a> {
     by_slurm_name: BTreeMap<&'a str, &'a Node>,
     /// Those that are left out because another Node could be the same of Slurm's, and why.
     conflicts: BTreeMap<&'a str, String>,
+    /// By Kubernetes' word alone, since a new leader may not have read Slurm's nodes yet.
+    with_agent: HashSet<&'a str>,
 }
 
 impl<'a> NodeMap<'a> {
@@ -33,7 +35,11 @@ impl<'a> NodeMap<'a> {
                     .push(node.as_ref());
             }
         }
-        let mut map = Self::default();
+        let with_agent = nodes.values().filter(|node| node.has_agent());
+        let mut map = Self {
+            with_agent: with_agent.map(|node| node.name.as_str()).collect(),
+            ..Self::default()
+        };
         claims
             .into_values()
             .for_each(|(found, claimants)| map.settle(found, &claimants));
@@ -68,10 +74,7 @@ impl<'a> NodeMap<'a> {
     }
 
     pub(crate) fn has_agent(&self, kubernetes_name: &str) -> bool {
-        let node = self
-            .in_slurm(kubernetes_name)
-            .and_then(|node| self.in_kubernetes(&node.name));
-        node.is_some_and(Node::has_agent)
+        self.with_agent.contains(kubernetes_name)
     }
 
     pub(crate) fn conflict(&self, kubernetes_name: &str) -> Option<&str> {

@@ -89,13 +89,10 @@ fn planned(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
     planned_with(Some(&config), pods, jobs, now)
 }
 
+/// A leader that has not read the configuration has not read Slurm's nodes either.
 fn planned_with(config: Option<&Config>, pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
-    let info = ClusterInfo::parse(
-        &["node1", "node2"]
-            .map(|n| format!("NodeName={n} CPUTot=1 RealMemory=1 State=IDLE\n"))
-            .concat(),
-        "",
-    );
+    let listed = ["node1", "node2"].map(|n| format!("NodeName={n} CPUTot=1 RealMemory=1 State=IDLE\n"));
+    let info = config.map_or_else(ClusterInfo::default, |_| ClusterInfo::parse(&listed.concat(), ""));
     let nodes: Items<Node> = ["node1", "node2"]
         .map(|name| {
             (
@@ -384,6 +381,19 @@ fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
         ),
         Some(rest)
     );
+}
+
+#[test]
+fn a_new_leader_leaves_a_checkpoint_to_the_agent_whether_or_not_slurm_answers() {
+    let mut pod = Pod {
+        has_signed_grant: true,
+        ..granted()
+    };
+    (pod.marks.stopped, pod.marks.user) = (Some("TimeLimit".into()), Some("k8s".into()));
+    for jobs in [Ok(&[job(7, "RUNNING")][..]), Err("no login host answers")] {
+        let steps = planned_with(None, slice::from_ref(&pod), jobs, 0);
+        assert!(!steps.iter().any(|step| matches!(step, Step::Stop(..))), "{steps:?}");
+    }
 }
 
 /// What a pod that asked for this grace period is told at each time, by a job that runs from 0 to 1000.
