@@ -17,10 +17,12 @@ impl Checker<'_> {
     /// Promise 2. A second job may be in the queue, and does not start.
     pub(super) fn one_job_a_pod(&mut self) {
         let (timeline, mut last) = (self.timeline, BTreeMap::new());
-        let is_used = |id: &u32| {
+        let first_use = |id: &u32| {
             let runs = timeline.pods.values().flat_map(|pod| &pod.runs);
-            runs.flat_map(|run| &run.grant).any(|(used, _)| used == id)
+            let its_runs = runs.filter(|run| run.grant.as_ref().is_some_and(|(used, _)| used == id));
+            its_runs.map(|run| run.span.start).fold(NEVER, Seconds::min)
         };
+        let is_used = |id: &u32| first_use(id) < NEVER;
         for (id, job) in timeline.jobs.iter().filter(|(_, job)| job.held.start < NEVER) {
             let Some(earlier) = job.name.as_ref().and_then(|name| last.insert(name, id)) else {
                 continue;
@@ -32,8 +34,10 @@ impl Checker<'_> {
                 *it == Fault::LateSubmissions
             });
             let forgotten = first.ended + MIN_JOB_AGE as Seconds - 1.0;
+            // A job that came late was in the queue before the pod took it.
+            let taken = if is_late { first_use(id) } else { job.submitted };
             let is_forgotten = first.was_lost
-                || (job.submitted >= forgotten && timeline.had(&(first.submitted..forgotten), Fault::slows_the_leader));
+                || (taken >= forgotten && timeline.had(&(first.submitted..forgotten), Fault::slows_the_leader));
             if is_late && (follows || was_renamed) && !is_used(id) {
                 self.verdict.limits.push(Limit::LateSecondJob);
             } else if is_forgotten && follows && !is_used(earlier) {

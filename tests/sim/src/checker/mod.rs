@@ -49,7 +49,7 @@ pub enum Limit {
     /// A submission that had timed out made a second job, which started once the first had ended or either was renamed.
     /// No app used it.
     LateSecondJob,
-    /// Slurm forgot a job before the leader could write it to its pod, which then got another. No app used the first.
+    /// Slurm forgot a job before the leader could write it to its pod, which then took another. No app used the first.
     ForgottenJob,
 }
 

@@ -122,3 +122,40 @@ fn a_pod_whose_job_slurm_forgets_before_the_leader_has_seen_it_does_not_wait_for
         waiting.await_phase("Failed").await;
     });
 }
+
+/// Whether the pod came to have two jobs, which is up to chance.
+async fn lose_the_first_of_two_jobs() -> bool {
+    let (cluster, seconds) = (Cluster::start(1, &[]).await, Duration::from_secs);
+    let ((), late) = tokio::join!(
+        cluster.suffer(Fault::LoginHost, seconds(10)),
+        cluster.create(pod("late").by_slurm())
+    );
+    let lose = async {
+        for _ in 0..1000 {
+            sleep(Duration::from_millis(100)).await;
+            let jobs = cluster.slurm().jobs_of_pods();
+            if let [first, second] = jobs[..]
+                && cluster.slurm().job(first).state == State::Running
+            {
+                cluster.slurm().run(&format!("scancel {first}"));
+                cluster.suffer(Fault::Webhook, seconds(330)).await;
+                return Some(second);
+            }
+        }
+        None
+    };
+    let (second, (), ()) = tokio::join!(
+        lose,
+        cluster.suffer(Fault::ApiServer, seconds(200)),
+        cluster.suffer(Fault::LateSubmissions, seconds(200)),
+    );
+    late.await_start().await;
+    let job = late.job().await;
+    cluster.finish().await;
+    second.inspect(|second| assert_eq!(job, *second)).is_some()
+}
+
+#[test]
+fn a_pod_takes_its_late_second_job_once_slurm_has_forgotten_the_first() {
+    assert!((1..100).any(|seed| runtime::run(seed, lose_the_first_of_two_jobs()).unwrap()));
+}
