@@ -70,3 +70,16 @@ fn an_agent_that_dies_while_it_stops_a_pod_leaves_that_to_the_kubelet() {
     assert_no_overlap(&lab, next);
     assert_eq!(app_log(&lab, "left"), "started\nterminated\nterminated\n");
 }
+
+#[test]
+fn an_agent_that_dies_late_in_a_stop_gives_the_pod_no_second_grace_period() {
+    let lab = Lab::alone();
+    let pod = lab.create(&locking(&lab, "late").gpus(4));
+    pod.await_start();
+    let next = locker(&lab, &["late"], 0.0);
+    run(&format!("scancel {}", pod.job()));
+    pod.await_annotation("stopped", "");
+    throughout(10, "it has its grace period", || pod.app_runs());
+    lab.remove_agent();
+    assert_no_overlap(&lab, next);
+}

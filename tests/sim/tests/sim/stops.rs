@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use slurm_injector_sim::*;
+use tokio::time::sleep;
 
 use crate::simulate;
 
@@ -207,6 +208,28 @@ fn a_pod_whose_job_is_cancelled_in_an_outage_keeps_its_logs() {
             tokio::time::sleep(Duration::from_secs(seconds)).await;
             cluster.slurm().sshd_is_up = true;
             victim.await_phase("Failed").await;
+        });
+    }
+}
+
+#[test]
+fn an_agent_may_die_at_any_second_of_a_stop() {
+    for second in 0..25 {
+        simulate(async {
+            let site = Site {
+                nodes: 1,
+                agents: vec![0],
+                ..Site::default()
+            };
+            let cluster = Cluster::start_at(site).await;
+            let victim = cluster.create(pod("victim").ignores_sigterm()).await;
+            victim.await_start().await;
+            sleep(Duration::from_secs(10)).await;
+            let job = victim.job().await;
+            cluster.slurm().run(&format!("scancel {job}"));
+            sleep(Duration::from_secs(second)).await;
+            cluster.suffer(Fault::Agent(0), Duration::from_secs(60)).await;
+            cluster.finish().await;
         });
     }
 }

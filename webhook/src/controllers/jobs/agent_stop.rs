@@ -7,7 +7,7 @@ use common::k8s::{Pod, PodState};
 use common::slurm::{Job, Phase};
 
 use super::Stop;
-use super::plan::PlanInputs;
+use super::plan::{KUBELET_DELAY, PlanInputs};
 use super::stop::Method;
 
 /// After the agent's time to kill, for a gang's keeper to learn of the end and for the shim to report.
@@ -31,11 +31,13 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
     let Some(stop) = Stop::unfinished(pod) else {
         return Rest::Nothing;
     };
-    let is_agents = stop.method(pod) == Method::Deadline && is_under_agent(pod, inputs);
+    let has_agent = is_under_agent(pod, inputs);
+    let is_agents = stop.method(pod) == Method::Deadline && (has_agent || is_late_for_a_deadline(pod, inputs));
     match pod.life {
         PodState::Live if is_agents && let Some(ended) = completes_since(pod, inputs) => {
             // The label does not prove that the agent acts, and the shim may be silent too.
-            match inputs.now >= ended + agents_seconds(pod, inputs.kill_wait_seconds()) {
+            let report = if has_agent { REPORT_SECONDS } else { 0 };
+            match inputs.now >= ended + agents_seconds(pod, inputs.kill_wait_seconds()) + report {
                 true => Rest::Take(stop.urgent()),
                 false => Rest::Wait,
             }
@@ -46,6 +48,16 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
         PodState::Ending if is_agents => Rest::Take(stop),
         PodState::Ending | PodState::Finished => Rest::Nothing,
     }
+}
+
+/// Where the agent has gone in the middle of a stop, the kubelet would begin the grace period anew.
+fn is_late_for_a_deadline(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
+    let left = |ended: Epoch| ended + inputs.kill_wait_seconds() - KUBELET_DELAY - inputs.now;
+    pod.has_signed_grant && completes_since(pod, inputs).is_some_and(|ended| left(ended) < grace_seconds(pod))
+}
+
+fn grace_seconds(pod: &Pod) -> Epoch {
+    Epoch::try_from(pod.grace_seconds).unwrap_or(Epoch::MAX)
 }
 
 fn jobs_of<'a>(pod: &Pod, inputs: &PlanInputs<'a>) -> Option<&'a [Job]> {
@@ -66,9 +78,7 @@ fn is_saving(pod: &Pod, stop: &Stop, inputs: &PlanInputs<'_>) -> bool {
 
 /// An urgent stop loses the pod's logs, so even a pod with a short grace period is left for as long as is safe.
 fn agents_seconds(pod: &Pod, kill_wait: Epoch) -> Epoch {
-    let grace = Epoch::try_from(pod.grace_seconds).unwrap_or(Epoch::MAX);
-    grace
+    grace_seconds(pod)
         .min(kill_wait - Epoch::from(KILL_MARGIN_SECONDS))
         .max(kill_wait - REACTION_SECONDS)
-        + REPORT_SECONDS
 }

@@ -23,7 +23,7 @@ use crate::k8s::NodeMap;
 /// Of `KillWait`, what is kept for the urgent stop of a pod that may have finished by itself.
 const URGENT_STOP: Epoch = 16;
 /// Of [`REACTION_SECONDS`], what the kubelet needs. A stop that is later than the rest cannot give the whole grace period.
-const KUBELET_DELAY: Epoch = 3;
+pub(super) const KUBELET_DELAY: Epoch = 3;
 /// For how long after one of our jobs has ended Slurm is likely to start the next.
 const HANDOVER: Epoch = 3;
 /// How late a kubelet may be in telling that a pod is done, once the keeper has seen its last process go.

@@ -370,6 +370,15 @@ fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
     assert!(!by_a_new_leader.iter().any(|step| matches!(step, Step::Stop(..))));
     assert_eq!(stop(&pod, &preempted, 24), Some(rest.clone().urgent()));
     assert_eq!(stop(&pod, &[job(7, "PREEMPTED")], 1), Some(rest.clone()));
+    let without_agent = Pod {
+        node: Some("unlabelled".into()),
+        ..pod.clone()
+    };
+    assert_eq!(
+        [7, 8, 19, 20].map(|now| stop(&without_agent, &preempted, now)),
+        [Some(rest.clone()), None, None, Some(rest.clone().urgent())],
+        "a deadline is set only while the whole grace period fits"
+    );
     assert_eq!(
         stop(
             &Pod {
