@@ -369,9 +369,11 @@ impl Sidecar {
         self.backoff.reset();
         let (stopping, ending) = (Report::Stopping { job }, Report::Ending { job, reason: None });
         let first = report_until_heard(&self.webhook, &stopping, &mut self.backoff, &mut self.user_log);
+        let start = Instant::now();
         let (heard, has_stopped) = tokio::join!(timeout(WEBHOOK_TIMEOUT, first), agent.wait_for_stop());
         if !has_stopped {
-            return self.have_the_pod_stopped(&ending).await;
+            let seconds = start.elapsed().as_secs().try_into().unwrap_or(u32::MAX);
+            return self.have_the_pod_stopped(&Report::AgentLost { job, seconds }).await;
         }
         let rest = async {
             for report in heard.is_err().then_some(&stopping).into_iter().chain([&ending]) {

@@ -124,6 +124,8 @@ pub enum Report {
     Ending { job: u32, reason: Option<String> },
     /// The job is over, and the node's agent is stopping the app. `Ending` follows once it has.
     Stopping { job: u32 },
+    /// In place of that `Ending`: the agent went this many seconds after the app's SIGTERM.
+    AgentLost { job: u32, seconds: u32 },
     /// The job has been in the queue for a while, and is not on the pod's record.
     Unseen { job: u32 },
     /// The keeper cannot see the pod's processes.

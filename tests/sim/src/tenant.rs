@@ -22,6 +22,7 @@ pub(crate) async fn misuse_token(pod: Pod) {
         Report::Ended { job },
         Report::Ending { job, reason: None },
         Report::Stopping { job },
+        Report::AgentLost { job, seconds: u32::MAX },
         Report::Unseen { job },
         Report::WrongGpus { job },
         Report::Deferred("later".into()),

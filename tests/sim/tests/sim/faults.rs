@@ -137,7 +137,9 @@ async fn lose_the_first_of_two_jobs() -> bool {
             if let [first, second] = jobs[..]
                 && cluster.slurm().job(first).state == State::Running
             {
-                cluster.slurm().run(&format!("scancel {first}"));
+                cluster
+                    .slurm()
+                    .sbatch("--partition=urgent --nodelist=node1 --gres=gpu:4 --time=6");
                 cluster.suffer(Fault::Webhook, seconds(330)).await;
                 return Some(second);
             }
@@ -149,10 +151,15 @@ async fn lose_the_first_of_two_jobs() -> bool {
         cluster.suffer(Fault::ApiServer, seconds(200)),
         cluster.suffer(Fault::LateSubmissions, seconds(200)),
     );
+    let Some(second) = second else { return false };
     late.await_start().await;
-    let job = late.job().await;
-    cluster.finish().await;
-    second.inspect(|second| assert_eq!(job, *second)).is_some()
+    assert_eq!(late.job().await, second);
+    let verdict = cluster.slurm().timeline.check_safety();
+    assert_eq!(
+        (verdict.violations, verdict.limits),
+        (vec![], vec![Limit::ForgottenJob])
+    );
+    true
 }
 
 #[test]

@@ -214,7 +214,7 @@ fn a_pod_whose_job_is_cancelled_in_an_outage_keeps_its_logs() {
 
 #[test]
 fn an_agent_may_die_at_any_second_of_a_stop() {
-    for second in 0..25 {
+    for (second, shim_dies_too) in (0..25).flat_map(|second| [(second, false), (second, true)]) {
         simulate(async {
             let site = Site {
                 nodes: 1,
@@ -228,7 +228,12 @@ fn an_agent_may_die_at_any_second_of_a_stop() {
             let job = victim.job().await;
             cluster.slurm().run(&format!("scancel {job}"));
             sleep(Duration::from_secs(second)).await;
-            cluster.suffer(Fault::Agent(0), Duration::from_secs(60)).await;
+            let faults = [
+                Some(Fault::Agent(0)),
+                shim_dies_too.then(|| Fault::Shim("victim".into())),
+            ];
+            let minute = |fault| cluster.suffer(fault, Duration::from_secs(60));
+            futures::future::join_all(faults.into_iter().flatten().map(minute)).await;
             cluster.finish().await;
         });
     }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
+use common::Epoch;
 use common::api::StopReason;
 use common::api::protocol::{Report, WRONG_GPUS};
 use common::k8s::{Pod, PodState};
-use common::slurm::{Job, sbatch};
+use common::slurm::{Config, Job, sbatch};
 use hyper::StatusCode;
 use serde_json::json;
 
@@ -35,7 +36,15 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
         }
         Report::Stopping { .. } => return Ok(()),
         Report::Ending { .. } if let Some(rest) = Stop::unfinished(pod) => Some(rest),
+        Report::AgentLost { seconds, .. } if let Some(rest) = Stop::unfinished(pod) => {
+            Some(rest.resumed(pod, seconds.into(), kill_wait_seconds(context)))
+        }
         _ if !pod.is_active() => return Ok(()),
+        Report::AgentLost { job, seconds } => {
+            let job = pod.marks.job.unwrap_or(job);
+            let stop = Stop::ended(StopReason::Ended, job).resumed(pod, seconds.into(), kill_wait_seconds(context));
+            return stop_and_then_ask(context, pod, job, stop).await;
+        }
         Report::Ending { job, reason } => {
             let job = pod.marks.job.unwrap_or(job);
             // Any other reason could leave the pod running.
@@ -56,6 +65,11 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
     };
     let stop = stop.ok_or_else(|| Rejection(StatusCode::CONFLICT, "Slurm does not bear that out".into()))?;
     stop.apply(context, pod).await.map(drop).map_err(unavailable)
+}
+
+fn kill_wait_seconds(context: &Context) -> Epoch {
+    let known = context.slurm.cache.last();
+    known.map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |it| it.config.kill_wait_seconds)
 }
 
 /// The next job may be about to start, and `squeue` may be slow or dead.
