@@ -82,4 +82,5 @@ fn an_agent_that_dies_late_in_a_stop_gives_the_pod_no_second_grace_period() {
     throughout(10, "it has its grace period", || pod.app_runs());
     lab.remove_agent();
     assert_no_overlap(&lab, next);
+    assert_eq!(app_log(&lab, "late"), "started\nterminated\nterminated\n");
 }

@@ -34,10 +34,11 @@ impl Checker<'_> {
                 *it == Fault::LateSubmissions
             });
             let forgotten = first.ended + MIN_JOB_AGE as Seconds - 1.0;
-            // A job that came late was in the queue before the pod took it.
-            let taken = if is_late { first_use(id) } else { job.submitted };
+            let was_slow_from = |start| timeline.had(&(start..forgotten), Fault::slows_the_leader);
+            // A job that came late waits in the queue meanwhile, so the leader must have been away to the last.
             let is_forgotten = first.was_lost
-                || (taken >= forgotten && timeline.had(&(first.submitted..forgotten), Fault::slows_the_leader));
+                || (job.submitted >= forgotten && was_slow_from(first.submitted))
+                || (is_late && first_use(id) >= forgotten && was_slow_from(forgotten - RECOVERY));
             if is_late && (follows || was_renamed) && !is_used(id) {
                 self.verdict.limits.push(Limit::LateSecondJob);
             } else if is_forgotten && follows && !is_used(earlier) {
