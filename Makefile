@@ -58,9 +58,8 @@ golden:
 fuzz:
 	PROPTEST_CASES=100000 cargo test --locked --workspace --test fuzz
 
-# Errors are the rule here, and a backtrace for each is slow.
 simulate:
-	RUST_LIB_BACKTRACE=0 cargo test --locked --profile simulate --package slurm-injector-sim --test simulate
+	cargo test --locked --profile simulate --package slurm-injector-sim --test simulate
 
 soak: lab
 	cargo test --locked --workspace --test soak
