@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use common::Epoch;
 use common::api::StopReason;
 use common::api::protocol::{Report, WRONG_GPUS};
 use common::k8s::{Pod, PodState};
@@ -14,8 +13,8 @@ use serde_json::json;
 use super::{credentials, unavailable};
 use crate::config::OnSuspend;
 use crate::context::Context;
-use crate::controllers::jobs::Stop;
 use crate::controllers::jobs::status::StatusUpdate;
+use crate::controllers::jobs::{Stop, agent_stop};
 use crate::http::Rejection;
 use crate::k8s::EventType;
 
@@ -37,12 +36,12 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
         Report::Stopping { .. } => return Ok(()),
         Report::Ending { .. } if let Some(rest) = Stop::unfinished(pod) => Some(rest),
         Report::AgentLost { seconds, .. } if let Some(rest) = Stop::unfinished(pod) => {
-            Some(rest.resumed(pod, seconds.into(), kill_wait_seconds(context)))
+            Some(resume(context, pod, rest, seconds))
         }
         _ if !pod.is_active() => return Ok(()),
         Report::AgentLost { job, seconds } => {
             let job = pod.marks.job.unwrap_or(job);
-            let stop = Stop::ended(StopReason::Ended, job).resumed(pod, seconds.into(), kill_wait_seconds(context));
+            let stop = resume(context, pod, Stop::ended(StopReason::Ended, job), seconds);
             return stop_and_then_ask(context, pod, job, stop).await;
         }
         Report::Ending { job, reason } => {
@@ -67,9 +66,10 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
     stop.apply(context, pod).await.map(drop).map_err(unavailable)
 }
 
-fn kill_wait_seconds(context: &Context) -> Epoch {
+fn resume(context: &Context, pod: &Pod, stop: Stop, seconds: u32) -> Stop {
     let known = context.slurm.cache.last();
-    known.map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |it| it.config.kill_wait_seconds)
+    let kill_wait = known.map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |it| it.config.kill_wait_seconds);
+    agent_stop::resume(stop, pod, seconds.into(), kill_wait)
 }
 
 /// The next job may be about to start, and `squeue` may be slow or dead.

@@ -8,10 +8,12 @@ use common::slurm::{Job, Phase};
 
 use super::Stop;
 use super::plan::{KUBELET_DELAY, PlanInputs};
-use super::stop::Method;
+use super::stop::{Method, URGENT_GRACE_SECONDS};
 
 /// After the agent's time to kill, for a gang's keeper to learn of the end and for the shim to report.
 const REPORT_SECONDS: Epoch = 4;
+/// How long after its job's end a gang's app gets SIGTERM.
+const GANG_DELAY: Epoch = 2;
 
 /// What to do about a pod that is marked as stopped.
 #[derive(Debug, PartialEq, Eq)]
@@ -50,10 +52,30 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
     }
 }
 
-/// Where the agent has gone in the middle of a stop, the kubelet would begin the grace period anew.
+/// For a stop that an agent began so many seconds ago, and left. Where a deadline is too late, the pod is deleted with
+/// the rest of its grace period.
+pub fn resume(stop: Stop, pod: &Pod, seconds: Epoch, kill_wait: Epoch) -> Stop {
+    let is_early = can_be_early(&stop) && pod.marks.state.as_deref() == Some("RUNNING");
+    if is_early || deadline_fits(pod, seconds + GANG_DELAY, kill_wait) {
+        return stop;
+    }
+    let rest = grace_seconds(pod).min(kill_wait - REACTION_SECONDS) - seconds;
+    stop.urgent()
+        .with_grace(rest.max(URGENT_GRACE_SECONDS.into()).unsigned_abs())
+}
+
 fn is_late_for_a_deadline(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
-    let left = |ended: Epoch| ended + inputs.kill_wait_seconds() - KUBELET_DELAY - inputs.now;
-    pod.has_signed_grant && completes_since(pod, inputs).is_some_and(|ended| left(ended) < grace_seconds(pod))
+    let is_late = |ended: Epoch| !deadline_fits(pod, inputs.now - ended, inputs.kill_wait_seconds());
+    pod.has_signed_grant && completes_since(pod, inputs).is_some_and(is_late)
+}
+
+/// On a deadline the kubelet begins the grace period anew, whatever the agent has given of it.
+fn deadline_fits(pod: &Pod, since_the_end: Epoch, kill_wait: Epoch) -> bool {
+    grace_seconds(pod) <= kill_wait - KUBELET_DELAY - since_the_end
+}
+
+fn can_be_early(stop: &Stop) -> bool {
+    matches!(stop.reason, StopReason::Preempted | StopReason::TimeLimit)
 }
 
 fn grace_seconds(pod: &Pod) -> Epoch {
@@ -73,7 +95,7 @@ fn completes_since(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
 fn is_saving(pod: &Pod, stop: &Stop, inputs: &PlanInputs<'_>) -> bool {
     let may_run = jobs_of(pod, inputs).is_none_or(|jobs| jobs.iter().any(|job| job.phase() == Phase::Running));
     let is_stale = pod.marks.user.as_ref().is_some_and(|user| inputs.queue.is_stale(user));
-    may_run && (is_stale || matches!(stop.reason, StopReason::Preempted | StopReason::TimeLimit))
+    may_run && (is_stale || can_be_early(stop))
 }
 
 /// An urgent stop loses the pod's logs, so even a pod with a short grace period is left for as long as is safe.
@@ -81,4 +103,27 @@ fn agents_seconds(pod: &Pod, kill_wait: Epoch) -> Epoch {
     grace_seconds(pod)
         .min(kill_wait - Epoch::from(KILL_MARGIN_SECONDS))
         .max(kill_wait - REACTION_SECONDS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stop_that_an_agent_left_ends_within_kill_wait_unless_the_job_still_runs() {
+        let mut pod = Pod {
+            node: Some("node1".into()),
+            grace_seconds: 20,
+            ..Pod::default()
+        };
+        let resumed = |pod: &Pod, seconds| {
+            let stop = resume(Stop::ended(StopReason::Preempted, 1), pod, seconds, 30);
+            (stop.method(pod), stop.deletion_grace())
+        };
+        assert_eq!(resumed(&pod, 5), (Method::Deadline, None));
+        assert_eq!(resumed(&pod, 6), (Method::Delete, Some(14)));
+        assert_eq!(resumed(&pod, 19), (Method::Delete, Some(3)));
+        pod.marks.state = Some("RUNNING".into());
+        assert_eq!(resumed(&pod, 100), (Method::Deadline, None));
+    }
 }

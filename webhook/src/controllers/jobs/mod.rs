@@ -1,6 +1,6 @@
 //! The leader's loop: read the pods, read the queue, plan, act. One `squeue` serves any number of pods.
 
-mod agent_stop;
+pub(crate) mod agent_stop;
 mod grant;
 mod grant_facts;
 mod notice;

@@ -1,8 +1,7 @@
 //! Stops a pod that can no longer have a job.
 
-use common::Epoch;
+use common::api::StopReason;
 use common::api::keys::annotation;
-use common::api::{REACTION_SECONDS, StopReason};
 use common::k8s::Pod;
 use common::slurm::Job;
 use common::text::one_line;
@@ -15,9 +14,7 @@ use crate::context::Context;
 use crate::k8s::EventType;
 use crate::metrics::METRICS;
 
-const URGENT_GRACE_SECONDS: u32 = 3;
-/// Of `KillWait`, what a gang's keeper needs to show the job's end, and the kubelet to act.
-const DELAYS: Epoch = 5;
+pub(super) const URGENT_GRACE_SECONDS: u32 = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Stop {
@@ -83,20 +80,6 @@ impl Stop {
             left_to_agent: true,
             ..self
         }
-    }
-
-    /// For a stop that an agent began so many seconds ago, and left. A deadline would begin the grace period anew, so
-    /// where `KillWait` has no room for that, the pod is deleted with the rest of the first.
-    pub(crate) fn resumed(self, pod: &Pod, seconds: Epoch, kill_wait_seconds: Epoch) -> Self {
-        let grace = Epoch::try_from(pod.grace_seconds).unwrap_or(Epoch::MAX);
-        let is_early = matches!(self.reason, StopReason::Preempted | StopReason::TimeLimit)
-            && pod.marks.state.as_deref() == Some("RUNNING");
-        if is_early || grace <= kill_wait_seconds - DELAYS - seconds {
-            return self;
-        }
-        let rest = grace.min(kill_wait_seconds - REACTION_SECONDS) - seconds;
-        self.urgent()
-            .with_grace(rest.max(URGENT_GRACE_SECONDS.into()).unsigned_abs())
     }
 
     pub(super) fn with_grace(self, seconds: u64) -> Self {
@@ -242,7 +225,7 @@ impl Stop {
         METRICS.revocations.of(&self.reason.to_string()).inc();
     }
 
-    fn deletion_grace(&self) -> Option<u32> {
+    pub(super) fn deletion_grace(&self) -> Option<u32> {
         self.grace_seconds.or(self.urgent.then_some(URGENT_GRACE_SECONDS))
     }
 
@@ -307,24 +290,6 @@ mod tests {
         };
         assert_eq!(Stop::refused("no".into()).method(&replica), Method::Park);
         assert_eq!(Stop::ended(StopReason::Preempted, 1).method(&replica), Method::Delete);
-    }
-
-    #[test]
-    fn a_stop_that_an_agent_left_ends_within_kill_wait_unless_the_job_still_runs() {
-        let mut pod = Pod {
-            node: Some("node1".into()),
-            grace_seconds: 20,
-            ..Pod::default()
-        };
-        let resumed = |pod: &Pod, seconds| {
-            let stop = Stop::ended(StopReason::Preempted, 1).resumed(pod, seconds, 30);
-            (stop.method(pod), stop.deletion_grace())
-        };
-        assert_eq!(resumed(&pod, 5), (Method::Deadline, None));
-        assert_eq!(resumed(&pod, 6), (Method::Delete, Some(14)));
-        assert_eq!(resumed(&pod, 19), (Method::Delete, Some(3)));
-        pod.marks.state = Some("RUNNING".into());
-        assert_eq!(resumed(&pod, 100), (Method::Deadline, None));
     }
 
     #[test]
