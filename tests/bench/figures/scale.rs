@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use slurm_injector_tests::*;
 
-use crate::latency::{floor, stamp, stamping, uptime};
+use crate::latency::{NODES, floor, stamp, stamping, uptime};
 use crate::{median, report};
 
 pub fn megabytes(kib: u64) -> f64 {
@@ -67,18 +67,25 @@ pub fn idle(_: &Lab) {
 }
 
 pub fn crowd(lab: &Lab) {
-    let time = |kind: String, shape: fn(PodSpec) -> PodSpec| {
+    crowd_on(lab, None, "on both nodes");
+    for (node, kind) in NODES {
+        crowd_on(lab, Some(node), kind);
+        memory_of_running_pods(lab);
+    }
+    delete_all(lab);
+}
+
+/// Starts 50 pods for each node, and leaves the last round's running.
+fn crowd_on(lab: &Lab, node: Option<&str>, kind: &str) {
+    let pods = if node.is_some() { 50 } else { 100 };
+    let time = |round: String, shape: fn(PodSpec) -> PodSpec| {
         delete_all(lab);
         lab.await_no_jobs();
-        let names: Vec<_> = (0..100).map(|n| format!("{kind}-{n}")).collect();
+        let place = node.unwrap_or("both");
+        let names: Vec<_> = (0..pods).map(|n| format!("{place}-{round}-{n}")).collect();
+        let spec = |name: &String| node.into_iter().fold(shape(stamping(lab, name, 3600)), PodSpec::on);
         let created = uptime();
-        create_all(
-            lab,
-            &names
-                .iter()
-                .map(|name| shape(stamping(lab, name, 3600)))
-                .collect::<Vec<_>>(),
-        );
+        create_all(lab, &Vec::from_iter(names.iter().map(spec)));
         names
             .iter()
             .map(|name| stamp(lab, name, "start") - created)
@@ -95,7 +102,10 @@ pub fn crowd(lab: &Lab) {
         unreachable!()
     };
     let measured = format!("{ours:.1} s, floor {floor:.1} s: {ratio:.2}x, from {least:.2}x to {most:.2}x");
-    report("100 pods at once, none failed", measured);
+    report(&format!("{pods} pods at once, {kind}"), measured);
+}
+
+fn memory_of_running_pods(lab: &Lab) {
     let of_shims = |field| median(memory_kib("^/slurm-shim$", field).into_iter().map(megabytes).collect());
     report(
         "Shim RSS",
@@ -107,14 +117,13 @@ pub fn crowd(lab: &Lab) {
     );
     let login = run("for pid in $(pgrep -u k8s); do grep -hs ^Pss: /proc/$pid/smaps_rollup; done; true");
     let sizes: Vec<u64> = login.split_whitespace().filter_map(|word| word.parse().ok()).collect();
-    let tethered = lab.pods().iter().filter(|pod| pod.node() != agent::NODE).count();
+    let pods = lab.pods().len() as f64;
     let each = format!(
-        "{:.1} MB in {} processes",
-        megabytes(sizes.iter().sum()) / tethered as f64,
-        sizes.len() / tethered
+        "{:.2} MB in {:.2} processes",
+        megabytes(sizes.iter().sum()) / pods,
+        sizes.len() as f64 / pods
     );
-    report("The login host, for each pod with no agent", each);
-    delete_all(lab);
+    report("The login host, for each of them", each);
 }
 
 fn fill_the_gpus(lab: &Lab) {
