@@ -96,9 +96,11 @@ pub fn stubborn(name: &str) -> PodSpec {
 
 /// Fields of the job's record, once the job has ended.
 pub fn accounted(job: u32, fields: &str) -> String {
-    let row = || run(&format!("sacct -XnP --jobs {job} --format End,{fields}"));
-    let row = until("the job's end is in sacct", row, |row| row.starts_with("20"));
-    row.split_once('|').unwrap().1.to_owned()
+    let read = |fields: &str| run(&format!("sacct -XnP --jobs {job} --format {fields}"));
+    // On Slurm 22.05 a short job's end can be stored before its submit line.
+    let is_whole = |row: &String| row.starts_with("20") && !row.ends_with('|');
+    until("the job is whole in sacct", || read("End,SubmitLine"), is_whole);
+    read(fields)
 }
 
 /// Gives these users the role `edit` in the test's namespace.
