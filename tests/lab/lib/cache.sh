@@ -27,7 +27,8 @@ fill_cache() {
     [[ -e $ROOTFS/opt/mpich ]] || fetch_mpich 8<&-
     wait $!
     [[ -e $ROOTFS/opt/prometheus ]] || fetch_prometheus 8<&-
-    [[ -e $ROOTFS/opt/containerd ]] || fetch_containerd 8<&-
+    [[ -e $ROOTFS/opt/containerd ]] || fetch_containerd forky /opt/containerd 8<&-
+    [[ $SUITE == trixie || -e $ROOTFS/opt/old-containerd ]] || fetch_containerd trixie /opt/old-containerd 8<&-
     [[ $LAB_CGROUP_DRIVER != systemd || -e $ROOTFS.systemd.done ]] || fetch_systemd 8<&-
   ) 8<"$LAB_CACHE"
 }
@@ -131,15 +132,15 @@ fetch_prometheus() {
     apt-get download prometheus; dpkg-deb -x prometheus_*.deb .; mv usr/bin /opt/prometheus; rm -r /tmp/prometheus'
 }
 
-# For node1. Trixie's containerd drops the CDI devices of an NRI plugin, and bookworm's has no NRI.
+# fetch_containerd SUITE DIRECTORY, for node1. Trixie's containerd drops the CDI devices of an NRI plugin, and bookworm's has no NRI.
 fetch_containerd() {
   cp /etc/hosts "$ROOTFS/etc/hosts"
   allow_snapshot_mirror
   quietly chroot "$ROOTFS" sh -ec "rm -rf /tmp/containerd; mkdir -p /tmp/containerd/lists; cd /tmp/containerd
-    sed -E 's/ (bookworm|trixie) / forky /' /etc/apt/sources.list >sources
+    sed -E 's/ (bookworm|trixie) / $1 /' /etc/apt/sources.list >sources
     apt=\"apt-get -o Dir::Etc::SourceList=\$PWD/sources -o Dir::State::Lists=\$PWD/lists -o Dir::State::status=/dev/null\"
     \$apt update; \$apt download containerd
-    dpkg-deb -x containerd_*.deb .; usr/bin/containerd --version; mv usr/bin /opt/containerd; rm -r /tmp/containerd"
+    dpkg-deb -x containerd_*.deb .; usr/bin/containerd --version; mv usr/bin $2; rm -r /tmp/containerd"
 }
 
 # Slurm asks systemd for its cgroup over D-Bus.

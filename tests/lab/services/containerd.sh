@@ -52,9 +52,11 @@ configure_nri() {
   } >/run/cdi/nvidia.yaml
 }
 
-# node1 has a newer containerd, unless /lab/node1/old-containerd exists.
+# node1 has forky's containerd, or trixie's while /lab/node1/old-containerd exists.
 run_containerd() {
-  [[ $HOSTNAME != node1 || -e /lab/node1/old-containerd ]] || PATH=/opt/containerd:$PATH
+  if [[ $HOSTNAME == node1 ]]; then
+    if [[ -e /lab/node1/old-containerd ]]; then PATH=/opt/old-containerd:$PATH; else PATH=/opt/containerd:$PATH; fi
+  fi
   exec containerd --config "/lab/$HOSTNAME/containerd.toml"
 }
 
