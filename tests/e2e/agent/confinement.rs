@@ -32,6 +32,13 @@ fn hog(name: &str, mebibytes: u32) -> PodSpec {
     pod(name).script(&script).on(agent::NODE)
 }
 
+/// By the exit code, since on cgroup v2 containerd can miss the kernel's event and give no `OOMKilled`.
+fn has_a_killed_container(pod: &Pod) -> bool {
+    let pod = pod.get();
+    let mut statuses = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
+    statuses.any(|status| status["state"]["terminated"]["exitCode"] == 137)
+}
+
 #[test]
 fn a_pod_has_its_jobs_cores_and_memory_and_no_more_once_the_site_constrains_them() {
     let lab = Lab::alone();
@@ -56,10 +63,7 @@ fn a_pod_has_its_jobs_cores_and_memory_and_no_more_once_the_site_constrains_them
 
     let greedy = lab.create(&hog("greedy", 600).key("mem", "64Mi"));
     greedy.await_phase("Failed");
-    assert_eq!(
-        greedy.field("/status/containerStatuses/0/state/terminated/reason"),
-        "OOMKilled"
-    );
+    assert!(has_a_killed_container(&greedy), "{}", greedy.get()["status"]);
 
     // Each of them would fit.
     let mut pair = hog("pair", 70).key("mem", "100Mi");
@@ -67,11 +71,7 @@ fn a_pod_has_its_jobs_cores_and_memory_and_no_more_once_the_site_constrains_them
     second["name"] = "second".into();
     pair.json["spec"]["containers"] = json!([pair.json["spec"]["containers"][0], second]);
     let pair = lab.create(&pair);
-    until(
-        "one is killed",
-        || pair.get()["status"]["containerStatuses"].to_string(),
-        |both| both.contains("OOMKilled"),
-    );
+    until("one is killed", || has_a_killed_container(&pair), |killed| *killed);
     pair.delete();
     lab.await_no_jobs();
 
