@@ -14,6 +14,7 @@ use common::clock::timestamp;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
+use hyper::http::request::Parts;
 use hyper::{Method, Request, Response};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde_json::{Value, json};
@@ -21,6 +22,7 @@ use serde_json::{Value, json};
 use crate::{NAMESPACE, up_to};
 
 type Chunk = Result<Frame<Bytes>, Infallible>;
+type Answer = Response<StreamBody<UnboundedReceiver<Chunk>>>;
 /// The plural, the namespace and the name.
 type Key = [String; 3];
 
@@ -35,6 +37,8 @@ pub struct ApiFaults {
     pub full_annotations: bool,
     /// The longest time that an answer takes.
     pub latency: Duration,
+    /// For how long a patch has been stored, and shown to watches, before it is answered.
+    pub patch_answer_delay: Duration,
 }
 
 #[derive(Default)]
@@ -246,14 +250,20 @@ impl ApiServer {
         kube::Client::new(tower::service_fn(move |request| server.clone().handle(request)), NAME)
     }
 
-    async fn handle(
-        self,
-        request: Request<kube::client::Body>,
-    ) -> std::io::Result<Response<StreamBody<UnboundedReceiver<Chunk>>>> {
+    async fn handle(self, request: Request<kube::client::Body>) -> std::io::Result<Answer> {
         let (head, body) = request.into_parts();
         let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();
         let latency = self.faults().latency;
         tokio::time::sleep(Duration::from_millis(2) + up_to(latency)).await;
+        let response = self.respond(&head, body);
+        let delay = self.faults().patch_answer_delay;
+        if head.method == Method::PATCH && !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        response
+    }
+
+    fn respond(&self, head: &Parts, body: Value) -> std::io::Result<Answer> {
         let (mut store, query, (sender, chunks)) = (self.0.lock(), Query::parse(&head.uri), unbounded());
         if store.is_down {
             return Err(std::io::ErrorKind::ConnectionRefused.into());
@@ -303,6 +313,15 @@ impl ApiServer {
             .keys()
             .filter(|key| key[0] == "pods" && key[1] == NAMESPACE);
         ours.map(|key| key[2].clone()).collect()
+    }
+
+    /// The messages of the Events about a pod.
+    pub fn events_of(&self, pod: &str) -> Vec<String> {
+        let store = self.0.lock();
+        let events = store.objects.iter().filter(|(key, _)| key[0] == "events");
+        let its = events.filter(|(_, event)| event["involvedObject"]["name"] == pod);
+        its.map(|(_, event)| event["message"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     /// Makes or changes the pod of a node's agent.

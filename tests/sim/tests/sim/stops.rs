@@ -238,3 +238,33 @@ fn an_agent_may_die_at_any_second_of_a_stop() {
         });
     }
 }
+
+#[test]
+fn a_stop_is_announced_though_the_shim_hangs_up_before_the_api_server_answers() {
+    for (seconds, agents) in [1, 2, 4, 8, 20]
+        .into_iter()
+        .flat_map(|it| [(it, vec![]), (it, vec![0])])
+    {
+        simulate(async {
+            let site = Site {
+                nodes: 1,
+                agents,
+                ..Site::default()
+            };
+            let cluster = Cluster::start_at(site).await;
+            let victim = cluster.create(pod("victim").ignores_sigterm()).await;
+            victim.await_start().await;
+            sleep(Duration::from_secs(10)).await;
+            cluster.api.faults().patch_answer_delay = Duration::from_secs(seconds);
+            let job = victim.job().await;
+            cluster.slurm().run(&format!("scancel {job}"));
+            let is_announced = || cluster.api.events_of("victim").concat().contains("was cancelled");
+            until(
+                120,
+                &format!("an Event says why, with answers after {seconds} s"),
+                is_announced,
+            )
+            .await;
+        });
+    }
+}
