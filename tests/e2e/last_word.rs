@@ -90,6 +90,15 @@ fn scancel_stops_the_pod_before_the_next_job_starts() {
     end_jobs(Cause::Cancel, &["was cancelled"]);
 }
 
+/// Light enough for an emulated machine. There four pods at once keep the webhook from marking any of them in time.
+#[test]
+fn one_pod_on_each_node_overlaps_nothing_after_scancel() {
+    let lab = Lab::both_nodes();
+    let (pods, next) = fill_the_nodes(&lab, &[stubborn("stubborn")], "");
+    run(&format!("scancel {}", ids(pods.iter().map(Pod::job))));
+    next.into_iter().for_each(|job| assert_no_overlap(&lab, job));
+}
+
 #[test]
 fn preemption_stops_the_pod_before_the_next_job_starts() {
     end_jobs(Cause::Preempt, &["was preempted"]);
