@@ -90,7 +90,7 @@ fn scancel_stops_the_pod_before_the_next_job_starts() {
     end_jobs(Cause::Cancel, &["was cancelled"]);
 }
 
-/// Light enough for an emulated machine. There four pods at once keep the webhook from marking any of them in time.
+/// Light enough for an emulated machine, on which four pods at once leave the webhook too slow to mark them in time.
 #[test]
 fn one_pod_on_each_node_overlaps_nothing_after_scancel() {
     let lab = Lab::both_nodes();

@@ -258,13 +258,15 @@ fn a_stop_is_announced_though_the_shim_hangs_up_before_the_api_server_answers() 
             cluster.api.faults().patch_answer_delay = Duration::from_secs(seconds);
             let job = victim.job().await;
             cluster.slurm().run(&format!("scancel {job}"));
-            let is_announced = || cluster.api.events_of("victim").concat().contains("was cancelled");
-            until(
-                120,
-                &format!("an Event says why, with answers after {seconds} s"),
-                is_announced,
-            )
-            .await;
+            sleep(Duration::from_secs(120)).await;
+            // The Event may lack the cause, which only `squeue` tells.
+            let events = cluster.api.events_of("victim");
+            let tells_of_the_end = |event: &String| event.starts_with(&format!("Slurm job {job} was cancelled"));
+            assert!(events.iter().any(tells_of_the_end), "after {seconds} s: {events:?}");
+            // With slower answers the kubelet evicts the pod before it is marked, as when the API server is down.
+            if seconds <= 8 {
+                assert_eq!(victim.annotation("stopped"), "Cancelled", "after {seconds} s");
+            }
         });
     }
 }

@@ -63,14 +63,7 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
         Report::Deferred(words) => return defer(context, pod, &words).await,
     };
     let stop = stop.ok_or_else(|| Rejection(StatusCode::CONFLICT, "Slurm does not bear that out".into()))?;
-    let (context, pod) = (context.clone(), pod.clone());
-    detached(async move { stop.apply(&context, &pod).await.map(drop) }).await
-}
-
-/// Finishes a stop even if the shim hangs up on a slow API server. The pod may be marked by then, and no retry would
-/// announce it.
-async fn detached(stop: impl Future<Output = kube::Result<()>> + Send + 'static) -> Result<(), Rejection> {
-    tokio::spawn(stop).await.map_err(unavailable)?.map_err(unavailable)
+    stop.apply(context, pod).await.map(drop).map_err(unavailable)
 }
 
 fn resume(context: &Context, pod: &Pod, stop: Stop, seconds: u32) -> Stop {
@@ -81,23 +74,18 @@ fn resume(context: &Context, pod: &Pod, stop: Stop, seconds: u32) -> Stop {
 
 /// The next job may be about to start, and `squeue` may be slow or dead.
 async fn stop_and_then_ask(context: &Arc<Context>, pod: &Pod, job: u32, stop: Stop) -> Result<(), Rejection> {
+    stop.apply_unannounced(context, pod).await.map_err(unavailable)?;
     let (context, pod) = (context.clone(), pod.clone());
-    detached(async move {
-        stop.apply_unannounced(&context, &pod).await?;
-        tokio::spawn(ask_and_announce(context, pod, job, stop));
-        Ok(())
-    })
-    .await
-}
-
-async fn ask_and_announce(context: Arc<Context>, pod: Pod, job: u32, stop: Stop) {
-    let known = ended(&context, &pod, job, false).await.ok().flatten();
-    if let Some(known) = &known
-        && let Err(error) = known.explain(&context, &pod).await
-    {
-        tracing::debug!(pod.namespace, pod.name, "Cannot write why the pod was stopped: {error}");
-    }
-    known.unwrap_or(stop).announce(&context, &pod);
+    tokio::spawn(async move {
+        let known = ended(&context, &pod, job, false).await.ok().flatten();
+        if let Some(known) = &known
+            && let Err(error) = known.explain(&context, &pod).await
+        {
+            tracing::debug!(pod.namespace, pod.name, "Cannot write why the pod was stopped: {error}");
+        }
+        known.unwrap_or(stop).announce(&context, &pod);
+    });
+    Ok(())
 }
 
 /// The leader submits for each pod that has a reason and no job.

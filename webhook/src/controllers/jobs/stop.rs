@@ -8,6 +8,7 @@ use common::text::one_line;
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{DeleteParams, PartialObjectMeta, Patch, PatchParams, Preconditions};
 use kube::core::PartialObjectMetaExt;
+use scopeguard::ScopeGuard;
 use serde_json::{Value, json};
 
 use crate::context::Context;
@@ -166,7 +167,14 @@ impl Stop {
         context: &Context,
         pod: &Pod,
     ) -> kube::Result<PartialObjectMeta<core::Pod>> {
-        match self.take_steps(context, pod).await {
+        // A shim that hangs up on a slow API server drops this call. The pod may be marked by then, and no retry would
+        // announce it.
+        let if_dropped = scopeguard::guard((), |()| {
+            if pod.marks.stopped.is_none() {
+                self.announce(context, pod);
+            }
+        });
+        let result = match self.take_steps(context, pod).await {
             Err(error) if !matches!(&error, kube::Error::Api(status) if status.is_not_found()) => {
                 tracing::warn!(
                     pod.namespace,
@@ -176,7 +184,9 @@ impl Stop {
                 delete(context, pod, self.deletion_grace()).await
             }
             result => result,
-        }
+        };
+        ScopeGuard::into_inner(if_dropped);
+        result
     }
 
     async fn take_steps(&self, context: &Context, pod: &Pod) -> kube::Result<PartialObjectMeta<core::Pod>> {
