@@ -121,7 +121,9 @@ fn a_node_that_is_set_down_and_resumed_overlaps_by_half_a_second_at_most() {
     let pod = lab.create(&locking(&lab, "downed").gpus(4));
     await_app(&lab, "downed");
     let next = locker(&lab, &["downed"], 0.5);
-    run("scontrol update NodeName=node1 State=DOWN Reason=test; scontrol update NodeName=node1 State=RESUME");
+    // Under `ReturnToService=2` the node can be back before it is resumed, which is then refused.
+    run("scontrol update NodeName=node1 State=DOWN Reason=test &&
+        { scontrol update NodeName=node1 State=RESUME || sinfo -hn node1 -o %T | grep -v down; }");
     assert_no_overlap(&lab, next);
     pod.await_phase("Failed");
 }
