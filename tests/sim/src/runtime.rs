@@ -1,8 +1,11 @@
 //! Runs a scenario on one thread and on paused time, so that its course depends on the seed alone.
 
+use std::cell::Cell;
+use std::future::poll_fn;
 use std::io::Write;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::panic::{self, AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -10,6 +13,10 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
 
 const START: common::Epoch = 1_800_000_000;
+
+thread_local! {
+    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A panic in any task ends the run, and is the error.
 pub fn run<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Result<T> {
@@ -22,16 +29,34 @@ fn block_on<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Res
     fastrand::seed(seed);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     #[cfg(tokio_unstable)]
-    runtime
-        .rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_le_bytes()))
-        .unhandled_panic(tokio::runtime::UnhandledPanic::ShutdownRuntime);
+    runtime.rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_le_bytes()));
     let runtime = runtime.enable_time().start_paused(true).build().unwrap();
     catch_unwind(AssertUnwindSafe(|| {
         runtime.block_on(async {
             common::clock::follow_tokio_from(START);
-            scenario.await
+            unless_a_task_panics(scenario).await
         })
     }))
+}
+
+/// Tokio's own `UnhandledPanic::ShutdownRuntime` aborts the process if a task that it drops aborts another, and the
+/// seed and the history would be lost.
+async fn unless_a_task_panics<T>(scenario: impl Future<Output = T>) -> T {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let print = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            HAS_PANICKED.set(true);
+            print(info);
+        }));
+    });
+    HAS_PANICKED.set(false);
+    let mut scenario = pin!(scenario);
+    poll_fn(|context| {
+        assert!(!HAS_PANICKED.get(), "a task has panicked");
+        scenario.as_mut().poll(context)
+    })
+    .await
 }
 
 /// The same, with what the product and the fakes logged.

@@ -1,6 +1,6 @@
 //! A short part of `make simulate`.
 
-use slurm_injector_sim::{Fate, random, runtime};
+use slurm_injector_sim::{Cluster, Fate, pod, random, runtime};
 
 use crate::seed;
 
@@ -22,4 +22,15 @@ fn a_seed_gives_one_history_and_another_seed_another() {
         None
     );
     assert!(first == again && first != other);
+}
+
+#[test]
+fn a_panic_in_a_task_ends_the_run_and_leaves_its_history() {
+    let (outcome, history) = runtime::run_with_history(1, async {
+        let cluster = Cluster::start(1, &[]).await;
+        cluster.create(pod("running")).await.await_start().await;
+        tokio::spawn(async { panic!("on purpose") });
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    });
+    assert!(outcome.is_err() && history.contains("Job 1 is submitted"), "{history}");
 }
