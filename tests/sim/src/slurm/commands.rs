@@ -130,7 +130,7 @@ impl Slurm {
             ["scancel", "--signal=URG", .., id] => self.edit(caller, id, |job| {
                 job.keeper.iter_mut().for_each(|keeper| keeper.is_released = true)
             }),
-            ["scancel", id] => {
+            ["scancel", id] | ["scancel", "--quiet", id] => {
                 let ender = match &caller.pod {
                     Some(pod) => Ender::Pod(pod.clone()),
                     None if is_webhook => Ender::Webhook,

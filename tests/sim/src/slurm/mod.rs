@@ -41,6 +41,8 @@ pub struct Slurm {
     pub put_off: Option<&'static str>,
     /// `PrivateData=jobs`: a user sees no other's.
     pub hides_jobs: bool,
+    /// That ends once this user lists the queue, as if the jobs had arrived just then.
+    pub hides_until_listed_by: Option<&'static str>,
     /// No step can start, as when `srun`'s ports are closed.
     pub blocks_steps: bool,
     /// The RPCs that the controller has had.
@@ -148,6 +150,7 @@ impl Slurm {
             most_jobs: usize::MAX,
             put_off: None,
             hides_jobs: false,
+            hides_until_listed_by: None,
             blocks_steps: false,
             calls: 0,
             squeues: 0,

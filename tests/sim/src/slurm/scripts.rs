@@ -47,6 +47,7 @@ impl Slurm {
                 queue_was_read = self.command(caller, &["list_jobs", user]).is_ok();
             } else if let Some(start) = part.rfind("\nask ") {
                 let mut words = shlex::split(&part[start..]).unwrap();
+                self.hides_jobs &= words[2] != "list_jobs" || self.hides_until_listed_by != Some(user);
                 if self.hides_jobs && words[2] == "list_jobs" && words[3] != user {
                     words.push("no job has this name".into());
                 }

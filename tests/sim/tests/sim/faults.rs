@@ -166,3 +166,37 @@ async fn lose_the_first_of_two_jobs() -> bool {
 fn a_pod_takes_its_late_second_job_once_slurm_has_forgotten_the_first() {
     assert!((1..100).any(|seed| runtime::run(seed, lose_the_first_of_two_jobs()).unwrap()));
 }
+
+#[test]
+fn a_job_that_arrives_between_two_looks_is_not_taken_for_a_hidden_one() {
+    simulate(async {
+        let cluster = Cluster::start(1, &[]).await;
+        cluster.bring_own_user("alice");
+        cluster.slurm().hides_jobs = true;
+        cluster.slurm().hides_until_listed_by = Some("alice");
+        sleep(Duration::from_secs(1)).await;
+        cluster.create(pod("late").by_slurm()).await.await_start().await;
+        cluster.finish().await;
+    });
+}
+
+#[test]
+fn a_job_behind_one_that_slurm_puts_off_does_not_blame_its_login() {
+    simulate(async {
+        let cluster = Cluster::start(1, &[]).await;
+        cluster.bring_own_user("alice");
+        cluster.slurm().put_off = Some("a");
+        sleep(Duration::from_secs(1)).await;
+        let create = async {
+            cluster.create(pod("a").by_slurm()).await;
+            sleep(Duration::from_secs(2)).await;
+            cluster.create(pod("b").by_slurm()).await
+        };
+        let (behind, ()) = tokio::join!(create, cluster.suffer(Fault::LoginHost, Duration::from_secs(5)));
+        until(120, "the second runs", || {
+            assert!(!behind.annotation("reason").contains("makes no job"));
+            behind.has_started()
+        })
+        .await;
+    });
+}

@@ -41,9 +41,11 @@ fn a_job_that_the_sites_account_cannot_see_is_given_back() {
         cluster.bring_own_user("alice");
         cluster.slurm().hides_jobs = true;
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        let hidden = cluster.create(pod("hidden")).await;
-        hidden.await_reason("PrivateData=jobs").await;
-        hidden.await_phase("Failed").await;
-        until(10, "the job is released", || cluster.slurm().jobs_of_pods().is_empty()).await;
+        for spec in [pod("hidden"), pod("gated").by_slurm()] {
+            let hidden = cluster.create(spec).await;
+            hidden.await_reason("PrivateData=jobs").await;
+            hidden.await_phase("Failed").await;
+            until(10, "the job is released", || cluster.slurm().jobs_of_pods().is_empty()).await;
+        }
     });
 }

@@ -35,15 +35,17 @@ pub async fn refuse_any(
             .map(Job::parse_list)
             .map_err(anyhow::Error::msg)
     };
-    let seen = read(slurm.site_pool()?.run(slurm.script().list_jobs(user)).await?)?;
+    let seen_by_site = async || read(slurm.site_pool()?.run(slurm.script().list_jobs(user)).await?);
+    let seen = seen_by_site().await?;
     repeated.retain(|(_, submission)| seen.iter().all(|job| job.name != submission.name));
     if repeated.is_empty() {
         return Ok(true);
     }
-    let (own, mut is_any_missing) = (
-        read(reconciler.ask_as(user, slurm.script().list_jobs(user)).await?)?,
-        false,
-    );
+    let own = read(reconciler.ask_as(user, slurm.script().list_jobs(user)).await?)?;
+    // A job can enter the queue between two looks, as after an `sbatch` that timed out, so the site's comes last.
+    let seen = seen_by_site().await?;
+    repeated.retain(|(_, submission)| seen.iter().all(|job| job.name != submission.name));
+    let mut is_any_missing = false;
     for (candidate, submission) in repeated {
         let Some(job) = own.iter().find(|job| job.name == submission.name) else {
             is_any_missing = true;

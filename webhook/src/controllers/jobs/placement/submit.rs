@@ -136,10 +136,16 @@ async fn submit_in_order(
         Err(error) => Err(error.to_string()),
     };
     unblock();
+    let mut has_failed = false;
     for (candidate, submission) in submissions {
+        // The script has not tried the rest.
+        if has_failed {
+            break;
+        }
         let answer = answers
             .as_ref()
             .map(|answers| answers.find(&format!("sbatch {}", submission.name)));
+        has_failed = matches!(answer, Ok(Some(answer)) if answer.code != 0);
         let failure = match answer {
             Ok(Some(answer)) if let Some(words) = sbatch::refusal(answer) => {
                 for pod in &candidate.members {
