@@ -6,6 +6,7 @@ use std::io::Write;
 use std::panic::{self, AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::{Arc, Once};
+use std::task::Waker;
 
 use parking_lot::Mutex;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -16,6 +17,7 @@ const START: common::Epoch = 1_800_000_000;
 
 thread_local! {
     static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+    static SCENARIO: Cell<Option<Waker>> = const { Cell::new(None) };
 }
 
 /// A panic in any task ends the run, and is the error.
@@ -39,14 +41,15 @@ fn block_on<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Res
     }))
 }
 
-/// Tokio's own `UnhandledPanic::ShutdownRuntime` aborts the process if a task that it drops aborts another, and the
-/// seed and the history would be lost.
+/// Panics as soon as a task has. Tokio's `UnhandledPanic::ShutdownRuntime` aborts the process if a task that it drops
+/// aborts another, and the seed and the history would be lost.
 async fn unless_a_task_panics<T>(scenario: impl Future<Output = T>) -> T {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let print = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             HAS_PANICKED.set(true);
+            SCENARIO.take().into_iter().for_each(Waker::wake);
             print(info);
         }));
     });
@@ -54,6 +57,7 @@ async fn unless_a_task_panics<T>(scenario: impl Future<Output = T>) -> T {
     let mut scenario = pin!(scenario);
     poll_fn(|context| {
         assert!(!HAS_PANICKED.get(), "a task has panicked");
+        SCENARIO.set(Some(context.waker().clone()));
         scenario.as_mut().poll(context)
     })
     .await

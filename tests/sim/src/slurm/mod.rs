@@ -41,7 +41,7 @@ pub struct Slurm {
     pub put_off: Option<&'static str>,
     /// `PrivateData=jobs`: a user sees no other's.
     pub hides_jobs: bool,
-    /// That ends once this user lists the queue, as if the jobs had arrived just then.
+    /// `hides_jobs` ends once this user lists the queue, as if the jobs had arrived just then.
     pub hides_until_listed_by: Option<&'static str>,
     /// No step can start, as when `srun`'s ports are closed.
     pub blocks_steps: bool,

@@ -30,7 +30,7 @@ fn a_panic_in_a_task_ends_the_run_and_leaves_its_history() {
         let cluster = Cluster::start(1, &[]).await;
         cluster.create(pod("running")).await.await_start().await;
         tokio::spawn(async { panic!("on purpose") });
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        std::future::pending::<()>().await;
     });
     assert!(outcome.is_err() && history.contains("Job 1 is submitted"), "{history}");
 }
