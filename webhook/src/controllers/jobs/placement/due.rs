@@ -92,7 +92,7 @@ pub(super) struct LastCheck {
     pub nodes: u64,
     pub excluded: Option<u64>,
     pub lacks_room: bool,
-    /// A login other than the site's has taken its job. If it is due again, the site's login has not seen that job.
+    /// Its job went to another user's login with no error. If it is due again, the site's login has not seen that job.
     pub was_submitted: bool,
 }
 

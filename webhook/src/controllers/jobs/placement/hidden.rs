@@ -8,7 +8,8 @@ use common::slurm::sbatch::Submission;
 use super::Candidate;
 use crate::controllers::jobs::{Reconciler, Stop};
 
-/// Tells whether any had been submitted before. Each such job is then either seen, or cancelled and its pods refused.
+/// Tells whether any had been submitted before. A hidden job is cancelled and its pods are refused. It is an error if
+/// there is none, and a job is in no one's queue.
 pub async fn refuse_any(
     reconciler: &Reconciler,
     user: &str,
@@ -42,15 +43,19 @@ pub async fn refuse_any(
         return Ok(true);
     }
     let own = read(reconciler.ask_as(user, slurm.script().list_jobs(user)).await?)?;
-    // A job can enter the queue between two looks, as after an `sbatch` that timed out, so the site's comes last.
+    // A job can enter the queue between two looks, as after an `sbatch` that timed out. So the site's login looks last.
     let seen = seen_by_site().await?;
     repeated.retain(|(_, submission)| seen.iter().all(|job| job.name != submission.name));
-    let mut is_any_missing = false;
-    for (candidate, submission) in repeated {
-        let Some(job) = own.iter().find(|job| job.name == submission.name) else {
-            is_any_missing = true;
-            continue;
-        };
+    let hidden: Vec<_> = repeated
+        .iter()
+        .filter_map(|(candidate, submission)| Some((candidate, own.iter().find(|job| job.name == submission.name)?)))
+        .collect();
+    // The error goes to every pod of the line, where it would replace the reason of a refusal.
+    ensure!(
+        repeated.is_empty() || !hidden.is_empty(),
+        "the login of {user} makes no job: check its sbatch and its squeue"
+    );
+    for (candidate, job) in hidden {
         reconciler
             .run_as(
                 user,
@@ -63,9 +68,5 @@ pub async fn refuse_any(
                 .await?;
         }
     }
-    ensure!(
-        !is_any_missing,
-        "the login of {user} makes no job: check its sbatch and its squeue"
-    );
     Ok(true)
 }
