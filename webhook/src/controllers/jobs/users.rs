@@ -21,7 +21,7 @@ const LONGEST_SWEEP: Epoch = 3600;
 /// A new leader looks for the jobs of the users whom pods have needed in this time.
 const LOOK_BACK: Epoch = 31 * 86_400;
 
-/// The users whom pods ran as, each with the last time that one did, until a later listing has shown their jobs.
+/// The users who had a pod or a job, each with the last time that they did, until a later listing has shown none.
 #[derive(Debug)]
 pub struct RecentOwners(HashMap<String, Epoch>);
 
@@ -33,7 +33,9 @@ impl RecentOwners {
 
     pub fn update(&mut self, pods: &[Arc<Pod>], queue: &Queue, now: Epoch) {
         let live = pods.iter().filter(|pod| pod.life != PodState::Finished);
-        let users: HashSet<_> = live.filter_map(|pod| pod.request.user.as_ref()).collect();
+        let mut users: HashSet<_> = live.filter_map(|pod| pod.request.user.as_ref()).collect();
+        // The queue forgets a user's jobs at the first listing that fails.
+        users.extend(queue.live().map(|job| &job.user));
         self.0.extend(users.into_iter().map(|user| (user.clone(), now)));
         self.0.retain(|user, last| {
             let wait = if queue.error_for(user).is_some() {
@@ -110,4 +112,27 @@ pub fn periods(
     kept.retain(|old| !current.contains(old) && periods.contains_key(&old.user));
     kept.splice(..0, current);
     periods
+}
+
+#[cfg(test)]
+mod tests {
+    use common::slurm::Job;
+
+    use super::*;
+
+    #[test]
+    fn a_user_whose_job_outlasts_its_pod_is_kept_until_a_listing_shows_none() {
+        let held = Job::parse_list("x\n7x|PENDING|carol|N/A|N/A|N/A||a.k8s-i.uid|JobHeldUser|");
+        assert_eq!(held.len(), 1);
+        let (mut recent, mut queue) = (RecentOwners([("carol".to_owned(), 0)].into()), Queue::default());
+        for (now, list, is_kept) in [
+            (1000, Ok(held), true),
+            (1200, Err("RPC rate limit exceeded".to_owned()), true),
+            (1300, Ok(Vec::new()), false),
+        ] {
+            queue = queue.next([("carol".to_owned(), list)], now);
+            recent.update(&[], &queue, now);
+            assert_eq!(recent.0.contains_key("carol"), is_kept, "at {now} s");
+        }
+    }
 }
