@@ -23,6 +23,8 @@ use crate::steps::Steps;
 const MOST_FILES: usize = 2048;
 /// Followed by a signal and a pod, and as old as that signal. The signal's own record stays, for the job's other pods on the node.
 const PASSED_FILE: &str = "passed.";
+/// Two records of a signal this close count as one, whether or not we happen to look between them.
+const SAME_SIGNAL: Duration = Duration::from_millis(100);
 
 pub struct Keeper {
     /// It stays this process, whoever gets its number later.
@@ -112,7 +114,8 @@ impl Keeper {
         for entry in Dir::read_from(directory).ok()?.take(MOST_FILES).flatten() {
             let name = entry.file_name().to_str().unwrap_or_default();
             if let Some(signal) = recorded_signals().find(|signal| name.strip_prefix(SIGNAL_FILE) == Some(signal)) {
-                let is_new = |at: &Duration| written(&format!("{PASSED_FILE}{signal}.{pod_uid}")) != Some(*at);
+                let passed = written(&format!("{PASSED_FILE}{signal}.{pod_uid}"));
+                let is_new = |at: &Duration| passed.is_none_or(|passed| passed.abs_diff(*at) > SAME_SIGNAL);
                 records
                     .signals
                     .extend(written(name).filter(is_new).map(|at| (signal, age(at))));
@@ -254,6 +257,24 @@ mod tests {
             [0, 1]
         );
         assert!(!absent.exists() && std::fs::read_to_string(present).unwrap() == "text");
+        child.wait().unwrap();
+    }
+
+    #[test]
+    fn a_signal_that_is_recorded_twice_at_once_is_passed_on_once() {
+        let directory = tempfile::Builder::new()
+            .prefix(&format!("{DIRECTORY}7."))
+            .tempdir()
+            .unwrap();
+        let record = File::create(directory.path().join("signal.USR1")).unwrap();
+        let (mut child, steps) = task_in(directory.path());
+        let mut keeper = Keeper::find(&steps, &job()).unwrap();
+        for (milliseconds, is_new) in [(1000, true), (1060, false), (1200, true)] {
+            let at = std::time::UNIX_EPOCH + Duration::from_millis(milliseconds);
+            record.set_modified(at).unwrap();
+            assert_eq!(keeper.look("uid").unwrap().signals.len(), usize::from(is_new));
+            assert!(!is_new || keeper.take_signal("USR1", "uid"));
+        }
         child.wait().unwrap();
     }
 }
