@@ -3,7 +3,6 @@
 pub mod api;
 pub mod backoff;
 pub mod clock;
-mod compat;
 #[cfg(feature = "k8s")]
 pub mod k8s;
 pub mod nvidia;
@@ -13,5 +12,3 @@ pub mod text;
 pub mod units;
 
 pub use clock::{Epoch, now};
-#[doc(hidden)]
-pub use compat::*;

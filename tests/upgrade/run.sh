@@ -21,13 +21,6 @@ if [[ ! -e $released/$release ]]; then
   cp -r "$work"/{deploy,Dockerfile.*} $released
   touch $released/$release
 fi
-# The released plugin's source and the released tests, against the checkout's libraries.
-mkdir "$work/mixed"
-git ls-files -z | xargs -0 cp --parents -t "$work/mixed"
-rm -r "$work"/mixed/{plugin,common/tests,webhook/tests,webhook/benches}
-git archive $release plugin common/tests webhook/tests webhook/benches | tar -x -C "$work/mixed"
-CARGO_TARGET_DIR=$PWD/target/mixed cargo check --manifest-path "$work/mixed/Cargo.toml" --all-targets \
-  --package kubectl-slurm --package k8s-slurm-injector --package slurm-injector-common
 
 cargo test --locked --workspace --test upgrade --no-run
 programs+=(slurm-agent)

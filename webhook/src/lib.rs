@@ -6,7 +6,6 @@ pub mod admission;
 pub mod api;
 pub mod app;
 pub mod cli;
-mod compat;
 pub mod config;
 pub mod context;
 mod controllers;
@@ -18,6 +17,3 @@ mod readiness;
 pub mod rules;
 pub mod slurm;
 mod tls;
-
-#[doc(hidden)]
-pub use compat::*;

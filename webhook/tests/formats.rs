@@ -5,7 +5,7 @@ use common::api::protocol::{Credentials, CredentialsRequest, CredentialsResponse
 use common::api::request::Request;
 use common::k8s::Pod;
 use common::slurm::JobName;
-use common::slurm::script::{Hold, Script, Site};
+use common::slurm::script::{Script, SessionTerms, Site};
 use serde_json::{Value, from_value, json, to_value};
 
 #[test]
@@ -90,14 +90,14 @@ fn the_hold_script_answers_a_0_1_shim() {
         lease_seconds: 60,
         linger: true,
     };
-    let hold = Hold {
+    let hold = SessionTerms {
         name: &JobName::new("a", "site", "u"),
         pod_uid: "u",
         node: "n",
         submission: None,
         may_cancel: false,
     };
-    let script = Script::hold(&site, &hold);
+    let script = Script::session(&site, &hold);
     let session = format!(
         "printf '%s\\n' beat submit query attach release | ({})",
         script.as_command()

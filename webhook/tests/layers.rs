@@ -36,7 +36,7 @@ const COMMON: Layers = &[
     &["backoff", "clock", "nvidia", "text"],
 ];
 /// Files that only gather other modules.
-const UNLAYERED: [&str; 3] = ["main", "controllers", "compat"];
+const UNLAYERED: [&str; 2] = ["main", "controllers"];
 /// What `common` exports at its root, from `clock`.
 const AT_THE_ROOT: [&str; 2] = ["Epoch", "now"];
 
@@ -56,10 +56,7 @@ fn imports(module: &str, source: &str) -> Vec<String> {
     let mut found = Vec::new();
     for (module, text) in [(module.to_owned(), code), (format!("{module}::tests"), tests)] {
         // The old names are the one exception, and are marked as such.
-        for (_, [start, middle, last]) in path
-            .captures_iter(&text.replace("pub use crate::compat::", ""))
-            .map(|it| it.extract())
-        {
+        for (_, [start, middle, last]) in path.captures_iter(&text).map(|it| it.extract()) {
             let parents = if start == "crate::" {
                 usize::MAX
             } else {

@@ -22,9 +22,6 @@ pub use partition::{DefaultMemory, Partition};
 pub use terms::Terms;
 pub use user::{Account, AdminLevel};
 
-#[doc(hidden)]
-pub use crate::compat::slurm::*;
-
 /// The value of the first `key=value` word. Free text comes late in Slurm's lines, so it cannot stand in.
 fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
     let value = line

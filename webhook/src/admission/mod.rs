@@ -20,8 +20,6 @@ pub(crate) use gang::owner_to_read;
 pub use policy::creator::STAMP;
 pub use review::{AdmissionRequest, Review};
 
-#[doc(hidden)]
-pub use crate::compat::admission::*;
 use crate::config::Settings;
 use crate::k8s::{Items, LimitRange};
 use crate::metrics::Outcome;

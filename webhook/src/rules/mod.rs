@@ -19,8 +19,6 @@ pub use set::RuleSet;
 pub use watch::{READINESS, Watch};
 pub use who::{Creator, Members};
 
-#[doc(hidden)]
-pub use crate::compat::rules::*;
 use crate::k8s::Items;
 
 pub fn crds() -> Vec<CustomResourceDefinition> {

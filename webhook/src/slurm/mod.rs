@@ -25,9 +25,6 @@ use self::owners::Owners;
 use crate::k8s::State;
 use crate::readiness::Readiness;
 
-#[doc(hidden)]
-pub use crate::compat::slurm::*;
-
 use crate::config::Settings;
 
 pub struct Slurm {

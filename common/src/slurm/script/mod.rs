@@ -10,9 +10,6 @@ use super::{JobName, Terms, history};
 use crate::Epoch;
 use crate::units::hostlist;
 
-#[doc(hidden)]
-pub use crate::compat::script::*;
-
 const PRELUDE: &str = include_str!("../scripts/prelude.sh");
 const LINES: &str = include_str!("../scripts/lines.sh");
 const QUEUE: &str = include_str!("../scripts/queue.sh");

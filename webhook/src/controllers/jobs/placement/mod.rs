@@ -13,7 +13,7 @@ use common::k8s::Pod;
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 use serde_json::{Value, json};
 
-pub use self::due::{Candidate, Due, LastChecks, due};
+pub use self::due::{Candidate, LastChecks, due};
 pub use self::room::NO_ROOM;
 pub use self::submit::{submit, update_exclusions};
 use crate::context::Context;
