@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use common::gpus::driver::{self, Vendor};
 use serde::Deserialize;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -75,7 +76,7 @@ fn vendor(name: &str) -> &str {
 pub fn uuid(resource: &str, gpu: &str) -> Option<String> {
     match gpu.parse() {
         Ok(index) if vendor(resource) == "nvidia.com" => {
-            common::nvidia::list("/".as_ref()).into_iter().nth(index)?.uuid
+            driver::list("/".as_ref(), Vendor::Nvidia).into_iter().nth(index)?.uuid
         }
         Ok(_) => None,
         Err(_) => Some(gpu.to_owned()),

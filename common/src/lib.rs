@@ -1,11 +1,11 @@
-//! What the webhook, the shim, the agent and the plugin share. Only `ssh`, `nvidia` and `k8s::Pod::patch` do I/O.
+//! What the webhook, the shim, the agent and the plugin share. Only `ssh`, `gpus::driver` and `k8s::Pod::patch` do I/O.
 
 pub mod api;
 pub mod backoff;
 pub mod clock;
+pub mod gpus;
 #[cfg(feature = "k8s")]
 pub mod k8s;
-pub mod nvidia;
 pub mod slurm;
 pub mod ssh;
 pub mod text;

@@ -5,9 +5,10 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use slurm_injector_common::api::Outcome;
+use slurm_injector_common::gpus::{Probe, driver::Vendor};
 use slurm_injector_common::slurm::history::{self, Scope};
 use slurm_injector_common::slurm::reply::Answers;
-use slurm_injector_common::slurm::{Account, Allocation, ClusterInfo, Config, Job, JobName, Occupancy, device_names};
+use slurm_injector_common::slurm::{Account, Allocation, ClusterInfo, Config, Job, JobName, Occupancy};
 use slurm_injector_common::ssh::{Endpoint, KnownHosts};
 use slurm_injector_common::units::quantity::Quantity;
 use slurm_injector_common::units::{Gres, duration, hostlist};
@@ -58,6 +59,14 @@ fn mutated(samples: &'static [&str]) -> impl Strategy<Value = String> {
 
 const QUEUE: &str =
     "x1f\n7x1f|RUNNING|k8s|100|200|N/A|node[1-2]|a.k8s-i.uid|None|\n8x1f|PENDING|k8s|N/A|N/A|N/A||b.k8s-i.u|Resources|";
+const PROBE: &str = "CUDA_VISIBLE_DEVICES=0,MIG-2
+conf NodeName=node[1-2] Name=gpu File=/dev/nvidia[0-3]
+closed /dev/nvidia1
+smi GPU 0: A100 (UUID: GPU-a)
+smi   MIG 1g.5gb Device 0: (UUID: MIG-2)
+driver /proc/driver/nvidia/gpus/0000:07:00.0/information:GPU UUID: GPU-b
+driver /proc/driver/nvidia/gpus/0000:07:00.0/information:Device Minor: 0
+driver /proc/driver/nvidia/capabilities/gpu3/mig/gi1";
 const JOB: &str = "JobId=7 JobName=a.k8s-i.uid\n Priority=1 Account=lab QOS=normal\n JobState=RUNNING Reason=None\n \
     Partition=main\n   Nodes=node[1-2] CPU_IDs=0-1,4 Mem=128 GRES=gpu:a100:2(IDX:0,3),fpga(CNT:1)";
 const NODES: &str = "NodeName=node1 CPUAlloc=1 CPUTot=64 Gres=gpu:a100:4(S:0-1),mps:1K GresUsed=gpu:a100:1(IDX:2) \
@@ -131,11 +140,12 @@ proptest! {
     #[test]
     fn an_allocation_names_one_device_for_each_index(
         text in mutated(&[JOB]),
-        probe in mutated(&["CUDA_VISIBLE_DEVICES=MIG-1,MIG-2\nGPU 0: A100 (UUID: GPU-a)\nGPU 1: A100 (UUID: GPU-b)"]),
+        probe in mutated(&[PROBE]),
     ) {
         let indexes = Allocation::parse(&text, "node2").unwrap_or_default().indexes(&Gres::parse("gpu").unwrap());
-        let names = device_names(&indexes, &probe);
-        prop_assert!(names.len() == indexes.len() && names.iter().all(|name| !name.contains([',', ' '])));
+        if let Ok(names) = Probe(&probe).identify(&indexes, "node2", &[Gres::parse("gpu:4").unwrap()], Vendor::Nvidia) {
+            prop_assert!(names.len() == indexes.len() && names.iter().all(|name| !name.contains([',', ' '])));
+        }
     }
 
     #[test]

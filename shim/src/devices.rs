@@ -1,11 +1,10 @@
-//! The GPUs that this container really has, for `kubectl slurm doctor`, and those that a grant may name.
+//! The GPUs that this container really has, for `kubectl slurm doctor`.
 
 use std::fs;
 use std::path::Path;
 
-use common::api::agent::GrantedJob;
 use common::api::protocol::Devices;
-use common::nvidia::{self, Gpu};
+use common::gpus::driver::{self, Vendor};
 
 /// `root` is `/` but in tests.
 pub fn find(root: &Path) -> Devices {
@@ -13,32 +12,17 @@ pub fn find(root: &Path) -> Devices {
         let entries = fs::read_dir(root.join(dir)).into_iter().flatten().flatten();
         entries.filter_map(move |entry| entry.file_name().to_str()?.strip_prefix(stem)?.parse::<u32>().ok())
     };
-    let gpus = nvidia::list(root);
-    let uuid_of = |minor| gpus.iter().find(|gpu| gpu.minor == Some(minor))?.uuid.clone();
+    let gpus = driver::list(root, Vendor::Nvidia);
+    let uuid_of = |minor| {
+        gpus.iter()
+            .find(|gpu| gpu.file == format!("nvidia{minor}"))?
+            .uuid
+            .clone()
+    };
     Devices {
         nvidia: numbers("dev", "nvidia").map(|minor| (minor, uuid_of(minor))).collect(),
         render: numbers("dev/dri", "renderD").collect(),
     }
-}
-
-/// Whether the grant's UUIDs are those of its indexes. Slurm numbers GPUs as the driver does, or by their device files.
-///
-/// The driver's list has no MIG devices, and a node without the driver has nothing to take.
-pub fn bear_out(job: &GrantedJob, by_address: &[Gpu]) -> bool {
-    let mut by_file = by_address.to_vec();
-    by_file.sort_by_key(|gpu| gpu.minor);
-    let fits = |order: &[Gpu]| {
-        let granted = |name: &String| {
-            let mut gpus = job.gpu_indexes.iter().filter_map(|index| order.get(*index as usize));
-            gpus.any(|gpu| gpu.uuid.as_ref() == Some(name))
-        };
-        job.gpus
-            .values()
-            .flatten()
-            .filter(|name| name.starts_with("GPU-"))
-            .all(granted)
-    };
-    by_address.is_empty() || fits(by_address) || fits(&by_file)
 }
 
 #[cfg(test)]
@@ -73,26 +57,6 @@ mod tests {
                 nvidia: [(2, Some("GPU-bb".into())), (10, None)].into(),
                 render: [128].into()
             }
-        );
-    }
-
-    #[test]
-    fn a_uuid_must_be_that_of_a_granted_index_in_one_of_the_two_orders() {
-        let gpus = [(1, "GPU-a"), (0, "GPU-b"), (2, "GPU-c")].map(|(minor, uuid)| Gpu {
-            minor: Some(minor),
-            uuid: Some(uuid.into()),
-        });
-        let passes = |name: &str| {
-            let job = GrantedJob {
-                gpu_indexes: vec![0],
-                gpus: [("main".into(), vec![name.into()])].into(),
-                ..GrantedJob::default()
-            };
-            bear_out(&job, &gpus)
-        };
-        assert_eq!(
-            ["GPU-a", "GPU-b", "0", "GPU-c", "GPU-"].map(passes),
-            [true, true, true, false, false]
         );
     }
 }

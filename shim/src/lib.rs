@@ -67,7 +67,7 @@ async fn run_sidecar() -> anyhow::Result<()> {
     let request: Request = serde_json::from_str(&variable(env::REQUEST)?).context("cannot read the pod's request")?;
     let ip = variable(env::WEBHOOK_IP).ok().and_then(|ip| ip.parse().ok());
     let webhook = webhook::Https::new(variable(env::WEBHOOK)?, ip, &variable(env::AUTHORITY)?)?;
-    let volumes = Box::new(pod::Mounted::new(request.user.is_some()));
+    let volumes = Box::new(pod::Mounted::default());
     let sidecar = Sidecar::new(Arc::new(webhook), Arc::new(ssh::Tcp), volumes)?;
     sidecar.run(&request, termination).await
 }

@@ -10,11 +10,11 @@ use common::api::Outcome;
 use common::api::agent::{GRANT_FILE, SOCKET_FILE, SignedGrant};
 use common::api::keys::{PREFIX, annotation};
 use common::api::protocol::{POD_DIR, STATE_DIR, STATE_LIMIT_BYTES};
+use common::gpus::driver;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
 use crate::agent::AgentStream;
-use crate::devices;
 use crate::gate::{self, OpenGate};
 
 /// All that the sidecar does with the volumes. A simulation replaces it.
@@ -43,22 +43,10 @@ pub trait Volumes: Send {
 }
 
 /// The volumes where the kubelet mounts them.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Mounted {
     watch: AnnotationsWatch,
     gate: Option<OpenGate>,
-    /// The GPUs' UUIDs come from the login of the job's owner, who can make that say anything.
-    doubts_uuids: bool,
-}
-
-impl Mounted {
-    pub fn new(doubts_uuids: bool) -> Self {
-        Self {
-            watch: AnnotationsWatch::default(),
-            gate: None,
-            doubts_uuids,
-        }
-    }
 }
 
 #[async_trait]
@@ -85,11 +73,11 @@ impl Volumes for Mounted {
     }
 
     fn job_with_wrong_gpus(&self) -> Option<u32> {
-        let text = self
-            .doubts_uuids
-            .then(|| fs::read_to_string(Path::new(POD_DIR).join(GRANT_FILE)))?;
-        let job = SignedGrant::read_unverified(&text.ok()?)?.job?;
-        (!devices::bear_out(&job, &common::nvidia::list("/".as_ref()))).then_some(job.id)
+        let text = fs::read_to_string(Path::new(POD_DIR).join(GRANT_FILE)).ok()?;
+        let job = SignedGrant::read_unverified(&text)?.job?;
+        let numbering = job.gpu_numbering.as_ref()?;
+        let driver = driver::list("/".as_ref(), numbering.vendor);
+        (!numbering.agrees_with(job.gpus.values().flatten(), &job.gpu_indexes, &driver)).then_some(job.id)
     }
 
     async fn connect_to_agent(&mut self) -> Option<Box<dyn AgentStream>> {

@@ -29,10 +29,11 @@ for name in $names; do
     *) refuse "failed to inject CDI devices: unresolvable CDI devices management.nvidia.com/gpu=$name" ;;
     esac
   fi
-  # A made-up UUID ends in its GPU's number.
+  # An index counts the driver's GPUs by PCI address. A made-up UUID ends in its GPU's minor number.
   case $name in
   all) minors=0,1,2,3 ;;
-  [0-3] | GPU-*[0-3]) minors=${minors:+$minors,}${name#"${name%?}"} ;;
+  [0-3]) minors=${minors:+$minors,}$(sed -n 's/^Device Minor:[[:space:]]*//p' /proc/driver/nvidia/gpus/*/information | sed -n $((name + 1))p) ;;
+  GPU-*[0-3] | MIG-*[0-3]) minors=${minors:+$minors,}${name#"${name%?}"} ;;
   *) refuse "nvidia-container-cli: device error: $name: unknown device" ;;
   esac
 done

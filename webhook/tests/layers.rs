@@ -31,9 +31,9 @@ const COMMON: Layers = &[
     &["k8s"],
     &["slurm"],
     &["api"],
-    &["ssh"],
+    &["ssh", "gpus"],
     &["units"],
-    &["backoff", "clock", "nvidia", "text"],
+    &["backoff", "clock", "text"],
 ];
 /// Files that only gather other modules.
 const UNLAYERED: [&str; 2] = ["main", "controllers"];

@@ -10,6 +10,7 @@ use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
 use super::layout::Fraction;
+use crate::gpus::Numbering;
 
 /// The name of the DaemonSet, of its pods' label `app`, and of the ConfigMap that has the public key.
 pub const NAME: &str = "k8s-slurm-injector-agent";
@@ -82,8 +83,11 @@ pub struct GrantedJob {
     pub gpu_resource: String,
     /// Slurm's numbers for the job's GPUs on this node.
     pub gpu_indexes: Vec<u32>,
-    /// By container: UUIDs, or else indexes.
+    /// By container: UUIDs, or else the runtime's indexes.
     pub gpus: BTreeMap<String, Vec<String>>,
+    /// Present if those names came from the login of the job's owner, who can make that say anything. The shim checks them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_numbering: Option<Numbering>,
 }
 
 pub struct GrantSigner(Ed25519KeyPair);

@@ -38,9 +38,11 @@ pub const SHIM_ANNOTATIONS: [&str; 7] = {
 
 /// A line of the shim's log, which `kubectl slurm doctor` looks for.
 pub const KEEPER_IS_BLIND: &str = "The job's keeper cannot see this pod's processes, so it goes by heartbeats alone.";
+/// Starts the reason of a pod whose GPUs cannot be named, which `kubectl slurm doctor` looks for.
+pub const UNIDENTIFIED_GPUS: &str = "Nothing shows which GPUs Slurm granted";
 /// Why a shim reports [`Report::WrongGpus`].
-pub const WRONG_GPUS: &str = "The job's owner names other GPUs than those that the driver has at the granted indexes. \
-    Check that user's login scripts, and that gres.conf lists all of the node's GPUs";
+pub const WRONG_GPUS: &str = "Nothing confirms that the GPUs which the job's owner names are the granted ones. \
+    Give the login host the nodes' gres.conf, with each GPU's File= in it, and check that user's login scripts";
 
 /// What `slurm-shim devices` prints: the GPUs' device files in its container.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +132,6 @@ pub enum Report {
     Unseen { job: u32 },
     /// The keeper cannot see the pod's processes.
     Blind,
-    /// The grant's UUIDs are not those that the driver has at its indexes, so the pod does not start.
+    /// The grant's GPUs are not those that the driver has at Slurm's indexes, so the pod does not start.
     WrongGpus { job: u32 },
 }

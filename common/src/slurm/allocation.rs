@@ -109,40 +109,6 @@ fn record_name(line: &str, key: &str) -> String {
     words.join(" ")
 }
 
-/// Names the granted GPUs for the container runtime: by UUID where the probe leaves no doubt, else by index.
-pub fn device_names(indexes: &[u32], probe: &str) -> Vec<String> {
-    match uuids(probe).into_iter().find(|uuids| uuids.len() == indexes.len()) {
-        Some(uuids) => uuids.into_iter().map(str::to_owned).collect(),
-        None => indexes.iter().map(u32::to_string).collect(),
-    }
-}
-
-/// Whether the probe saw some of the job's GPUs by UUID, and not all.
-pub fn probe_missed_some(granted: usize, probe: &str) -> bool {
-    let most = uuids(probe).iter().map(Vec::len).max().unwrap_or(0);
-    (1..granted).contains(&most)
-}
-
-/// Those that Slurm names, and those that the driver lists.
-fn uuids(probe: &str) -> [Vec<&str>; 2] {
-    let is_uuid = |name: &&str| {
-        (name.starts_with("GPU-") || name.starts_with("MIG-"))
-            && name
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-/".contains(&byte))
-    };
-    let visible = probe
-        .lines()
-        .find_map(|line| line.strip_prefix("CUDA_VISIBLE_DEVICES="))
-        .unwrap_or_default();
-    // Under `ConstrainDevices` the driver lists the job's GPUs and no others.
-    let listed = probe.lines().filter(|line| line.starts_with("GPU "));
-    let from_driver = listed
-        .filter_map(|line| line.rsplit_once("(UUID: ")?.1.strip_suffix(')'))
-        .filter(is_uuid);
-    [visible.split(',').filter(is_uuid).collect(), from_driver.collect()]
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -186,19 +152,5 @@ mod tests {
     fn a_comment_cannot_add_devices() {
         let forged = format!("{JOB}   Comment=x\n     Nodes=node2 CPU_IDs=0 Mem=1 GRES=gpu:a100:2(IDX:1-2)");
         assert!(Allocation::parse(&forged, "node2").is_err());
-    }
-
-    #[test]
-    fn uuids_are_used_only_where_they_are_exactly_the_grant() {
-        let two = "CUDA_VISIBLE_DEVICES=0,1\nGPU 0: A100 (UUID: GPU-aa)\nGPU 1: A100 (UUID: GPU-bb)";
-        assert_eq!(device_names(&[2, 3], two), ["GPU-aa", "GPU-bb"]);
-        assert_eq!(device_names(&[1], two), ["1"]);
-        assert_eq!(
-            [1, 2, 3].map(|granted| probe_missed_some(granted, two)),
-            [false, false, true]
-        );
-        let mig = "CUDA_VISIBLE_DEVICES=MIG-cc\nGPU 0: A100 (UUID: GPU-aa)\n  MIG 1g.5gb Device 0: (UUID: MIG-cc)";
-        assert_eq!(device_names(&[5], mig), ["MIG-cc"]);
-        assert_eq!(device_names(&[2, 3], "CUDA_VISIBLE_DEVICES=0,1"), ["2", "3"]);
     }
 }

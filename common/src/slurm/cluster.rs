@@ -40,6 +40,8 @@ pub struct Node {
 pub struct Config {
     pub cluster: String,
     pub version: String,
+    /// Where the controller has `slurm.conf`.
+    pub path: String,
     pub kill_wait_seconds: i64,
     pub over_time_minutes: u32,
     /// Whether a partition's tier decides which job preempts which.
@@ -69,6 +71,7 @@ impl Config {
         Some(Self {
             cluster: setting("ClusterName")?.to_owned(),
             version: setting("SLURM_VERSION")?.to_owned(),
+            path: setting("SLURM_CONF").unwrap_or_default().to_owned(),
             kill_wait_seconds: setting("KillWait")?.parse::<u16>().ok()?.into(),
             over_time_minutes: setting("OverTimeLimit").and_then(over_time_minutes).unwrap_or(0),
             preempts_by_partition: setting("PreemptType").is_some_and(|kind| kind.ends_with("partition_prio")),

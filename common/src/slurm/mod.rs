@@ -14,7 +14,7 @@ pub mod script;
 mod terms;
 mod user;
 
-pub use allocation::{Allocation, device_names, probe_missed_some};
+pub use allocation::Allocation;
 pub use cluster::{ClusterInfo, Config, Node, NodeIndex};
 pub use job::{Job, JobName, Phase};
 pub use occupancy::{Gpu, Holder, Occupancy};

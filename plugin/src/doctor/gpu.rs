@@ -2,7 +2,7 @@
 
 use common::api::inspection::Checkup;
 use common::api::keys::annotation;
-use common::api::protocol::Devices;
+use common::api::protocol::{Devices, UNIDENTIFIED_GPUS};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
 use common::text::count;
 use k8s_openapi::api::core::v1::Pod;
@@ -25,6 +25,16 @@ pub fn refused(why: &str) -> Option<Finding> {
 /// Nothing if the pod did not get as far as its container.
 pub fn judge(pod: &Pod, log: Option<&str>, checkup: &Checkup) -> Option<Finding> {
     let node = pod.spec.as_ref()?.node_name.as_deref()?;
+    let reason = pods::annotation(pod, annotation::REASON).unwrap_or_default();
+    if let Some((problem, fix)) = reason
+        .split_once(": ")
+        .filter(|_| reason.starts_with(UNIDENTIFIED_GPUS))
+    {
+        return Some(Finding::fail(
+            format!("no pod with a GPU starts. {problem}"),
+            format!("On that node: {fix}."),
+        ));
+    }
     let granted = pod
         .metadata
         .annotations
@@ -103,7 +113,6 @@ fn compare(granted: &[&str], devices: &Devices, node: &str, checkup: &Checkup) -
         .values()
         .flatten()
         .filter(|_| granted.iter().all(|name| name.starts_with("GPU-")));
-    let by_index: Option<Vec<u32>> = granted.iter().map(|name| name.parse().ok()).collect();
     if files.len() > granted.len() || (files.len() < granted.len() && !is_mig) {
         let fix =
             "Look for what else gives containers devices there: a base runtime spec, an OCI hook or an NRI plugin.";
@@ -115,12 +124,6 @@ fn compare(granted: &[&str], devices: &Devices, node: &str, checkup: &Checkup) -
         Finding::fail(
             has(other),
             "The node's CDI specification is out of date: generate it again.",
-        )
-    } else if by_index.is_some_and(|indexes| devices.nvidia.keys().any(|minor| !indexes.contains(minor))) {
-        Finding::warn(
-            has(&files.join(", ")),
-            "Slurm and the driver may count differently. With nvidia-smi on the jobs' PATH and ConstrainDevices=yes, \
-             GPUs go by UUID.",
         )
     } else {
         Finding::pass(has(&files.join(", ")))

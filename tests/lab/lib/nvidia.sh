@@ -1,5 +1,16 @@
 # shellcheck shell=bash
-# LAB_GPUS=host, from the inside: installs what gpus.sh has copied.
+# NVIDIA's driver on a node: its list of the fake GPUs, or with LAB_GPUS=host what gpus.sh has copied.
+
+# As the driver lists GPUs that nothing has used yet, and so without UUIDs.
+fake_driver() {
+  local i
+  mount -t tmpfs -o mode=755 tmpfs /proc/driver
+  for i in 0 1 2 3; do
+    mkdir -p "/proc/driver/nvidia/gpus/0000:0$i:00.0"
+    printf '%s: \t %s\n' 'GPU UUID' 'GPU-????????-????-????-????-????????????' 'Device Minor' $i \
+      >"/proc/driver/nvidia/gpus/0000:0$i:00.0/information"
+  done
+}
 
 # Only node1 gets nvidia-smi. Elsewhere it would name real GPUs for a grant of fake ones.
 install_nvidia_files() {

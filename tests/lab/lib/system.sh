@@ -31,7 +31,7 @@ init() {
   mount -t tmpfs tmpfs /dev/shm
   private_dirs /tmp /var/tmp /var/log /etc/ssh /var/lib/{kubelet,containerd,cni,mysql}
   chmod 1777 /tmp /var/tmp
-  if has_host_gpus "$HOSTNAME"; then install_nvidia_files; fi
+  if has_host_gpus "$HOSTNAME"; then install_nvidia_files; elif [[ $HOSTNAME == node* ]]; then fake_driver; fi
   mount --bind -o X-mount.mkdir /opt/repo "$repo"
   # The kubelet's volume mounts must reach containers.
   mount --make-rshared /

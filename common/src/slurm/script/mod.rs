@@ -19,6 +19,7 @@ const KEEPER: &str = include_str!("../scripts/keeper.sh");
 const TETHER: &str = include_str!("../scripts/tether.sh");
 const SESSION: &str = include_str!("../scripts/session.sh");
 const INSPECT: &str = include_str!("../scripts/inspect.sh");
+const GRES: &str = include_str!("../scripts/gres.sh");
 const PROBE: &str = include_str!("../scripts/probe.sh");
 const OWNERS: &str = include_str!("../scripts/owners.sh");
 const ENROLL: &str = include_str!("../scripts/enroll.sh");
@@ -136,14 +137,19 @@ impl Script {
         self.ask("trial", line.into_iter().chain(submission.arguments()))
     }
 
-    /// Asks the nodes of a host list how they name the job's GPUs, under the tag `probe JOB`.
+    /// Asks the nodes of a host list what they show of the job's GPUs, under the tag `probe JOB`.
     pub fn probe(self, job: u32, nodes: &str) -> Self {
-        let probe = Self::default().include(PROBE).0;
+        let probe = Self::default().include(GRES).include(PROBE).0;
         let count = hostlist::expand(nodes).map_or(1, |nodes| nodes.len());
         self.ask(
             &format!("probe {job}"),
             ["probe", &job.to_string(), nodes, &count.to_string(), &probe],
         )
+    }
+
+    /// Asks for the login host's `gres.conf`, under the tag `gres`. It may be beside the controller's `slurm.conf`.
+    pub fn read_gres_conf(self, slurm_conf: &str) -> Self {
+        self.include(GRES).ask("gres", ["print_gres_conf", slurm_conf])
     }
 
     /// Makes sshd accept certificates signed by the key with this base64 body, under the tag `enroll`.

@@ -144,11 +144,15 @@ impl Slurm {
             ["feed_sbatch", _, _, "--test-only", ref options @ ..] => {
                 check(&parse_options(options)).map(|()| String::new())
             }
-            // The nodes have no driver, so the probe finds no UUID.
+            ["print_gres_conf", _] => Ok(String::new()),
             ["probe", ..] if self.blocks_steps => Err("srun: error: timeout waiting for task launch".to_owned()),
             ["probe", id, nodes, ..] => {
                 self.edit(caller, id, |_| {})?;
-                Ok(hostlist::expand(nodes).unwrap().join(" CUDA_VISIBLE_DEVICES=0\n") + " CUDA_VISIBLE_DEVICES=0")
+                let gpu = |node: &String, i| {
+                    format!("{node} driver /proc/driver/nvidia/gpus/{i:04}/information:Device Minor: {i}\n")
+                };
+                let gpus = |node| (0..GPUS).map(move |i| gpu(node, i));
+                Ok(hostlist::expand(nodes).unwrap().iter().flat_map(gpus).collect())
             }
             _ => panic!("the fake Slurm has no command {words:?}"),
         }

@@ -6,12 +6,11 @@ use common::api::agent::{self, GrantSigner, SignedGrant};
 use common::api::keys::annotation;
 use common::api::layout::Slot;
 use common::k8s::Pod;
-use common::slurm::reply::Answers;
-use common::slurm::{Allocation, Config, Job, device_names, probe_missed_some};
+use common::slurm::{Allocation, Config, Job};
 use common::text::count;
 use serde_json::{Map, Value};
 
-use super::grant_facts::{self, GrantError};
+use super::grant_facts::{self, GrantError, NamedGpus};
 use super::status::StatusUpdate;
 use super::{Reconciler, Stop};
 use crate::config::Settings;
@@ -33,15 +32,17 @@ pub struct Grant {
 pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Result<()> {
     let slurm = &reconciler.context.slurm;
     let found = grant_facts::gather(reconciler, &grants).await?;
-    let answers = &found.answers;
     let snapshot = slurm.cache.last();
     let config = snapshot.as_ref().map(|it| it.config.clone()).unwrap_or_default();
     let (settings, signer) = (&reconciler.context.settings, reconciler.context.grant_signer());
     let each = grants.iter().map(async |grant| {
         let node = snapshot.as_ref().and_then(|it| it.info.nodes.get(&grant.node));
         let allocation = found.allocation(grant, node);
-        let probed = found.is_probed(grant);
-        match allocation.and_then(|it| grant.annotations(&it, answers, probed, &config, settings, signer.as_ref())) {
+        let annotations = allocation.and_then(|allocation| {
+            let gpus = found.gpus(grant, &allocation, node)?;
+            Ok(grant.annotations(&allocation, gpus, &config, settings, signer.as_ref()))
+        });
+        match annotations {
             Ok(annotations) => {
                 let news = format!(
                     "Granted {}",
@@ -57,11 +58,6 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
                     .context
                     .events
                     .publish(grant.pod.reference(), EventType::Normal, "SlurmGranted", &news);
-                if grant.pod.request.gpus.is_some() && probe_missed_some(grant.pod.job_request().gpu_count() as usize, &grant.probe(answers).unwrap_or_default()) {
-                    let warning = "A step in the job saw only some of its GPUs, so they go by index. That is right only if \
-                                   gres.conf lists them in the driver's order";
-                    reconciler.context.events.publish(grant.pod.reference(), EventType::Warning, "SlurmGpusByIndex", warning);
-                }
                 METRICS
                     .queue_wait
                     .observe((common::now() - grant.pod.created).max(0) as f64);
@@ -86,24 +82,14 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
 }
 
 impl Grant {
-    /// What the probe printed on the pod's node.
-    fn probe(&self, answers: &Answers) -> Result<String, String> {
-        let lines = answers.get(&format!("probe {}", self.job.id))?.lines();
-        let own: Vec<_> = lines
-            .filter_map(|line| line.strip_prefix(&self.node)?.strip_prefix(' '))
-            .collect();
-        Ok(own.join("\n"))
-    }
-
     fn annotations(
         &self,
         allocation: &Allocation,
-        answers: &Answers,
-        probed: bool,
+        named: NamedGpus,
         config: &Config,
         settings: &Settings,
         signer: Option<&GrantSigner>,
-    ) -> Result<Map<String, Value>, GrantError> {
+    ) -> Map<String, Value> {
         let (mut request, job, node) = (self.pod.request.clone(), &self.job, &self.node);
         let layout = self.pod.layout();
         request.gang.iter_mut().for_each(|gang| gang.size = layout.size());
@@ -137,22 +123,9 @@ impl Grant {
             ..agent::GrantedJob::default()
         };
         if let Some(gpus) = &request.gpus {
-            let indexes = allocation.indexes(&gpus.gres);
-            if (indexes.len() as u64) < gpus.gres.count {
-                return Err(GrantError::Permanent(format!(
-                    "Slurm does not say which GPUs of {node} it granted, and we do not guess. \
-                     The administrator must name their device files in gres.conf"
-                )));
-            }
-            let probe = if probed {
-                self.probe(answers).map_err(|why| GrantError::unreadable(job, why))?
-            } else {
-                String::new()
-            };
-            let all_indexes = whole.indexes(&gpus.gres);
-            let devices = device_names(&all_indexes, &probe);
             let slice = |first: u32, count: u64| {
-                devices
+                named
+                    .names
                     .iter()
                     .skip(self.slot.first_gpu as usize)
                     .skip(first as usize)
@@ -165,7 +138,8 @@ impl Grant {
                 annotations.insert(share.annotation(), settings.device_list(&gpus.variable, &names).into());
                 for_agent.gpus.insert(container.clone(), names);
             }
-            (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), all_indexes);
+            (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), whole.indexes(&gpus.gres));
+            for_agent.gpu_numbering = named.to_check.clone();
             words += &format!(
                 ", GPU{} {}",
                 if gpus.gres.count == 1 { "" } else { "s" },
@@ -192,6 +166,6 @@ impl Grant {
             };
             annotations.insert(annotation::SIGNED_GRANT.into(), signer.sign(&grant).into());
         }
-        Ok(annotations)
+        annotations
     }
 }

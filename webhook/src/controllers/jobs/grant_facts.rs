@@ -5,7 +5,11 @@ use std::time::Duration;
 
 use common::Epoch;
 use common::api::keys::Key;
-use common::api::request::Request;
+use common::api::protocol::UNIDENTIFIED_GPUS;
+use common::api::request::{Gpus, Request};
+use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
+use common::gpus::driver::Vendor;
+use common::gpus::{Numbering, Probe, Unidentified};
 use common::slurm::reply::Answers;
 use common::slurm::script::Script;
 use common::slurm::{Allocation, Job, Node, Terms};
@@ -35,14 +39,23 @@ impl GrantError {
     }
 }
 
+/// All of a job's GPUs on one node.
+#[derive(Debug, Default)]
+pub struct NamedGpus {
+    /// As the container runtime knows them.
+    pub names: Vec<String>,
+    /// Slurm's numbering by the site's word, if the names are the word of the job's owner.
+    pub to_check: Option<Numbering>,
+}
+
 pub struct Facts {
-    pub answers: Answers,
+    answers: Answers,
     site_user: String,
-    /// Why the user that `runAs` names could not be asked.
+    /// Why the job's owner could not be asked.
     owner_error: Option<OwnerError>,
 }
 
-/// The pods have one `runAs` user, or none.
+/// The jobs have one owner, and if that is not the site's user, the pods have one `runAs` user or none.
 pub async fn gather(reconciler: &Reconciler, grants: &[Grant]) -> anyhow::Result<Facts> {
     let slurm = &reconciler.context.slurm;
     let mut facts = Facts {
@@ -67,10 +80,15 @@ pub async fn gather(reconciler: &Reconciler, grants: &[Grant]) -> anyhow::Result
     script = BTreeSet::from_iter(checked.map(|grant| grant.job.id))
         .into_iter()
         .fold(script, Script::list_terms);
-    let owner = grants.first().and_then(|grant| grant.pod.request.user.as_ref());
-    let script = match owner {
-        Some(_) => script.ask("path", ["printenv", "PATH"]),
-        None => facts.probe(script, grants),
+    let is_others = |grant: &&Grant| grant.job.user != facts.site_user || grant.pod.request.user.is_some();
+    let other = grants.first().filter(is_others);
+    let script = match other {
+        Some(_) => {
+            let slurm_conf = slurm.cache.last().map(|it| it.config.path.clone());
+            let script = script.ask("path", ["printenv", "PATH"]);
+            script.read_gres_conf(&slurm_conf.unwrap_or_default())
+        }
+        None => probe(script, grants),
     };
     facts.answers = {
         // Nodes that keep timing out must leave a turn to the others.
@@ -82,47 +100,105 @@ pub async fn gather(reconciler: &Reconciler, grants: &[Grant]) -> anyhow::Result
         let _turn = reconciler.grant_turns.acquire().await;
         slurm.site_pool()?.run(script).await?
     };
-    if let Some(user) = owner {
-        facts.owner_error = facts.probe_as(user, slurm, grants).await.err();
+    if let Some(grant) = other {
+        facts.owner_error = facts.probe_as_owner(grant, slurm, grants).await.err();
     }
     Ok(facts)
 }
 
-impl Facts {
-    /// Only a job's owner can run a step in it. Under `runAs` the shim checks what that step says.
-    pub fn is_probed(&self, Grant { pod, job, .. }: &Grant) -> bool {
-        pod.request.gpus.is_some() && (job.user == self.site_user || pod.request.user.is_some())
+/// Nothing for a device that is no GPU. We know no numbering of those but Slurm's.
+fn vendor(gpus: &Gpus) -> Option<Vendor> {
+    match gpus.variable.as_str() {
+        variable if variable == AMD_VARIABLE || gpus.resource.starts_with("amd.com/") => Some(Vendor::Amd),
+        variable if variable == NVIDIA_VARIABLE || gpus.resource.starts_with("nvidia.com/") => Some(Vendor::Nvidia),
+        _ => None,
     }
+}
 
+fn needs_probe(grant: &Grant) -> bool {
+    grant.pod.request.gpus.as_ref().and_then(vendor).is_some()
+}
+
+fn probe(script: Script, grants: &[Grant]) -> Script {
+    let mut by_job: BTreeMap<u32, Vec<&String>> = BTreeMap::new();
+    for grant in grants.iter().filter(|grant| needs_probe(grant)) {
+        by_job.entry(grant.job.id).or_default().push(&grant.node);
+    }
+    by_job.into_iter().fold(script, |script, (id, mut nodes)| {
+        nodes.sort_by_key(|node| (node.len(), *node));
+        nodes.dedup();
+        script.probe(id, &hostlist::compress(&nodes))
+    })
+}
+
+impl Facts {
     fn has_terms(&self, grant: &Grant) -> bool {
         grant.job.user != self.site_user && Terms::matter_to(&grant.pod.request)
     }
 
-    fn probe(&self, script: Script, grants: &[Grant]) -> Script {
-        let mut by_job: BTreeMap<u32, Vec<&String>> = BTreeMap::new();
-        for grant in grants.iter().filter(|grant| self.is_probed(grant)) {
-            by_job.entry(grant.job.id).or_default().push(&grant.node);
-        }
-        by_job.into_iter().fold(script, |script, (id, mut nodes)| {
-            nodes.sort_by_key(|node| (node.len(), *node));
-            nodes.dedup();
-            script.probe(id, &hostlist::compress(&nodes))
-        })
-    }
-
-    /// It logs in even with nothing to probe, since the user may have withdrawn while the job waited.
-    async fn probe_as(&mut self, user: &str, slurm: &Slurm, grants: &[Grant]) -> Result<(), OwnerError> {
-        for namespace in BTreeSet::from_iter(grants.iter().map(|grant| &grant.pod.namespace)) {
-            slurm.verify_owner(namespace, user, RECHECK).await?;
-        }
-        let script = slurm
-            .script()
-            .prefer_path(self.answers.get("path").map_err(anyhow::Error::msg)?.trim());
-        let answers = slurm.owners.run(user, self.probe(script, grants), CONSENT).await?;
+    /// Only a job's owner can run a step in it. Under `runAs` this logs in even with nothing to probe, since the user may
+    /// have withdrawn while the job waited.
+    async fn probe_as_owner(&mut self, first: &Grant, slurm: &Slurm, grants: &[Grant]) -> Result<(), OwnerError> {
+        let path = self.answers.get("path").map_err(anyhow::Error::msg)?;
+        let script = probe(slurm.script().prefer_path(path.trim()), grants);
+        let answers = match &first.pod.request.user {
+            Some(user) => {
+                for namespace in BTreeSet::from_iter(grants.iter().map(|grant| &grant.pod.namespace)) {
+                    slurm.verify_owner(namespace, user, RECHECK).await?;
+                }
+                slurm.owners.run(user, script, CONSENT).await?
+            }
+            None if grants.iter().any(needs_probe) => {
+                slurm.pool(&slurm.logins.of(&first.pod.namespace)?).run(script).await?
+            }
+            None => return Ok(()),
+        };
         self.answers
             .0
             .extend(answers.0.into_iter().filter(|answer| answer.tag.starts_with("probe ")));
         Ok(())
+    }
+
+    /// Which GPUs the job holds on the pod's node.
+    pub fn gpus(&self, grant: &Grant, allocation: &Allocation, node: Option<&Node>) -> Result<NamedGpus, GrantError> {
+        let (
+            Grant {
+                pod, job, node: name, ..
+            },
+            mut named,
+        ) = (grant, NamedGpus::default());
+        let Some(gpus) = &pod.request.gpus else {
+            return Ok(named);
+        };
+        let unreadable = |why: String| GrantError::unreadable(job, why);
+        let refuse = |why: Unidentified| GrantError::Permanent(format!("{UNIDENTIFIED_GPUS} on {name}: {why}"));
+        let indexes = allocation.indexes(&gpus.gres);
+        if (indexes.len() as u64) < grant.slot.first_gpu.saturating_add(gpus.gres.count) {
+            return Err(refuse(Unidentified::NoFiles));
+        }
+        let Some(vendor) = vendor(gpus) else {
+            named.names = indexes.iter().map(u32::to_string).collect();
+            return Ok(named);
+        };
+        let node = node.ok_or_else(|| unreadable(format!("Slurm does not list {name} yet")))?;
+        let offered = Vec::from_iter(node.gres.iter().filter(|it| it.name == gpus.gres.name).cloned());
+        let lines = self
+            .answers
+            .get(&format!("probe {}", job.id))
+            .map_err(unreadable)?
+            .lines();
+        let own = Vec::from_iter(lines.filter_map(|line| line.strip_prefix(name)?.strip_prefix(' ')));
+        if own.is_empty() {
+            return Err(unreadable(format!("the step on {name} printed nothing")));
+        }
+        named.names = Probe(&own.join("\n"))
+            .identify(&indexes, name, &offered, vendor)
+            .map_err(refuse)?;
+        if job.user != self.site_user {
+            let gres_conf = self.answers.get("gres").unwrap_or_default();
+            named.to_check = Some(Numbering::read(gres_conf, name, &offered, vendor));
+        }
+        Ok(named)
     }
 
     /// What the job holds on the pod's node, if the pod may run on that.

@@ -189,7 +189,7 @@ impl Tasks {
             let is_gang = grant.pod.request.gang.is_some();
             let key = if is_gang { &grant.job.name.owner } else { &grant.node };
             let batch = batches
-                .entry((key.clone(), grant.pod.request.user.clone()))
+                .entry((key.clone(), grant.job.user.clone(), grant.pod.request.user.clone()))
                 .or_default();
             if is_gang || batch.len() < GRANTS_IN_A_BATCH {
                 batch.push(grant);
