@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use common::Epoch;
 use common::api::Outcome;
 use common::api::agent::{GrantedJob, News};
 use common::slurm::keeper::SUSPEND_SIGNAL;
@@ -15,6 +16,7 @@ use crate::lifecycle::{Action, Facts, JobState, Lifecycle};
 use crate::signals::{self, Delivery};
 use crate::socket::{Inbox, ShimSocket};
 use crate::steps::Steps;
+use crate::volumes::PodDirectory;
 
 /// For how long after the grant the keeper is looked for at the shortest pause.
 const FIRST_SEARCH: Duration = Duration::from_secs(5);
@@ -31,6 +33,8 @@ pub struct Job {
     known_since: Instant,
     last_news: News,
     last_action: Option<Action>,
+    /// When the pod had its first signal for the job's end.
+    stopped_at: Option<Epoch>,
 }
 
 /// The pod, as far as its job acts on it.
@@ -39,6 +43,7 @@ pub struct Target<'a> {
     pub name: &'a str,
     pub uid: &'a str,
     pub cgroup: &'a Cgroup,
+    pub directory: &'a PodDirectory,
     pub containers: Vec<&'a Container>,
     pub socket: Option<&'a ShimSocket>,
     pub cgroups: &'a Hierarchy,
@@ -55,6 +60,7 @@ impl Job {
             known_since: Instant::now(),
             last_news: News::Waiting,
             last_action: None,
+            stopped_at: None,
         }
     }
 
@@ -137,9 +143,13 @@ impl Job {
                     .any(|other| self.granted.init_containers.contains(&other.name)),
             shim_listens: pod.socket.is_some_and(ShimSocket::is_connected),
         };
-        let Some(action) = self.lifecycle.step(facts, now) else {
-            return;
-        };
+        let action = self.lifecycle.step(facts, now);
+        self.stopped_at = self.stopped_at.or(action.map(|_| common::now()));
+        // Before the app can exit, and again for a shim that the kubelet has restarted since.
+        if let Some(at) = self.stopped_at {
+            pod.directory.note_stop(at);
+        }
+        let Some(action) = action else { return };
         match action {
             Action::TerminateApps => apps.iter().for_each(|app| app.signal(pod.cgroups, Signal::TERM)),
             Action::TerminateOthers => others.iter().for_each(|other| other.signal(pod.cgroups, Signal::TERM)),

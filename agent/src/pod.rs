@@ -118,6 +118,7 @@ impl Pod {
             name: &self.name,
             uid: &self.uid,
             cgroup: &self.cgroup,
+            directory: &self.directory,
             containers: self.containers.values().collect(),
             socket: self.socket.iter().flatten().next(),
             cgroups,

@@ -6,9 +6,11 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use common::Epoch;
 use common::api::agent::{GRANT_FILE, SOCKET_FILE};
 use common::api::keys::{PREFIX, annotation};
-use common::api::protocol::{POD_VOLUME, STATE_VOLUME};
+use common::api::protocol::{POD_VOLUME, SHIM_CONTAINER, STATE_VOLUME};
+use common::api::stop_note;
 use rustix::fs::{Mode, OFlags};
 use tokio::net::UnixListener;
 
@@ -45,6 +47,19 @@ impl PodDirectory {
             Some(text) if !text.is_empty() => GrantFile::Written(text),
             Some(_) if granted.is_empty() => GrantFile::Empty,
             _ => GrantFile::Absent,
+        }
+    }
+
+    /// In the termination message of each run of the shim that has none yet. The kubelet makes those files, and a
+    /// container can write to its own but not replace it.
+    pub fn note_stop(&self, at: Epoch) {
+        let runs = fs::read_dir(self.0.join("containers").join(SHIM_CONTAINER));
+        for run in runs.into_iter().flatten().flatten() {
+            if run.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
+                && let Err(error) = stop_note::append(&run.path(), at)
+            {
+                tracing::debug!("Cannot write to {}: {error}", run.path().display());
+            }
         }
     }
 

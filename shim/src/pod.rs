@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use async_trait::async_trait;
 use common::Epoch;
-use common::api::Outcome;
 use common::api::agent::{GRANT_FILE, SOCKET_FILE, SignedGrant};
 use common::api::keys::{PREFIX, annotation};
 use common::api::protocol::{POD_DIR, STATE_DIR, STATE_LIMIT_BYTES};
+use common::api::{Outcome, stop_note};
 use common::gpus::driver;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
@@ -37,6 +37,9 @@ pub trait Volumes: Send {
     async fn connect_to_agent(&mut self) -> Option<Box<dyn AgentStream>> {
         None
     }
+
+    /// Leaves a [`stop_note`], so that the pod does not count as done.
+    fn note_stop(&mut self, at: Epoch) -> anyhow::Result<()>;
 
     /// Overruns the emptyDir's size limit, so that the kubelet evicts the pod with no help from the API server.
     fn evict(&mut self) -> anyhow::Result<()>;
@@ -83,6 +86,10 @@ impl Volumes for Mounted {
     async fn connect_to_agent(&mut self) -> Option<Box<dyn AgentStream>> {
         let stream = UnixStream::connect(Path::new(STATE_DIR).join(SOCKET_FILE)).await;
         Some(Box::new(stream.ok()?))
+    }
+
+    fn note_stop(&mut self, at: Epoch) -> anyhow::Result<()> {
+        stop_note::append(stop_note::PATH.as_ref(), at).context("cannot write the shim's termination message")
     }
 
     fn evict(&mut self) -> anyhow::Result<()> {
@@ -181,6 +188,8 @@ pub struct Record {
     pub started: bool,
     /// SIGTERM also comes when the sandbox dies and the same pod starts again, old annotations and all.
     pub released: bool,
+    /// When the job was first known to be over. Each run of the shim has a termination message of its own.
+    pub stopped_at: Option<Epoch>,
     /// For how long Slurm lets the job run past its time limit, which matters when nobody can be asked.
     pub over_time_seconds: Epoch,
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use common::Epoch;
 use common::api::Outcome;
 use common::api::agent::News;
 use common::api::protocol::{KEEPER_IS_BLIND, Report, WRONG_GPUS};
@@ -28,7 +29,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const AFTER_A_REFUSAL: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
 /// How long the webhook has to stop a pod whose job is over, before the shim turns to the kubelet.
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(3);
-/// For how long the shim holds up the job's end, to have a pod failed whose app the agent has stopped.
+/// For how long the shim holds up the job's end, to have the reason written to a pod whose app the agent has stopped.
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The kubelet may allow only 2 s. What is not released by then falls to the reaper and the keeper.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(1800);
@@ -92,6 +93,9 @@ impl Sidecar {
 
     pub async fn run(mut self, request: &Request, termination: impl Future<Output = ()>) -> anyhow::Result<()> {
         info!("Asking Slurm for {request}.");
+        if let Some(at) = self.tracker.record().stopped_at {
+            self.note_stop(at);
+        }
         let mut termination = std::pin::pin!(termination);
         let tracked = tokio::select! {
             biased;
@@ -114,12 +118,23 @@ impl Sidecar {
         self.volumes.set_gate(open)
     }
 
+    /// The pod must be stopped even if the disk is full.
+    fn note_stop(&mut self, at: Epoch) {
+        let record = self.tracker.stopped(at);
+        if let Err(error) = self.volumes.note_stop(at).and(self.volumes.save(record)) {
+            warn!("{error:#}");
+        }
+    }
+
     async fn stop_the_pod_until(
         &mut self,
         termination: impl Future<Output = ()>,
         end: &End,
         request: &Request,
     ) -> anyhow::Result<()> {
+        if self.tracker.record().started {
+            self.note_stop(common::now());
+        }
         let mut termination = std::pin::pin!(termination);
         let mut stop = std::pin::pin!(self.stop_the_pod(end, request));
         tokio::select! {
@@ -127,7 +142,7 @@ impl Sidecar {
                 result?;
                 termination.await;
             }
-            // An app can exit with 0 on the agent's SIGTERM, and its pod would succeed as soon as the shim had gone.
+            // The app can go at once on the agent's SIGTERM, and a pod that has finished would get no reason.
             () = &mut termination => if matches!(end.report, Some(Report::Stopping { .. })) {
                 timeout(LAST_REPORT_TIMEOUT, stop).await.unwrap_or(Ok(()))?;
             },

@@ -9,6 +9,7 @@ pub mod minicluster;
 mod outcome;
 pub mod protocol;
 pub mod request;
+pub mod stop_note;
 mod stop_reason;
 
 pub use outcome::{Cause, Outcome};

@@ -131,6 +131,11 @@ impl JobTracker {
         self.record
     }
 
+    pub fn stopped(&mut self, at: Epoch) -> Record {
+        self.record.stopped_at.get_or_insert(at);
+        self.record
+    }
+
     fn is_granted(&self) -> bool {
         self.annotations.granted.is_some()
     }

@@ -2,8 +2,8 @@
 //! does to a node.
 
 use agent::{Action, Facts, JobState, Lifecycle};
-use common::api::Outcome;
 use common::api::agent::{BEAT, GrantedJob, News, SignedGrant};
+use common::api::{Outcome, stop_note};
 use futures::FutureExt;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream, Lines};
 use tokio::time::Instant;
@@ -58,6 +58,9 @@ impl Agent {
         };
         let action = lifecycle.step(facts, now);
         action.inspect(|action| tracing::info!("The agent decides on {action:?}"));
+        if action.is_some() {
+            sandbox.volumes.lock().message += &stop_note::line(common::now());
+        }
         match action {
             Some(Action::TerminateApps) => sandbox.terminate_app(),
             Some(Action::Kill) if !cluster.lacks(Safeguard::AgentKill) => sandbox.kill_app(),

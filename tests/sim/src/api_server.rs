@@ -33,6 +33,8 @@ pub struct ApiServer(Arc<Mutex<Store>>);
 pub struct ApiFaults {
     /// The share of writes that fail.
     pub refused_writes: f64,
+    /// So many of the next patches of pods fail.
+    pub failing_patches: u32,
     /// No annotation of a pod can be written, as when they are at their size limit.
     pub full_annotations: bool,
     /// The longest time that an answer takes.
@@ -201,6 +203,10 @@ impl Store {
             Method::GET => stored,
             _ if plural == "tokenreviews" => Some(self.review_token(body).into()),
             _ if fastrand::f64() < self.faults.refused_writes => return failure(500, "InternalError"),
+            Method::PATCH if plural == "pods" && self.faults.failing_patches > 0 => {
+                self.faults.failing_patches -= 1;
+                return failure(500, "InternalError");
+            }
             Method::PATCH if self.faults.full_annotations && !body["metadata"]["annotations"].is_null() => {
                 return failure(422, "Invalid");
             }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
+use common::clock::timestamp;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
@@ -12,7 +13,7 @@ use crate::agent::Agent;
 use crate::pod::{App, HOSTNAME, Pod, has_finished};
 use crate::sandbox::Sandbox;
 use crate::slurm::{node_index, node_name};
-use crate::{Fault, Safeguard, TICK, up_to};
+use crate::{Fault, Safeguard, TICK, replica, up_to};
 
 /// The one that we require. The kubelet looks at a volume every one to two of these.
 const VOLUME_STATS_PERIOD: Duration = Duration::from_secs(5);
@@ -81,7 +82,7 @@ struct Kubelet {
     next_start: Instant,
     /// When the app is killed, once the pod is being stopped.
     kill_at: Option<Instant>,
-    /// Its deadline or an eviction, either of which fails the pod whatever its app's exit code.
+    /// By its deadline, whatever its app's exit code. An eviction often does not fail a pod whose app exits with 0.
     has_failed: bool,
     remove_at: Option<Instant>,
     has_finished: bool,
@@ -119,7 +120,7 @@ impl Kubelet {
             let has_agent = cluster.site.agents.contains(&node) && !cluster.has(&Fault::Agent(node));
             self.run_agent(has_agent && !self.sandbox.is_removed);
             if !cluster.has(&Fault::Kubelet(node)) {
-                self.sync();
+                self.sync().await;
             }
             if self.has_finished && self.status.is_none() {
                 return;
@@ -141,7 +142,7 @@ impl Kubelet {
         }
     }
 
-    fn sync(&mut self) {
+    async fn sync(&mut self) {
         let (now, reaches_api) = (Instant::now(), reaches_api(&self.sandbox.pod, self.sandbox.node));
         if self.kill_at.is_some_and(|at| now >= at) {
             self.sandbox.kill_app();
@@ -154,9 +155,24 @@ impl Kubelet {
             self.step(now);
         }
         if let Some(status) = self.status.take_if(|_| reaches_api) {
-            let pod = &self.sandbox.pod;
-            pod.cluster.api.patch_pod(&pod.name, &json!({ "status": status }));
+            self.status = self.report(&status).await.is_none().then_some(status);
         }
+    }
+
+    /// Nothing if the API server refuses it. That calls admission by the chart's entry `success`.
+    async fn report(&self, status: &Value) -> Option<()> {
+        let pod = &self.sandbox.pod;
+        let Some(old) = pod.get() else { return Some(()) };
+        let was_stopped = !self.sandbox.volumes.lock().message.is_empty() || !old["status"]["conditions"][0].is_null();
+        let is_reviewed = status["phase"] == "Succeeded" && old["spec"]["restartPolicy"] != "Always" && was_stopped;
+        let status = match is_reviewed && !pod.cluster.lacks(Safeguard::SuccessCheck) {
+            true => &replica::admit_status(&pod.cluster, &old, status).await.ok()?,
+            false => status,
+        };
+        let has_succeeded = status["phase"] == "Succeeded" && old["spec"]["restartPolicy"] != "Always";
+        pod.record(|life, _| life.has_succeeded = has_succeeded);
+        pod.cluster.api.patch_pod(&pod.name, &json!({ "status": status }));
+        Some(())
     }
 
     fn read_pod(&mut self) {
@@ -201,7 +217,7 @@ impl Kubelet {
             return self.start_app(now);
         }
         if let Some(grace) = self.grace() {
-            self.has_failed |= self.is_evicted() || self.is_past_deadline();
+            self.has_failed |= self.is_past_deadline();
             if self.kill_at.is_none() {
                 tracing::info!("The kubelet stops the pod, with {grace:?} of grace");
                 self.sandbox.pod.record(|life, now| life.stopped = Some(now));
@@ -273,7 +289,9 @@ impl Kubelet {
             let end = self.kill_at.unwrap_or(now + Duration::from_secs(own));
             self.remove_at = Some(end.max(now + LEAST_GRACE));
             if let Some(code) = self.sandbox.exit_code {
-                self.report_app(&json!({ "terminated": { "exitCode": code } }));
+                self.report_app(
+                    &json!({ "terminated": { "exitCode": code, "finishedAt": timestamp(self.sandbox.finished_at) } }),
+                );
             }
             self.sandbox.terminate_shim();
         }
@@ -284,11 +302,13 @@ impl Kubelet {
         let has_succeeded = self.sandbox.exit_code == Some(0) && !self.has_failed;
         let phase = if has_succeeded { "Succeeded" } else { "Failed" };
         tracing::info!("The pod has {phase}");
-        let is_deleted = self.is_force_deleted || !self.seen["metadata"]["deletionTimestamp"].is_null();
-        self.sandbox
-            .pod
-            .record(|life, _| life.has_succeeded = has_succeeded && !is_deleted);
-        self.status.get_or_insert_default()["phase"] = phase.into();
+        let message = self.sandbox.volumes.lock().message.clone();
+        let status = self.status.get_or_insert_default();
+        status["phase"] = phase.into();
+        if has_succeeded {
+            status["initContainerStatuses"] =
+                json!([{ "name": SHIM_CONTAINER, "state": { "terminated": { "exitCode": 0, "message": message } } }]);
+        }
         self.has_finished = true;
     }
 }

@@ -133,6 +133,12 @@ impl PodSpec {
         self
     }
 
+    /// With 0, on SIGTERM.
+    pub fn exits_cleanly(mut self) -> Self {
+        self.app.code_on_sigterm = 0;
+        self
+    }
+
     pub fn ignores_sigterm(mut self) -> Self {
         self.app.stops_in = Duration::MAX;
         self

@@ -80,24 +80,38 @@ pub(crate) async fn enroll(cluster: Cluster, user: &str) {
 
 /// The pod as admission leaves it, or why it is refused.
 pub(crate) async fn admit(cluster: &Cluster, spec: &PodSpec) -> Result<Value, String> {
-    let (admission, mut pod) = (ready(cluster).map(|parts| parts.admission), spec.manifest.clone());
-    let request = json!({
-        "uid": "1", "kind": { "kind": "Pod" }, "operation": "CREATE", "namespace": NAMESPACE, "object": pod,
-        "userInfo": { "username": spec.creator },
-    });
+    let request = json!({ "operation": "CREATE", "object": spec.manifest, "userInfo": { "username": spec.creator } });
+    review(cluster, request).await
+}
+
+/// The same for a kubelet's report of a pod's status.
+pub(crate) async fn admit_status(cluster: &Cluster, old: &Value, status: &Value) -> Result<Value, String> {
+    let mut pod = old.clone();
+    json_patch::merge(&mut pod["status"], status);
+    let request = json!({ "operation": "UPDATE", "subResource": "status", "object": pod, "oldObject": old });
+    Ok(review(cluster, request).await?["status"].take())
+}
+
+async fn review(cluster: &Cluster, mut request: Value) -> Result<Value, String> {
+    let admission = ready(cluster).ok_or("the webhook is down")?.admission;
+    json_patch::merge(
+        &mut request,
+        &json!({ "uid": "1", "kind": { "kind": "Pod" }, "namespace": NAMESPACE }),
+    );
     let review = json!({ "request": request }).to_string();
     let answer = admission
-        .ok_or("the webhook is down")?
         .review(review.as_bytes())
         .await
         .map_err(|rejection| rejection.1)?;
     let answer: Value = serde_json::from_slice(&answer.collect().await.unwrap().to_bytes()).unwrap();
-    let patch = answer["response"]["patch"]
-        .as_str()
-        .ok_or_else(|| answer["response"]["status"].to_string())?;
-    let patch: json_patch::Patch = serde_json::from_slice(&BASE64.decode(patch).unwrap()).unwrap();
-    json_patch::patch(&mut pod, &patch).unwrap();
-    Ok(pod)
+    if answer["response"]["allowed"] != true {
+        return Err(answer["response"]["status"].to_string());
+    }
+    if let Some(patch) = answer["response"]["patch"].as_str() {
+        let patch: json_patch::Patch = serde_json::from_slice(&BASE64.decode(patch).unwrap()).unwrap();
+        json_patch::patch(&mut request["object"], &patch).unwrap();
+    }
+    Ok(request["object"].take())
 }
 
 /// One shim's way to the webhook.

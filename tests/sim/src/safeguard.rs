@@ -35,6 +35,8 @@ pub enum Safeguard {
     /// The agent looks for another job on a pod's GPUs.
     SuccessorCheck,
     StopOnSuspend,
+    /// Admission fails a pod that Slurm stopped, if its kubelet reports a success.
+    SuccessCheck,
     /// A failed `squeue` is told from an empty one.
     ExitStatus,
     /// A keeper outlasts its lease while the pod has processes.
@@ -52,9 +54,8 @@ impl Safeguard {
             Gate | DeviceVariable | CreationCheck => 1,
             SearchByName | Singleton => 2,
             Release | Reaper | Lease | StartTimeout => 3,
-            Linger | Tether | QueueWatch | Eviction | GraceCap | Clock | AgentKill | SuccessorCheck | StopOnSuspend => {
-                4
-            }
+            Linger | Tether | QueueWatch | Eviction | GraceCap | Clock | AgentKill | SuccessorCheck | StopOnSuspend
+            | SuccessCheck => 4,
             ExitStatus | ProcessCheck => 5,
             ForcedCommand | CancelRight => 6,
         }

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use common::api::NVIDIA_VARIABLE;
+use common::Epoch;
 use common::api::keys::annotation;
 use common::api::layout::Layout;
+use common::api::{NVIDIA_VARIABLE, stop_note};
 use parking_lot::Mutex;
 use serde_json::Value;
 use shim::{AgentStream, Annotations, Record, Sidecar};
@@ -31,6 +32,8 @@ pub(crate) struct Volumes {
     record: Record,
     pub(crate) gate_is_open: bool,
     pub(crate) overrun_at: Option<Instant>,
+    /// The shim's termination message. The kubelet's last run of it stands for all.
+    pub(crate) message: String,
     pub(crate) agent_listens: bool,
     /// The agent's end of a connection that it has yet to accept.
     pub(crate) incoming: Option<DuplexStream>,
@@ -65,6 +68,11 @@ impl shim::Volumes for Mounted {
         Some(Box::new(ours))
     }
 
+    fn note_stop(&mut self, at: Epoch) -> anyhow::Result<()> {
+        self.0.lock().message += &stop_note::line(at);
+        Ok(())
+    }
+
     fn evict(&mut self) -> anyhow::Result<()> {
         self.0.lock().overrun_at.get_or_insert_with(Instant::now);
         Ok(())
@@ -93,6 +101,7 @@ pub(crate) struct Sandbox {
     process: Option<Process>,
     /// Of the app's last run.
     pub(crate) exit_code: Option<u8>,
+    pub(crate) finished_at: Epoch,
     pub(crate) is_removed: bool,
 }
 
@@ -107,6 +116,7 @@ impl Sandbox {
             shim: None,
             process: None,
             exit_code: None,
+            finished_at: 0,
             is_removed: false,
         }
     }
@@ -229,7 +239,7 @@ impl Sandbox {
 
     fn end_app(&mut self, code: u8, did_its_work: bool) {
         tracing::info!("The app exits with {code}");
-        (self.process, self.exit_code) = (None, Some(code));
+        (self.process, self.exit_code, self.finished_at) = (None, Some(code), common::now());
         self.pod.record(|life, now| {
             let run = life.runs.last_mut().unwrap();
             (run.span.end, run.did_its_work) = (now, did_its_work);

@@ -10,6 +10,7 @@ mod pod;
 pub mod policy;
 mod reapply;
 mod review;
+mod success;
 mod workload;
 
 use common::api::is_served;
@@ -34,7 +35,6 @@ pub struct AdmissionInputs<'a> {
     /// The certificate by which shims know us.
     pub authority: &'a str,
     /// Absent when it is stale. Requests are then admitted unchecked, and Slurm judges them.
-    /// The name is from the first release, whose users set this field.
     pub picture: Option<&'a ClusterInfo>,
     pub kill_wait_seconds: Option<i64>,
     pub nodes: &'a Items<Node>,
@@ -91,6 +91,10 @@ pub fn decide_within(range: &LimitRange, review: &AdmissionRequest, inputs: &Adm
             .and_then(|()| pod::admit_ephemeral_containers(&mut edited, &review.old_object, inputs)),
         ("Pod", "UPDATE", "") => {
             reapply::keep_our_edits(&mut edited, review, inputs);
+            policy::change(review, inputs)
+        }
+        ("Pod", "UPDATE", "status") => {
+            success::correct(&mut edited, &review.old_object);
             policy::change(review, inputs)
         }
         ("Pod", "UPDATE", _) | ("Binding", "CREATE", _) => policy::change(review, inputs),

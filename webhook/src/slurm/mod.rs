@@ -69,6 +69,14 @@ impl Slurm {
         );
     }
 
+    /// Slurm's default, until its own is known.
+    pub fn kill_wait_seconds(&self) -> i64 {
+        let known = self.cache.last();
+        known.map_or(common::slurm::Config::DEFAULT_KILL_WAIT_SECONDS, |it| {
+            it.config.kill_wait_seconds
+        })
+    }
+
     pub fn script(&self) -> Script {
         Script::new(&self.site)
     }

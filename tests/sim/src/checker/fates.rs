@@ -51,12 +51,6 @@ impl<'a> Checker<'a> {
         let fate = self.fate(pod);
         self.verdict.fates.push(fate);
         let (name, reason, at) = (&pod.name, &pod.reason, pod.ended.unwrap_or(self.now));
-        // Whether the kubelet's word or the webhook's could have been late.
-        let was_cut_off = |run: &Run| {
-            let is_shims = |fault: &Fault| matches!(fault, Fault::Shim(whose) if whose == name);
-            let is_such = |fault: &Fault| fault.slows_the_webhook() || is_kubelets(fault, pod) || is_shims(fault);
-            self.timeline.had(&(run.span.end - RECOVERY..at), is_such)
-        };
         let kubelet_was_late = |run: &Run| {
             let is_such = |fault: &Fault| *fault == Fault::ApiServer || is_kubelets(fault, pod);
             self.timeline.had(&(run.span.end..at), is_such)
@@ -73,13 +67,10 @@ impl<'a> Checker<'a> {
                 self.breach(None, format!("{name} could run, and had not by {at:.1} s: {reason}"))
             }
             (Fate::EndedBySlurm, Some(run)) if pod.has_succeeded && !run.did_its_work => {
-                match pod.has_agent && was_cut_off(run) {
-                    true => self.verdict.limits.push(Limit::FalseSuccess),
-                    false => self.breach(
-                        4,
-                        format!("{name} succeeded at {at:.1} s, though Slurm cut its work short"),
-                    ),
-                }
+                self.breach(
+                    4,
+                    format!("{name} succeeded at {at:.1} s, though Slurm cut its work short"),
+                );
             }
             _ => {}
         }

@@ -42,8 +42,6 @@ pub enum Limit {
     Restart,
     /// A gang's member started on a node that had just been set DOWN, before its keeper showed the job's end.
     GangDelay,
-    /// An app exited with 0 on the agent's SIGTERM, and its pod could not be failed in time.
-    FalseSuccess,
     /// An app came to its own end, and its pod was stopped before its kubelet could tell that.
     FalseStop,
     /// A submission that had timed out made a second job, which started once the first had ended or either was renamed.

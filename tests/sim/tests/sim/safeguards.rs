@@ -119,6 +119,7 @@ async fn needs(safeguard: Safeguard, cluster: &Cluster) {
             let job = running(cluster, stubborn(PLAIN)).await;
             cluster.slurm().run(&format!("scontrol suspend {job}"));
         }
+        SuccessCheck => scancel_during(cluster, pod("pod").on(WITH_AGENT).exits_cleanly(), Some(Fault::Webhook)).await,
         Linger => scancel_during(cluster, stubborn(PLAIN), None).await,
         Tether | Eviction => scancel_during(cluster, stubborn(PLAIN), Some(Fault::Webhook)).await,
         QueueWatch => scancel_during(cluster, stubborn(PLAIN), Some(shim)).await,

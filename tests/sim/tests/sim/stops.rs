@@ -270,3 +270,65 @@ fn a_stop_is_announced_though_the_shim_hangs_up_before_the_api_server_answers() 
         });
     }
 }
+
+#[test]
+fn an_app_that_exits_with_0_on_sigterm_has_failed_whatever_is_down() {
+    let shim = || Fault::Shim("victim".into());
+    let outages = [
+        vec![Fault::Webhook],
+        vec![Fault::ApiServer],
+        vec![shim()],
+        vec![Fault::Webhook, shim()],
+        vec![Fault::Webhook, Fault::Kubelet(0), shim()],
+    ];
+    for (faults, agents) in outages.iter().flat_map(|faults| [(faults, vec![]), (faults, vec![0])]) {
+        simulate(async {
+            let site = Site {
+                nodes: 1,
+                agents,
+                ..Site::default()
+            };
+            let cluster = Cluster::start_at(site).await;
+            let victim = cluster.create(pod("victim").exits_cleanly()).await;
+            victim.await_start().await;
+            let job = victim.job().await;
+            let outage = faults
+                .iter()
+                .map(|fault| cluster.suffer(fault.clone(), Duration::from_secs(25)));
+            let scancel = async {
+                sleep(Duration::from_secs(2)).await;
+                cluster.slurm().run(&format!("scancel {job}"));
+            };
+            tokio::join!(futures::future::join_all(outage), scancel);
+            until(200, "the pod has failed, or is gone", || {
+                assert_ne!(victim.phase(), "Succeeded", "{faults:?}");
+                victim.phase() == "Failed" || cluster.api.pod_names().is_empty()
+            })
+            .await;
+        });
+    }
+}
+
+#[test]
+fn a_pod_keeps_its_logs_if_the_api_server_fails_for_a_moment_as_it_is_stopped() {
+    for agents in [vec![], vec![0]] {
+        simulate(async {
+            let site = Site {
+                nodes: 1,
+                agents,
+                ..Site::default()
+            };
+            let cluster = Cluster::start_at(site).await;
+            let victim = cluster.create(pod("victim").ignores_sigterm()).await;
+            victim.await_start().await;
+            let job = victim.job().await;
+            sleep(Duration::from_secs(10)).await;
+            cluster.api.faults().failing_patches = 2;
+            cluster.slurm().run(&format!("scancel {job}"));
+            victim.await_phase("Failed").await;
+            assert_eq!(cluster.api.faults().failing_patches, 0);
+            assert_eq!(victim.field("/metadata/deletionTimestamp"), "");
+            cluster.finish().await;
+        });
+    }
+}

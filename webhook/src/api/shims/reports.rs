@@ -6,7 +6,7 @@ use anyhow::Context as _;
 use common::api::StopReason;
 use common::api::protocol::{Report, WRONG_GPUS};
 use common::k8s::{Pod, PodState};
-use common::slurm::{Config, Job, sbatch};
+use common::slurm::{Job, sbatch};
 use hyper::StatusCode;
 use serde_json::json;
 
@@ -67,9 +67,7 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
 }
 
 fn resume(context: &Context, pod: &Pod, stop: Stop, seconds: u32) -> Stop {
-    let known = context.slurm.cache.last();
-    let kill_wait = known.map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |it| it.config.kill_wait_seconds);
-    agent_stop::resume(stop, pod, seconds.into(), kill_wait)
+    agent_stop::resume(stop, pod, seconds.into(), context.slurm.kill_wait_seconds())
 }
 
 /// The next job may be about to start, and `squeue` may be slow or dead.

@@ -46,7 +46,7 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
         }
         PodState::Live if is_agents && is_saving(pod, &stop, inputs) => Rest::Wait,
         PodState::Live => Rest::Take(stop),
-        // An app that exits with 0 on the agent's SIGTERM has not succeeded.
+        // The kubelet then fails the pod itself, and does not keep reporting a success that admission must correct.
         PodState::Ending if is_agents => Rest::Take(stop),
         PodState::Ending | PodState::Finished => Rest::Nothing,
     }

@@ -1,7 +1,11 @@
 //! Stops a pod that can no longer have a job.
 
-use common::api::StopReason;
+use std::time::Duration;
+
+use common::Epoch;
 use common::api::keys::annotation;
+use common::api::{REACTION_SECONDS, StopReason};
+use common::backoff::Backoff;
 use common::k8s::Pod;
 use common::slurm::Job;
 use common::text::one_line;
@@ -10,12 +14,16 @@ use kube::api::{DeleteParams, PartialObjectMeta, Patch, PatchParams, Preconditio
 use kube::core::PartialObjectMetaExt;
 use scopeguard::ScopeGuard;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::context::Context;
 use crate::k8s::EventType;
 use crate::metrics::METRICS;
 
 pub(super) const URGENT_GRACE_SECONDS: u32 = 3;
+/// Of [`REACTION_SECONDS`], what may go to writing a stop again.
+const RETRY_TIME: Duration = Duration::from_secs(3);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Stop {
@@ -174,19 +182,45 @@ impl Stop {
                 self.announce(context, pod);
             }
         });
-        let result = match self.take_steps(context, pod).await {
-            Err(error) if !matches!(&error, kube::Error::Api(status) if status.is_not_found()) => {
-                tracing::warn!(
-                    pod.namespace,
-                    pod.name,
-                    "Deleting a pod that cannot be stopped otherwise: {error}"
-                );
-                delete(context, pod, self.deletion_grace()).await
+        let began = Instant::now();
+        let (patience, mut backoff) = (
+            self.patience(pod, context.slurm.kill_wait_seconds()),
+            Backoff::up_to(LONGEST_BACKOFF),
+        );
+        let result = loop {
+            match self.take_steps(context, pod).await {
+                Err(error) if may_pass(&error) && began.elapsed() < patience => backoff.wait().await,
+                Err(error) if !matches!(&error, kube::Error::Api(status) if status.is_not_found()) => {
+                    tracing::warn!(
+                        pod.namespace,
+                        pod.name,
+                        "Deleting a pod that cannot be stopped otherwise: {error}"
+                    );
+                    let lost = began.elapsed().min(RETRY_TIME).as_secs();
+                    let rest =
+                        (lost > 0).then(|| pod.grace_seconds.saturating_sub(lost).max(URGENT_GRACE_SECONDS.into()));
+                    let grace = self.deletion_grace().or(rest.and_then(|rest| rest.try_into().ok()));
+                    break delete(context, pod, grace).await;
+                }
+                result => break result,
             }
-            result => result,
         };
         ScopeGuard::into_inner(if_dropped);
         result
+    }
+
+    /// For how long a failed write is tried again, before a deletion takes its place and the pod's logs.
+    fn patience(&self, pod: &Pod, kill_wait_seconds: Epoch) -> Duration {
+        let seconds = |seconds: Epoch| Duration::from_secs(seconds.try_into().unwrap_or(0));
+        match self.method(pod) {
+            Method::Delete => Duration::ZERO,
+            // Slurm waits for no process that our write would stop.
+            _ if !pod.marks.granted || self.left_to_agent => seconds(kill_wait_seconds).max(RETRY_TIME),
+            _ => {
+                seconds(kill_wait_seconds - REACTION_SECONDS).saturating_sub(Duration::from_secs(pod.grace_seconds))
+                    + RETRY_TIME
+            }
+        }
     }
 
     async fn take_steps(&self, context: &Context, pod: &Pod) -> kube::Result<PartialObjectMeta<core::Pod>> {
@@ -258,6 +292,11 @@ impl Stop {
         });
         set_status(context, pod, json!({ "conditions": [condition] })).await
     }
+}
+
+/// As opposed to a refusal, which the next try would get too.
+fn may_pass(error: &kube::Error) -> bool {
+    !matches!(error, kube::Error::Api(status) if status.code < 500 && ![408, 429].contains(&status.code))
 }
 
 async fn set_status(context: &Context, pod: &Pod, status: Value) -> kube::Result<()> {
