@@ -6,15 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use common::api::agent::Status;
+use common::api::agent::{HIDING_FILE, Status};
+use common::api::keys::annotation;
 use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::cgroup::{CPUS, Cores, Hierarchy, parse_cores};
 use crate::container::{Container, is_users, predates_grant};
 use crate::gpus::{self, CdiDevice};
+use crate::hiding::{self, NewContainer};
 use crate::job::Job;
-use crate::nri::{self, Sandbox};
+use crate::nri::{self, PodMetadata, Sandbox};
 use crate::pod::{Grant, Pod};
 use crate::problem::{Problem, Problems};
 use crate::settings::Settings;
@@ -125,6 +127,8 @@ impl Agent {
     fn add_container(&mut self, sandbox: &Sandbox, container: &nri::Container) -> Option<()> {
         let started = Container::new(container, &self.cgroups)?;
         let pod = self.pod(sandbox)?;
+        pod.sys_admins
+            .extend((started.has_sys_admin == Some(true)).then(|| container.name.clone()));
         pod.containers.insert(container.id.clone(), started);
         pod.listen(None);
         Some(())
@@ -137,6 +141,33 @@ impl Agent {
         if let Some(pod) = self.pods.get_mut(uid) {
             pod.reconcile(&self.cgroups, steps.as_ref(), Instant::now());
         }
+    }
+
+    /// The variables to overwrite in a container that is about to be created.
+    pub fn hide_gpus(
+        &mut self,
+        sandbox: &Sandbox,
+        metadata: &PodMetadata,
+        container: &nri::Container,
+    ) -> Vec<(String, String)> {
+        let hiding = hiding::read(&self.settings.key_file.with_file_name(HIDING_FILE));
+        let Some(pod) = self.pod(sandbox) else {
+            return Vec::new();
+        };
+        let new = NewContainer {
+            namespace: &sandbox.namespace,
+            env: &container.env,
+            // Admission takes this label off any other pod.
+            is_injected: metadata.labels.contains_key(annotation::STATUS),
+            is_admin: container.is_privileged() || pod.sys_admins.contains(&container.name),
+        };
+        let variables = hiding::variables(&hiding, new);
+        let claimed = metadata.annotations.get(annotation::SYS_ADMIN);
+        if !variables.is_empty() && claimed.is_some_and(|names| names.split(',').any(|name| name == container.name)) {
+            pod.claimed_sys_admins.insert(container.name.clone());
+            return Vec::new();
+        }
+        variables
     }
 
     /// The CDI devices to add, or why the container must not be created. The kubelet tries again after a refusal.
@@ -184,6 +215,9 @@ impl Agent {
             ensure!(!job.lifecycle.is_over(), "Slurm job {} has ended", job.granted.id);
         }
         self.add_container(sandbox, container);
+        if let Some(pod) = self.pods.get(&sandbox.uid) {
+            pod.check_claimed_capabilities(&container.id)?;
+        }
         self.check_devices(&sandbox.uid, container)?;
         let all_cores = self.held_cores.as_ref().map(|_| self.cgroups.all_cores());
         let cores = all_cores.as_ref().zip(self.held_cores.as_ref());

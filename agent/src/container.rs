@@ -6,12 +6,14 @@ use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::cgroup::{CPUS, Cgroup, Cores, Hierarchy, parse_cores};
-use crate::{nri, steps};
+use crate::{hiding, nri, steps};
 
 #[derive(Debug)]
 pub struct Container {
     pub name: String,
     pub cgroup: Cgroup,
+    /// Nothing if the runtime does not tell its process.
+    pub has_sys_admin: Option<bool>,
     main_process: Option<Pid>,
     /// Those that the kubelet gave it, or empty for all.
     own_cores: Cores,
@@ -27,11 +29,13 @@ pub fn is_users(name: &str) -> bool {
 impl Container {
     pub fn new(container: &nri::Container, cgroups: &Hierarchy) -> Option<Self> {
         let cgroup = Cgroup::parse(&container.linux.cgroups_path)?;
+        let main_process = container.pid.try_into().ok().and_then(Pid::from_raw);
         Some(Self {
+            has_sys_admin: main_process.and_then(hiding::has_sys_admin),
             name: container.name.clone(),
             old_oom_kills: cgroups.single_oom_kills(&cgroup),
             cgroup,
-            main_process: container.pid.try_into().ok().and_then(Pid::from_raw),
+            main_process,
             own_cores: parse_cores(&container.linux.resources.cpu.cpus),
         })
     }

@@ -6,6 +6,7 @@ mod agent;
 mod cgroup;
 mod container;
 mod gpus;
+mod hiding;
 mod http;
 mod job;
 mod keeper;

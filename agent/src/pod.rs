@@ -1,10 +1,11 @@
 //! A pod on this node, injected or not.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{bail, ensure};
 use common::api::agent::SignedGrant;
+use common::api::keys::annotation;
 use common::api::protocol::SHIM_CONTAINER;
 use tokio::time::Instant;
 
@@ -33,6 +34,10 @@ pub struct Pod {
     pub grant: Grant,
     /// By id.
     pub containers: HashMap<String, Container>,
+    /// The names of the containers that have run with `SYS_ADMIN`. The runtime does not tell that beforehand.
+    pub sys_admins: HashSet<String>,
+    /// Those that kept their GPUs because an annotation says that they have it.
+    pub claimed_sys_admins: HashSet<String>,
     cgroup: Cgroup,
     directory: PodDirectory,
     /// Present once its shim has been created.
@@ -47,6 +52,8 @@ impl Pod {
             name: sandbox.name.clone(),
             grant: Grant::Awaited,
             containers: HashMap::new(),
+            sys_admins: HashSet::new(),
+            claimed_sys_admins: HashSet::new(),
             cgroup: Cgroup::parse(&sandbox.linux.cgroup_parent)?,
             directory: PodDirectory::new(kubelet_dir, &sandbox.uid),
             socket: None,
@@ -152,6 +159,17 @@ impl Pod {
             }
             _ => {}
         }
+        Ok(())
+    }
+
+    /// A tenant can write that annotation too.
+    pub fn check_claimed_capabilities(&self, id: &str) -> anyhow::Result<()> {
+        let is_false = |it: &Container| self.claimed_sys_admins.contains(&it.name) && it.has_sys_admin == Some(false);
+        ensure!(
+            !self.containers.get(id).is_some_and(is_false),
+            "the container lacks SYS_ADMIN, though the annotation {} names it: remove that",
+            annotation::SYS_ADMIN
+        );
         Ok(())
     }
 

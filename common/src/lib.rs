@@ -1,4 +1,4 @@
-//! What the webhook, the shim, the agent and the plugin share. Only `ssh`, `gpus::driver` and `k8s::Pod::patch` do I/O.
+//! What the webhook, the shim, the agent and the plugin share. Only `ssh`, `gpus::driver`, `k8s::claims` and `k8s::Pod::patch` do I/O.
 
 pub mod api;
 pub mod backoff;

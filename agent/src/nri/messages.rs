@@ -1,5 +1,7 @@
 //! The fields that we use of NRI's and ttrpc's messages, by their numbers.
 
+use std::collections::HashMap;
+
 use bytes::Bytes;
 use prost::Message;
 
@@ -98,8 +100,33 @@ pub struct CreateContainerResponse {
 
 #[derive(Message)]
 pub struct Adjustment {
+    #[prost(message, repeated, tag = 4)]
+    pub env: Vec<KeyValue>,
     #[prost(message, repeated, tag = 8)]
     pub cdi_devices: Vec<CdiDevice>,
+}
+
+#[derive(Message)]
+pub struct KeyValue {
+    #[prost(string, tag = 1)]
+    pub key: String,
+    #[prost(string, tag = 2)]
+    pub value: String,
+}
+
+/// More of a `CreateContainerRequest`. It is apart so that the runtime's list of all pods is read without it.
+#[derive(Message)]
+pub struct MetadataRequest {
+    #[prost(message, required, tag = 1)]
+    pub pod: PodMetadata,
+}
+
+#[derive(Message)]
+pub struct PodMetadata {
+    #[prost(map = "string, string", tag = 5)]
+    pub labels: HashMap<String, String>,
+    #[prost(map = "string, string", tag = 6)]
+    pub annotations: HashMap<String, String>,
 }
 
 #[derive(Message)]
@@ -108,7 +135,6 @@ pub struct CdiDevice {
     pub name: String,
 }
 
-/// It has no labels and no annotations, since the agent goes by nothing that a tenant writes.
 #[derive(Clone, Message)]
 pub struct Sandbox {
     #[prost(string, tag = 1)]
@@ -165,6 +191,24 @@ pub struct LinuxDevice {
 pub struct LinuxResources {
     #[prost(message, required, tag = 2)]
     pub cpu: LinuxCpu,
+    #[prost(message, repeated, tag = 7)]
+    pub devices: Vec<DeviceRule>,
+}
+
+#[derive(Message)]
+pub struct DeviceRule {
+    #[prost(bool, tag = 1)]
+    pub allow: bool,
+    #[prost(string, tag = 2)]
+    pub kind: String,
+}
+
+impl Container {
+    /// Only then may it open every device.
+    pub fn is_privileged(&self) -> bool {
+        let mut rules = self.linux.resources.devices.iter();
+        rules.any(|rule| rule.allow && ["", "a"].contains(&rule.kind.as_str()))
+    }
 }
 
 #[derive(Message)]

@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use tokio_util::codec::Framed;
 
 use self::messages::*;
-pub use self::messages::{Container, Sandbox};
+pub use self::messages::{Container, PodMetadata, Sandbox};
 use self::wire::{Codec, Frame, PLUGIN, RUNTIME};
 use crate::agent::{Agent, Shared};
 
@@ -84,7 +84,10 @@ fn answer(request: &Request, runtime: &mut String, agent: &mut Agent) -> anyhow:
         }
         "CreateContainer" => {
             let ContainerRequest { pod, container } = Message::decode(payload)?;
-            agent.create_container(&pod, &container).map(with_devices)
+            let env = agent.hide_gpus(&pod, &MetadataRequest::decode(payload)?.pod, &container);
+            agent
+                .create_container(&pod, &container)
+                .map(|devices| adjustment(env, devices))
         }
         "StartContainer" => {
             let ContainerRequest { pod, container } = Message::decode(payload)?;
@@ -108,9 +111,11 @@ fn answer(request: &Request, runtime: &mut String, agent: &mut Agent) -> anyhow:
     })
 }
 
-fn with_devices(names: Vec<String>) -> Vec<u8> {
-    let cdi_devices: Vec<_> = names.into_iter().map(|name| CdiDevice { name }).collect();
-    let adjust = (!cdi_devices.is_empty()).then_some(Adjustment { cdi_devices });
+fn adjustment(env: Vec<(String, String)>, devices: Vec<String>) -> Vec<u8> {
+    let adjust = (!env.is_empty() || !devices.is_empty()).then(|| Adjustment {
+        env: env.into_iter().map(|(key, value)| KeyValue { key, value }).collect(),
+        cdi_devices: devices.into_iter().map(|name| CdiDevice { name }).collect(),
+    });
     CreateContainerResponse { adjust }.encode_to_vec()
 }
 

@@ -16,6 +16,8 @@ use crate::gpus::Numbering;
 pub const NAME: &str = "k8s-slurm-injector-agent";
 /// In that ConfigMap.
 pub const KEY_FILE: &str = "grant.pub";
+/// In that ConfigMap too: a [`Hiding`], unless `--allow-uninjected-gpus` is set.
+pub const HIDING_FILE: &str = "hiding.json";
 pub const PORT: u16 = 8081;
 pub const STATUS_PATH: &str = "/status";
 /// In the shim's projected volume.
@@ -88,6 +90,16 @@ pub struct GrantedJob {
     /// Present if those names came from the login of the job's owner, who can make that say anything. The shim checks them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_numbering: Option<Numbering>,
+}
+
+/// How an agent hides the GPUs from pods that are not injected.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hiding {
+    /// Regular expressions.
+    pub exempt_namespaces: Vec<String>,
+    /// Each variable from which a runtime reads devices, with the value that gives none.
+    pub variables: BTreeMap<String, String>,
 }
 
 pub struct GrantSigner(Ed25519KeyPair);

@@ -61,6 +61,10 @@ pub struct Checkup {
     pub grace_capped: bool,
     pub guard_taint: Option<String>,
     pub guard_exempt_namespaces: Vec<String>,
+    /// Whether pods that are not injected are kept from the shared nodes' GPUs.
+    pub guards_gpus: bool,
+    /// Those from which a container runtime reads devices.
+    pub device_variables: Vec<String>,
     /// The extended resources that `--gpu-resources` maps.
     pub gpu_resources: Vec<String>,
     /// The variable of the GPUs that the `ngpus` key gives.

@@ -137,6 +137,8 @@ pub mod annotation {
     pub const GANG_LAYOUT: &str = "k8s-slurm-injector/gang-layout";
     /// The PodRules that applied, the winner first.
     pub const RULES: &str = "k8s-slurm-injector/rules";
+    /// On a pod that is not injected: its containers that have `SYS_ADMIN`, which the runtime does not tell the agent.
+    pub const SYS_ADMIN: &str = "k8s-slurm-injector/sys-admin";
     /// Followed by a variable's name.
     pub const ENV: &str = "k8s-slurm-injector/env.";
     /// Followed by a container's share of the job's GPUs.
@@ -163,6 +165,7 @@ pub mod annotation {
             RANK,
             GANG_LAYOUT,
             RULES,
+            SYS_ADMIN,
         ]
         .contains(&name)
             || name.starts_with(ENV)
@@ -192,8 +195,14 @@ pub mod node {
     pub const UNAVAILABLE: &str = "k8s-slurm-injector/slurm-unavailable";
     /// `true` while the node has an agent that is Ready.
     pub const AGENT: &str = "k8s-slurm-injector/slurm-agent";
+    /// `true` on each node that Slurm knows. Pods that ask for a GPU and are not injected keep off it.
+    pub const SHARED: &str = "k8s-slurm-injector/slurm-shared";
+    /// Followed by the mark of such a pod, which ran there before Slurm knew the node.
+    pub const SPARED: &str = "k8s-slurm-injector/slurm-spared.";
     /// The start of every label above.
     pub const LABEL_PREFIX: &str = "k8s-slurm-injector/slurm-";
+    /// An annotation: the labels that are out of date, and stay so while a pod on the node needs them.
+    pub const STALE_LABELS: &str = "k8s-slurm-injector/slurm-stale-labels";
     /// An annotation by the administrator: Slurm's name for the node.
     pub const SLURM_NAME: &str = "k8s-slurm-injector/slurm-node-name";
 

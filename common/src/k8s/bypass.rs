@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use crate::text::one_line;
-use regex::Regex;
+use regex::RegexSet;
 use serde_json::Value;
 
 use super::json::{containers, entries, list, text};
@@ -15,11 +15,30 @@ use crate::api::keys::annotation;
 pub const DEVICE_ANNOTATIONS: &str = r"^(([^/]*\.)?cdi\.k8s\.io|(cdi-devices|devices|mounts)\.(nri\.io|noderesource\.dev)|devices\.(gke|crio)\.io|io\.kubernetes\.cri-o\.Devices)(/|$)";
 /// With `swarm-resource` set, NVIDIA's runtime reads this variable in place of its own.
 pub const SWARM_VARIABLE: &str = "DOCKER_RESOURCE_GPU";
-const SWARM_VARIABLES: &str = "DOCKER_RESOURCE_";
+pub const SWARM_VARIABLES: &str = "DOCKER_RESOURCE_";
 /// A limit under this prefix makes kube-scheduler write a claim.
-const DEVICE_CLASSES: &str = "deviceclass.resource.kubernetes.io/";
+pub const DEVICE_CLASSES: &str = "deviceclass.resource.kubernetes.io/";
 /// NVIDIA's runtime can be set to read a mount under this path as a request for a GPU.
-const DEVICE_MOUNTS: &str = "nvidia-container-devices";
+pub const DEVICE_MOUNTS: &str = "nvidia-container-devices";
+
+/// In the value of one of those annotations, or in a resource's name. It is RE2 too.
+pub const GPU_WORDS: &str = r"[Gg][Pp][Uu]|nvidia\.com/mig-|/dev/(nvidia|dri|kfd)";
+/// The host paths of GPUs' own files. It is RE2 too.
+pub const GPU_PATHS: &str = r"^[/.]*dev[/.]+(nvidia|(dri|kfd)(/|$))";
+/// The values of a device variable that give no device.
+pub const NO_DEVICES: [&str; 3] = ["", "void", "none"];
+/// How a pod's spec can name `CAP_SYS_ADMIN`, in upper case.
+pub const SYS_ADMIN: [&str; 3] = ["SYS_ADMIN", "CAP_SYS_ADMIN", "ALL"];
+
+static PATTERNS: LazyLock<RegexSet> =
+    LazyLock::new(|| RegexSet::new([DEVICE_ANNOTATIONS, GPU_WORDS, GPU_PATHS]).unwrap_or_default());
+
+fn matches(pattern: &str, text: &str) -> bool {
+    PATTERNS
+        .matches(text)
+        .iter()
+        .any(|found| PATTERNS.patterns()[found] == pattern)
+}
 
 /// The field by which the pod asks Dynamic Resource Allocation for devices, if it does.
 pub fn claim(pod: &Value) -> Option<&str> {
@@ -27,50 +46,102 @@ pub fn claim(pod: &Value) -> Option<&str> {
     listed.or_else(|| resource_names(pod).find(|name| name.starts_with(DEVICE_CLASSES)))
 }
 
-/// Each way that the pod takes, in words. `is_mapped` tells the resources that admission turns into a request to Slurm.
+/// Each way that the pod could take, in words. `is_mapped` tells the resources that admission turns into a request to Slurm.
 pub fn all(pod: &Value, is_mapped: impl Fn(&str) -> bool) -> BTreeSet<String> {
-    static ANNOTATIONS: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(DEVICE_ANNOTATIONS).ok());
-    let annotations = entries(&pod["metadata"]["annotations"]).map(|(name, _)| name.as_str());
-    let annotations = annotations.filter(|name| ANNOTATIONS.iter().any(|pattern| pattern.is_match(name)));
-
-    let resources = resource_names(pod).filter(|name| name.to_ascii_lowercase().contains("gpu") && !is_mapped(name));
-    let mut ways: BTreeSet<_> = claim(pod)
-        .into_iter()
-        .chain(annotations)
-        .chain(resources)
-        .map(one_line)
-        .collect();
-
-    let host_paths = list(&pod["spec"]["volumes"])
-        .iter()
-        .filter_map(|volume| volume["hostPath"]["path"].as_str());
+    let annotations = device_annotations(pod).map(|(name, _)| name.as_str());
+    let mut ways = of_injected(pod, is_mapped);
+    ways.extend(claim(pod).into_iter().chain(annotations).map(one_line));
+    ways.extend(host_paths(pod, is_all_of_dev));
     ways.extend(
-        host_paths
-            .filter(|path| holds_gpus(path))
-            .map(|path| format!("the hostPath {}", one_line(path))),
+        every_container(pod)
+            .filter(|it| is_privileged(it))
+            .map(|it| within(it, "privileged")),
     );
-    for container in containers(pod).chain(list(&pod["spec"]["ephemeralContainers"])) {
-        let mounts = list(&container["volumeMounts"])
-            .iter()
-            .map(|mount| text(&mount["mountPath"]));
-        // Those of ours say `void`, or point at the grant.
-        let is_ours = |variable: &Value| variable["value"] == "void" || is_our_variable(variable);
-        let variables = list(&container["env"]).iter().filter(|variable| !is_ours(variable));
-        let variables = variables
-            .map(|variable| text(&variable["name"]))
-            .filter(|name| name.starts_with(SWARM_VARIABLES));
-        let privileged = (container["securityContext"]["privileged"] == true).then_some("privileged");
-        let found = mounts
-            .filter(|path| path.contains(DEVICE_MOUNTS))
-            .chain(variables)
-            .chain(privileged)
-            .next();
-        ways.extend(found.map(|way| format!("{} in container {}", one_line(way), one_line(text(&container["name"])))));
-    }
     ways
 }
 
-fn resource_names(pod: &Value) -> impl Iterator<Item = &str> {
+/// Those that serve nothing but a GPU, leaving out [claims](super::claims).
+pub fn of_injected(pod: &Value, is_mapped: impl Fn(&str) -> bool) -> BTreeSet<String> {
+    let mut ways = requests(pod, |name| is_gpu_resource(name) && !is_mapped(name));
+    ways.extend(host_paths(pod, |path| matches(GPU_PATHS, path)));
+    ways.extend(every_container(pod).filter_map(|container| runtime_request(container, &[])));
+    ways
+}
+
+/// The same for a pod that is not injected. `variables` are those from which a runtime reads devices. Monitoring
+/// exporters and drivers, which are privileged or have `SYS_ADMIN`, name the GPUs to look at them and not to compute.
+pub fn of_uninjected(pod: &Value, is_mapped: impl Fn(&str) -> bool, variables: &[&str]) -> BTreeSet<String> {
+    let is_admin = |container: &Value| is_privileged(container) || has_sys_admin(container);
+    let mut ways = requests(pod, |name| is_gpu_resource(name) || is_mapped(name));
+    ways.extend(host_paths(pod, |path| matches(GPU_PATHS, path)).filter(|_| !every_container(pod).any(is_admin)));
+    let plain = every_container(pod).filter(|container| !is_admin(container));
+    ways.extend(plain.filter_map(|container| runtime_request(container, variables)));
+    ways
+}
+
+pub fn is_privileged(container: &Value) -> bool {
+    container["securityContext"]["privileged"] == true
+}
+
+pub fn has_sys_admin(container: &Value) -> bool {
+    let added = list(&container["securityContext"]["capabilities"]["add"]);
+    added
+        .iter()
+        .any(|name| SYS_ADMIN.iter().any(|it| it.eq_ignore_ascii_case(text(name))))
+}
+
+fn is_gpu_resource(name: &str) -> bool {
+    matches(GPU_WORDS, name) && !name.starts_with(DEVICE_CLASSES)
+}
+
+fn requests(pod: &Value, is_wanted: impl Fn(&str) -> bool) -> BTreeSet<String> {
+    let annotations = device_annotations(pod).filter(|(_, value)| matches(GPU_WORDS, text(value)));
+    let resources = resource_names(pod).filter(|name| is_wanted(name));
+    resources
+        .chain(annotations.map(|(name, _)| name.as_str()))
+        .map(one_line)
+        .collect()
+}
+
+fn device_annotations(pod: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    entries(&pod["metadata"]["annotations"]).filter(|(name, _)| matches(DEVICE_ANNOTATIONS, name))
+}
+
+fn host_paths(pod: &Value, is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = String> {
+    let paths = list(&pod["spec"]["volumes"])
+        .iter()
+        .filter_map(|volume| volume["hostPath"]["path"].as_str());
+    paths
+        .filter(move |path| is_wanted(path))
+        .map(|path| format!("the hostPath {}", one_line(path)))
+}
+
+fn every_container(pod: &Value) -> impl Iterator<Item = &Value> {
+    containers(pod).chain(list(&pod["spec"]["ephemeralContainers"]))
+}
+
+fn within(container: &Value, way: &str) -> String {
+    format!("{} in container {}", one_line(way), one_line(text(&container["name"])))
+}
+
+/// A mount or a variable that the container runtime takes for a request.
+fn runtime_request(container: &Value, variables: &[&str]) -> Option<String> {
+    let mounts = list(&container["volumeMounts"])
+        .iter()
+        .map(|mount| text(&mount["mountPath"]));
+    let gives_none = |variable: &Value| match &variable["valueFrom"] {
+        Value::Null => NO_DEVICES.contains(&text(&variable["value"])),
+        _ => variables.is_empty() && is_our_variable(variable),
+    };
+    let set = list(&container["env"]).iter().filter(|variable| !gives_none(variable));
+    let named = set
+        .map(|variable| text(&variable["name"]))
+        .filter(|name| name.starts_with(SWARM_VARIABLES) || variables.contains(name));
+    let mut ways = mounts.filter(|path| path.contains(DEVICE_MOUNTS)).chain(named);
+    ways.next().map(|way| within(container, way))
+}
+
+pub(super) fn resource_names(pod: &Value) -> impl Iterator<Item = &str> {
     let amounts =
         containers(pod).flat_map(|container| ["requests", "limits"].map(|kind| &container["resources"][kind]));
     amounts
@@ -79,12 +150,11 @@ fn resource_names(pod: &Value) -> impl Iterator<Item = &str> {
         .map(|(name, _)| name.as_str())
 }
 
-fn holds_gpus(host_path: &str) -> bool {
-    let mut parts = host_path.split('/').filter(|part| !["", "."].contains(part));
-    parts.next() == Some("dev")
-        && parts
-            .next()
-            .is_none_or(|name| name.starts_with("nvidia") || ["dri", "kfd"].contains(&name))
+fn is_all_of_dev(host_path: &str) -> bool {
+    host_path
+        .split('/')
+        .filter(|part| !["", "."].contains(part))
+        .eq(["dev"])
 }
 
 /// Whether admission added this entry of a container's env.

@@ -10,15 +10,19 @@ pub type Terms = Vec<NodeSelectorTerm>;
 pub fn allows(pod: &Constraints, node: &Node) -> bool {
     let tolerated = |taint: &Taint| pod.tolerations.iter().any(|toleration| tolerates(toleration, taint));
     node.open
-        && pod
-            .selector
-            .iter()
-            .all(|(key, value)| node.labels.get(key) == Some(value))
-        && (pod.terms.is_empty() || matches_any(&pod.terms, node))
+        && selects(pod, node)
         && node
             .taints
             .iter()
             .all(|taint| taint.effect == "PreferNoSchedule" || tolerated(taint))
+}
+
+/// By its selector and its affinity alone, which a kubelet checks again whenever it starts.
+pub fn selects(pod: &Constraints, node: &Node) -> bool {
+    pod.selector
+        .iter()
+        .all(|(key, value)| node.labels.get(key) == Some(value))
+        && (pod.terms.is_empty() || matches_any(&pod.terms, node))
 }
 
 pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {

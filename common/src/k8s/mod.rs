@@ -1,6 +1,7 @@
 //! Pods and nodes, as the webhook and the plugin read them.
 
 pub mod bypass;
+pub mod claims;
 pub mod early_stop;
 pub mod fit;
 pub mod json;

@@ -1,6 +1,6 @@
 //! A Kubernetes node, cut down to what placement needs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{self as core, Taint};
 
@@ -14,6 +14,8 @@ pub struct Node {
     /// The administrator's word on what Slurm calls it.
     pub slurm_name: Option<String>,
     pub labels: BTreeMap<String, String>,
+    /// The names of ours that should have changed.
+    pub stale_labels: BTreeSet<String>,
     pub taints: Vec<Taint>,
     /// Ready, and not cordoned.
     pub open: bool,
@@ -21,6 +23,8 @@ pub struct Node {
 }
 
 impl Node {
+    pub const HOSTNAME: &str = "kubernetes.io/hostname";
+
     pub fn read(node: core::Node) -> Option<Self> {
         let spec = node.spec.unwrap_or_default();
         let status = node.status.unwrap_or_default();
@@ -28,23 +32,34 @@ impl Node {
         let ready = conditions
             .iter()
             .any(|condition| condition.type_ == "Ready" && condition.status == "True");
-        let slurm_name = node
-            .metadata
-            .annotations
-            .unwrap_or_default()
-            .remove(keys::node::SLURM_NAME);
+        let mut annotations = node.metadata.annotations.unwrap_or_default();
+        let slurm_name = annotations.remove(keys::node::SLURM_NAME);
+        let stale_labels = annotations.remove(keys::node::STALE_LABELS).unwrap_or_default();
         Some(Self {
             name: node.metadata.name?,
             slurm_name: slurm_name.map(|name| name.trim().to_owned()),
             labels: node.metadata.labels.unwrap_or_default(),
+            stale_labels: stale_labels.split_terminator(',').map(str::to_owned).collect(),
             taints: spec.taints.unwrap_or_default(),
             open: ready && spec.unschedulable != Some(true),
             allocatable: Size::read(status.allocatable.as_ref()),
         })
     }
 
+    /// By the pod's `nodeName`, or by a `nodeSelector` of the host's name.
+    pub fn is_named_by(&self, pod: &serde_json::Value) -> bool {
+        let named = [&pod["spec"]["nodeName"], &pod["spec"]["nodeSelector"][Self::HOSTNAME]];
+        let mut own = self.labels.get(Self::HOSTNAME).into_iter().chain([&self.name]);
+        own.any(|own| named.iter().any(|name| *name == own))
+    }
+
     pub fn has_agent(&self) -> bool {
-        self.labels.contains_key(keys::node::AGENT)
+        self.should_have(keys::node::AGENT)
+    }
+
+    /// For one of our labels whose value never changes.
+    pub fn should_have(&self, label: &str) -> bool {
+        self.labels.contains_key(label) != self.stale_labels.contains(label)
     }
 
     pub fn in_slurm<'a>(&self, info: &'a ClusterInfo) -> Option<&'a slurm::Node> {

@@ -85,7 +85,7 @@ webhooks:
       - name: spec-that-we-edited
         expression: >-
           request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:k8s-slurm-injector' &&
-          ['k8s-slurm-injector/status', 'k8s-slurm-injector/rules'].exists(name,
+          ['k8s-slurm-injector/status', 'k8s-slurm-injector/rules', 'k8s-slurm-injector/reason'].exists(name,
             name in oldObject.metadata.?annotations.orValue({})) &&
           object.spec != oldObject.spec
   # Warns of a key with a wrong prefix, or on a Namespace. Nothing depends on the answer.

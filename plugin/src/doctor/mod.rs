@@ -7,6 +7,7 @@ mod gpu;
 mod guard;
 mod kubernetes;
 mod login;
+mod other_pods;
 mod slurm;
 mod trial;
 mod volume_stats;
@@ -148,6 +149,14 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     let shared = facts.flat_map(|facts| &facts.twins).filter(|node| node.slurm.is_some());
     let shared: Vec<_> = shared.map(|node| node.kubernetes.as_str()).collect();
     report.add("agent", agent::judge(&agent::gather(cluster).await, &shared))?;
+    let others = match &checkup {
+        Ok(checkup) if !shared.is_empty() => {
+            other_pods::judge(&other_pods::gather(cluster, checkup, &shared).await, checkup)
+        }
+        Ok(_) => Finding::skip("no node is known to be shared"),
+        Err(_) => Finding::skip(UNASKED),
+    };
+    report.add("other-pods", others)?;
     // After the trial, since pods run whether or not accounting works.
     let accounting = checkup.as_ref().map(accounting::judge);
     report.add("accounting", accounting.unwrap_or_else(|_| Finding::skip(UNASKED)))?;

@@ -89,7 +89,10 @@ impl Query {
             && self
                 .parameters
                 .get("fieldSelector")
-                .is_none_or(|fields| fields.strip_prefix("metadata.name=") == Some(&key[2]))
+                .is_none_or(|fields| match fields.as_str() {
+                    "spec.nodeName!=" => !object["spec"]["nodeName"].is_null(),
+                    fields => fields.strip_prefix("metadata.name=") == Some(&key[2]),
+                })
     }
 }
 

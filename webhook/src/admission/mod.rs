@@ -6,6 +6,7 @@ mod check;
 mod diff;
 mod gang;
 mod inject;
+mod other_gpus;
 mod pod;
 pub mod policy;
 mod reapply;

@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use common::api::keys::{Key, SLURM_BRIDGE, annotation};
 use common::api::protocol::{POD_VOLUME, SHIM_CONTAINER, STATE_VOLUME, WAIT_CONTAINER};
 use common::api::request::Request;
-use common::k8s::bypass;
 use common::text::one_line;
 use serde_json::Value;
 
@@ -13,7 +12,7 @@ use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
 use super::inject::{self, affinity, grace, memory, undo};
 use super::policy::{self, MatchedRules, guard};
-use super::{AdmissionInputs, AdmissionRequest, Denial, check, gang};
+use super::{AdmissionInputs, AdmissionRequest, Denial, check, gang, other_gpus};
 use crate::k8s::LimitRange;
 use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
@@ -38,8 +37,9 @@ pub fn admit(
         had_shim || is_targeted(pod, &review.namespace, inputs),
     );
     let Some(mut request) = request_of(pod, &review.owner, &keys, &matched, by_default, inputs, warnings)? else {
-        return Ok(());
+        return other_gpus::admit_uninjected(pod, review, inputs, warnings);
     };
+    other_gpus::check_injected(pod, &Value::Null, &review.claims, inputs.settings)?;
     // An operator shows no warning, and its gangs are seldom all alike.
     let too_large = gang::too_few_nodes(&request, inputs).filter(|_| request.membership.group.is_none());
     warnings.extend(too_large.map(|why| format!("if all of the gang's pods are like this one, {why}")));
@@ -100,7 +100,8 @@ pub fn request_of(
     guard::check_injected(pod, matched.namespace, inputs.settings)?;
     check::against_slurm(&mut request, inputs)?;
     affinity::check_size(pod, &request, inputs)?;
-    warnings.extend(conflicts(pod).chain(check::too_long(&request, inputs)));
+    warnings.extend(other_scheduler(pod));
+    warnings.extend(check::too_long(&request, inputs));
     warnings.extend(check::signal_without_agent(pod, &request, inputs));
     warnings.extend(grace::warning(pod, &request, inputs));
     let bound_to = text(&pod["spec"]["nodeName"]);
@@ -137,23 +138,13 @@ fn keeps_the_shim_running(container: &Value) -> Result<(), Denial> {
     )))
 }
 
-/// Warns of what hands out devices or makes jobs beside us.
-fn conflicts(pod: &Value) -> impl Iterator<Item = String> {
-    let claim = bypass::claim(pod).map(|claim| {
-        format!(
-            "Slurm knows nothing of the devices that {} gives, and may give them to a job too: \
-             for GPUs, ask by resources or {} instead",
-            one_line(claim),
-            Key::Ngpus.qualified()
-        )
-    });
-    let bridge = (pod["spec"]["schedulerName"] == SLURM_BRIDGE).then(|| {
+fn other_scheduler(pod: &Value) -> Option<String> {
+    (pod["spec"]["schedulerName"] == SLURM_BRIDGE).then(|| {
         format!(
             "schedulerName {SLURM_BRIDGE} is slurm-bridge's way to Slurm, not ours: take it out, \
              or the pod gets two jobs or no node"
         )
-    });
-    claim.into_iter().chain(bridge)
+    })
 }
 
 /// With the shim's emptyDir, a container could open the gate itself.

@@ -6,9 +6,11 @@
 use std::collections::{HashMap, HashSet};
 
 use common::api::keys::annotation;
+use common::k8s::bypass::is_our_variable;
 use common::units::quantity::Quantity;
 use serde_json::Value;
 
+use super::inject::environment::CUDA_VARIABLE;
 use super::inject::{affinity, environment, grace, grant_mount, memory, undo};
 use super::{AdmissionInputs, AdmissionRequest, policy};
 use crate::config::{GpuResource, Settings};
@@ -21,12 +23,12 @@ pub fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs: &Admis
         return;
     }
     policy::restore_tolerations(pod, review, inputs);
-    if old["metadata"]["labels"][annotation::STATUS] != annotation::INJECTED {
-        return;
-    }
     let mut original = old.clone();
     undo::undo(&mut original);
     affinity::restore(pod, old, &original);
+    if old["metadata"]["labels"][annotation::STATUS] != annotation::INJECTED {
+        return;
+    }
     if !grace::is_too_long(old, inputs) {
         grace::cap(pod, inputs, &mut Vec::new());
     }
@@ -68,7 +70,13 @@ fn restore_gpus(container: &mut Value, old: &Value, original: &Value, settings: 
 /// The manifest may set a variable that we replaced, and a merge may move the user's among ours.
 fn restore_variables(container: &mut Value, old: &Value, original: &Value, settings: &Settings) {
     let name = |variable| -> &str { text(json::at(variable, &["name"])) };
-    let replaced = |name: &str| environment::device_variables(settings).any(|(variable, _)| variable == name);
+    let set_cuda = list(&old["env"])
+        .iter()
+        .any(|it| it["name"] == CUDA_VARIABLE && is_our_variable(it));
+    let replaced = |name: &str| {
+        environment::device_variables(settings).any(|(variable, _)| variable == name)
+            || (set_cuda && name == CUDA_VARIABLE)
+    };
     let theirs: Vec<_> = list(&original["env"])
         .iter()
         .filter(|variable| !replaced(name(variable)))

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use common::k8s::claims::Known;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
@@ -35,6 +36,20 @@ pub struct AdmissionRequest {
     /// What [`owner_to_read`](super::owner_to_read) names, if that exists.
     #[serde(skip)]
     pub owner: Value,
+    /// Of the claims of [`Self::new_pod`].
+    #[serde(skip)]
+    pub claims: Known,
+}
+
+impl AdmissionRequest {
+    /// The pod that is being made, or the template of a workload's.
+    pub fn new_pod(&self) -> &Value {
+        match self.kind.kind.as_str() {
+            "Pod" if self.operation == "CREATE" => &self.object,
+            "CronJob" => &self.object["spec"]["jobTemplate"]["spec"]["template"],
+            _ => &self.object["spec"]["template"],
+        }
+    }
 }
 
 /// They are much of an object, which is copied and compared, and nothing here reads or edits them.

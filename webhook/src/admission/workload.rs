@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::inject::undo;
 use super::policy::{self, MatchedRules};
-use super::{AdmissionInputs, AdmissionRequest, Denial, gang, pod};
+use super::{AdmissionInputs, AdmissionRequest, Denial, gang, other_gpus, pod};
 use crate::podspec::json::{self, text};
 use crate::podspec::keys::{INHERITED, Keys};
 use crate::podspec::operators::{self, JOB_SET};
@@ -24,8 +24,7 @@ pub fn admit(
 ) -> Result<(), Denial> {
     let matched = policy::workload(object, review, inputs, warnings)?;
     let mut check = TemplateCheck {
-        namespace: &review.namespace,
-        owner: &review.owner,
+        review,
         matched,
         inputs,
         warnings,
@@ -69,8 +68,7 @@ pub fn admit(
 }
 
 struct TemplateCheck<'a> {
-    namespace: &'a str,
-    owner: &'a Value,
+    review: &'a AdmissionRequest,
     matched: MatchedRules<'a>,
     inputs: &'a AdmissionInputs<'a>,
     warnings: &'a mut Vec<String>,
@@ -94,11 +92,21 @@ impl TemplateCheck<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<Option<String>, Denial> {
         let mut pod = spec["template"].clone();
-        let by_default = undo::undo(&mut pod) || pod::is_targeted(&pod, self.namespace, self.inputs);
-        let request = pod::request_of(&pod, self.owner, keys, &self.matched, by_default, self.inputs, warnings)?;
-        request.map_or(Ok(None), |request| {
-            gang::check_workload(kind, spec, &request, self.inputs)
-        })
+        let by_default = undo::undo(&mut pod) || pod::is_targeted(&pod, &self.review.namespace, self.inputs);
+        let request = pod::request_of(
+            &pod,
+            &self.review.owner,
+            keys,
+            &self.matched,
+            by_default,
+            self.inputs,
+            warnings,
+        )?;
+        let Some(request) = request else {
+            return other_gpus::check_uninjected(&pod, self.review, self.inputs, warnings).map(|_| None);
+        };
+        other_gpus::check_injected(&pod, &Value::Null, &self.review.claims, self.inputs.settings)?;
+        gang::check_workload(kind, spec, &request, self.inputs)
     }
 
     fn job(&mut self, job: &mut Value) -> Result<(), Denial> {
@@ -106,12 +114,12 @@ impl TemplateCheck<'_> {
         let mut keys = Keys::of_pod(template);
         let mut added = keys.inherit(Keys::of_metadata(&job["metadata"]));
         let switch = self.matched.switch(keys.switch(), &mut Vec::new());
-        if switch.unwrap_or_else(|| pod::is_targeted(template, self.namespace, self.inputs)) {
+        if switch.unwrap_or_else(|| pod::is_targeted(template, &self.review.namespace, self.inputs)) {
             let has_limit = keys.get(Key::Time).is_some() || !template["spec"]["activeDeadlineSeconds"].is_null();
             if let Some(seconds) = job["spec"]["activeDeadlineSeconds"].as_u64().filter(|_| !has_limit) {
                 added.push((Key::Time, seconds.div_ceil(60).min(i32::MAX as u64).to_string()));
             }
-            let is_told = |gang| operators::tell(template, self.owner, gang, None).size.is_some();
+            let is_told = |gang| operators::tell(template, &self.review.owner, gang, None).size.is_some();
             let is_sizeless_gang =
                 keys.get(Key::Gang).is_some_and(|gang| !is_told(gang)) && keys.get(Key::GangSize).is_none();
             let jobs = operators::number(template, JOB_SET, "replicatedjob-replicas").unwrap_or(1);

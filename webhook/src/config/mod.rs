@@ -4,14 +4,15 @@ mod accounting;
 mod rules;
 mod values;
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use accounting::AccountingFlags;
 use clap::{ArgAction, Args, FromArgMatches, ValueEnum};
-use common::api::NVIDIA_VARIABLE;
-use common::api::request::Mode;
+use common::api::request::{Mode, Share};
+use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
 use common::slurm::script::Site;
 use common::ssh::Endpoint;
 pub use rules::RuleFlags;
@@ -202,6 +203,32 @@ impl Settings {
             .map(|device| format!("{prefix}{device}"))
             .collect::<Vec<_>>()
             .join(",")
+    }
+
+    /// The annotation that has a share's devices without `--gpu-device-prefix`.
+    pub(crate) fn plain_devices_annotation(&self, share: Share) -> String {
+        let suffix = if self.gpu_device_prefix.is_empty() {
+            ""
+        } else {
+            ".plain"
+        };
+        share.annotation() + suffix
+    }
+
+    /// Whether `--gpu-resources` names this extended resource.
+    pub(crate) fn maps(&self, resource: &str) -> bool {
+        self.gpu_resources.iter().any(|gpu| gpu.resource == resource)
+    }
+
+    /// Those from which a container runtime reads devices.
+    pub(crate) fn device_variables(&self) -> Vec<&str> {
+        let mapped = self.gpu_resources.iter().map(|gpu| gpu.variable.as_str());
+        Vec::from_iter(BTreeSet::from_iter(mapped.chain([NVIDIA_VARIABLE, AMD_VARIABLE])))
+    }
+
+    /// Whether the namespace's pods get the shared nodes' GPUs only through Slurm.
+    pub(crate) fn guards_gpus_in(&self, namespace: &str) -> bool {
+        !self.rules.allow_uninjected_gpus && !self.rules.guard_exempt_namespaces.matches(namespace)
     }
 
     /// How long a gated pod's job waits for its first heartbeat. The pod is yet to be placed, and then to get its sandbox.

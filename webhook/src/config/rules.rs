@@ -22,11 +22,14 @@ pub struct RuleFlags {
     /// The key of the shared nodes' taint. Injected pods tolerate it, and other pods are kept off those nodes.
     #[arg(long, value_name = "KEY", value_parser = taint_key)]
     pub guard_taint: Option<String>,
+    /// Lets pods that are not injected have the GPUs of the nodes that Slurm knows, so that both can hand out the same one.
+    #[arg(long)]
+    pub allow_uninjected_gpus: bool,
     /// Regular expressions, with commas, for the namespaces that the guard leaves alone.
     #[arg(
         long,
         value_name = "PATTERNS",
-        default_value = "^kube-,^openshift-,^(nvidia-)?gpu-operator$"
+        default_value = "^kube-,^openshift-,^(nvidia-)?gpu-operator$,^nvidia-(device-plugin|dra-driver-gpu)$"
     )]
     pub guard_exempt_namespaces: Patterns,
     /// Users, with commas, that make pods for workloads, where those are not kube-controller-manager's usual ones.

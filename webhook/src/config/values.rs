@@ -111,8 +111,8 @@ pub struct GpuResource {
 
 impl GpuResource {
     /// The value that shows a container no GPU.
-    pub fn hidden(&self) -> &'static str {
-        if self.variable == AMD_VARIABLE { "none" } else { "void" }
+    pub fn hidden(variable: &str) -> &'static str {
+        if variable == AMD_VARIABLE { "none" } else { "void" }
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::avoid;
 use crate::admission::{AdmissionInputs, Denial};
-use crate::podspec::json::{self, list};
+use crate::podspec::json::{self, list, text};
 
 const NODE_AFFINITY: [&str; 3] = ["spec", "affinity", "nodeAffinity"];
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
@@ -24,8 +24,44 @@ pub fn add(pod: &mut Value, request: &Request, inputs: &AdmissionInputs<'_>) {
     if ours.is_empty() {
         return;
     }
-    let affinity = json::make(pod, &NODE_AFFINITY);
-    let terms = json::make_list(affinity, &TERMS);
+    require(pod, ours);
+    if let Some(preferred) = preferred(request) {
+        json::make_list(json::make(pod, &NODE_AFFINITY), &[PREFERRED]).push(preferred);
+    }
+}
+
+/// Keeps a pod that is not injected off the nodes that Slurm knows. Should its own node join Slurm, the leader gives
+/// that a label with the pod's `mark`, which no other pod can have.
+pub fn keep_off_shared_nodes(pod: &mut Value, mark: &str) {
+    let mark: String = mark.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
+    let outside = json!({ "key": label::SHARED, "operator": "DoesNotExist" });
+    let spared = json!({ "key": format!("{}{mark}", label::SPARED), "operator": "Exists" });
+    require(pod, vec![all_of([outside]), all_of([spared])]);
+}
+
+pub fn is_kept_off_shared_nodes(pod: &Value) -> bool {
+    let terms = list(json::at(json::at(pod, &NODE_AFFINITY), &TERMS));
+    terms
+        .iter()
+        .flat_map(|term| list(&term["matchExpressions"]))
+        .any(is_mark)
+}
+
+/// Takes out what `keep_off_shared_nodes` put in.
+pub fn allow_shared_nodes(pod: &mut Value) {
+    if is_kept_off_shared_nodes(pod) {
+        remove_required(pod, |requirement| {
+            is_mark(requirement) || requirement["key"] == label::SHARED
+        });
+    }
+}
+
+fn is_mark(requirement: &Value) -> bool {
+    text(&requirement["key"]).starts_with(label::SPARED)
+}
+
+fn require(pod: &mut Value, ours: Vec<Value>) {
+    let terms = json::make_list(json::make(pod, &NODE_AFFINITY), &TERMS);
     // Terms are alternatives, so each of the user's is combined with each of ours.
     let combine = |theirs: Value| match is_empty(&theirs) {
         // It matches no node, and must go on doing so.
@@ -37,9 +73,6 @@ pub fn add(pod: &mut Value, request: &Request, inputs: &AdmissionInputs<'_>) {
     } else {
         terms.drain(..).flat_map(combine).collect()
     };
-    if let Some(preferred) = preferred(request) {
-        json::make_list(affinity, &[PREFERRED]).push(preferred);
-    }
 }
 
 /// Refuses, before any is built, a pod whose terms and ours have too many combinations.
@@ -83,20 +116,28 @@ pub fn restore(pod: &mut Value, old: &Value, old_without_ours: &Value) {
 
 /// Takes out what `add` and a pin to `pinned` put in.
 pub fn remove(pod: &mut Value, request: &Request, pinned: Option<&str>) {
-    let Some(affinity) = json::find(pod, &NODE_AFFINITY) else {
-        return;
-    };
     let terms: Vec<_> = required(request).into_iter().chain(pinned.map(on_node)).collect();
     let ours: HashSet<_> = terms
         .iter()
         .flat_map(|term| PARTS.iter().flat_map(|part| list(&term[part])))
         .collect();
+    remove_required(pod, |requirement| {
+        ours.contains(requirement) || avoid::is_ours(requirement)
+    });
+    let preferred = preferred(request);
+    if let Some(affinity) = json::find(pod, &NODE_AFFINITY) {
+        json::retain_items(affinity, &[PREFERRED], |entry| Some(&*entry) != preferred.as_ref());
+    }
+}
+
+fn remove_required(pod: &mut Value, is_ours: impl Fn(&Value) -> bool) {
+    let Some(affinity) = json::find(pod, &NODE_AFFINITY) else {
+        return;
+    };
     json::retain_items(affinity, &TERMS, |term| {
         let was_empty = is_empty(term);
         for part in PARTS {
-            json::retain_items(term, &[part], |requirement| {
-                !ours.contains(requirement) && !avoid::is_ours(requirement)
-            });
+            json::retain_items(term, &[part], |requirement| !is_ours(requirement));
             if list(&term[part]).is_empty() {
                 json::retain_names(term, &[], |name| name != part);
             }
@@ -109,8 +150,6 @@ pub fn remove(pod: &mut Value, request: &Request, pinned: Option<&str>) {
     if list(json::at(affinity, &TERMS)).is_empty() {
         json::retain_names(affinity, &[], |name| name != REQUIRED);
     }
-    let preferred = preferred(request);
-    json::retain_items(affinity, &[PREFERRED], |entry| Some(&*entry) != preferred.as_ref());
 }
 
 fn is_empty(term: &Value) -> bool {

@@ -12,7 +12,7 @@ use crate::podspec::json::{self, text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
-    /// By its features, its partitions or the pod's reservation.
+    /// By its features, its partitions or the pod's reservation, or by what a stale label hides.
     Never,
     /// It is drained, down or reserved.
     NotNow,
@@ -21,8 +21,8 @@ enum Fit {
 
 /// Requirements for the pod's node affinity.
 ///
-/// They name the nodes. A kubelet that restarts fails each pod whose affinity no longer holds, so a requirement that
-/// the node be available would cost running pods whenever it was drained.
+/// They name the nodes. A label stays as it is while a pod needs it, so a requirement that the node be available would
+/// keep every drained node from being marked.
 pub fn requirements(pod: &Value, request: &Request, info: &ClusterInfo, nodes: &Items<Node>) -> Vec<Value> {
     if request.mode != Mode::Auto || !text(&pod["spec"]["nodeName"]).is_empty() {
         return Vec::new();
@@ -31,16 +31,23 @@ pub fn requirements(pod: &Value, request: &Request, info: &ClusterInfo, nodes: &
     let is_active = |name: &&String| info.nodes.values().any(|node| node.reservation.as_ref() == Some(name));
     let reservation = wanted.filter(is_active);
     let judge = |node: &Node, own: &slurm::Node| match reservation {
-        _ if !own.has_features_for(request) || !info.has_partition_for(request, own) => Fit::Never,
+        _ if !own.could_serve(request) || !own.has_features_for(request) || !info.has_partition_for(request, own) => {
+            Fit::Never
+        }
         Some(_) if own.reservation.as_ref() != reservation => Fit::Never,
         // Slurm 22.05 does not tell whose the reservation is.
         None if wanted.is_some() && own.is_reserved => Fit::Now,
-        None if node.labels.contains_key(label::UNAVAILABLE) => Fit::NotNow,
+        None if node.should_have(label::UNAVAILABLE) && node.stale_labels.contains(label::UNAVAILABLE) => Fit::Never,
+        None if node.should_have(label::UNAVAILABLE) => Fit::NotNow,
         _ => Fit::Now,
     };
     let judged = nodes.values().filter_map(|node| match node.labels.get(label::NAME) {
         Some(name) => {
-            let own = info.nodes.get(name).filter(|own| own.could_serve(request))?;
+            // Labels that are current keep the pod off a node that is too small.
+            let own = info
+                .nodes
+                .get(name)
+                .filter(|own| own.could_serve(request) || !node.stale_labels.is_empty())?;
             Some((judge(node, own), name.as_str(), node))
         }
         None => request.can_do_without_slurm().then_some((Fit::Now, "", node)),

@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use common::api::NVIDIA_VARIABLE;
 use common::api::keys::annotation;
 use common::api::request::Request;
-use common::k8s::bypass::SWARM_VARIABLE;
+use common::k8s::bypass::{SWARM_VARIABLE, is_privileged};
 use serde_json::{Value, json};
 
 use super::containers::field_ref;
 use crate::config::{GpuResource, Settings};
 use crate::podspec::json::{self, text};
 use crate::podspec::variables;
+
+/// CUDA numbers only the GPUs that it names, as in a batch job where devices are not constrained.
+pub const CUDA_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
 fn from_annotation(name: &str, annotation: &str) -> Value {
     json::object([
@@ -72,7 +75,7 @@ impl<'a> Environment<'a> {
             let mut is_overruled = false;
             json::retain_items(container, &["env"], |theirs| {
                 let clashes = theirs["name"] == variable;
-                is_overruled |= clashes && theirs["value"] != resource.hidden();
+                is_overruled |= clashes && theirs["value"] != GpuResource::hidden(variable);
                 !clashes
             });
             if is_overruled {
@@ -83,9 +86,21 @@ impl<'a> Environment<'a> {
             let granted = gpus.filter(|gpus| gpus.variable == resource.variable);
             let entry = match granted.and_then(|gpus| gpus.shares.get(&name)) {
                 Some(share) => from_annotation(variable, &share.annotation()),
-                None => json!({ "name": variable, "value": resource.hidden() }),
+                None => json!({ "name": variable, "value": GpuResource::hidden(variable) }),
             };
             ours.insert(variable, entry);
+        }
+        if let Some(gpus) = gpus.filter(|gpus| gpus.variable == NVIDIA_VARIABLE && is_privileged(container))
+            && let Some(share) = gpus.shares.get(&name)
+        {
+            json::retain_items(container, &["env"], |theirs| theirs["name"] != CUDA_VARIABLE);
+            ours.insert(
+                CUDA_VARIABLE,
+                from_annotation(CUDA_VARIABLE, &self.settings.plain_devices_annotation(*share)),
+            );
+            self.warnings.push(format!(
+                "container {name} is privileged and can open every GPU, so {CUDA_VARIABLE} names the granted ones: leave it as it is"
+            ));
         }
         ours
     }

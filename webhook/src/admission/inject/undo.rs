@@ -22,6 +22,7 @@ pub fn undo(pod: &mut Value) -> bool {
         restore_gpus(pod, &request);
         grace::restore(pod, &request);
     }
+    affinity::allow_shared_nodes(pod);
     let is_not = |names: &[&str], item: &Value| !names.contains(&text(&item["name"]));
     json::retain_items(pod, &["spec", "initContainers"], |item| {
         is_not(&[SHIM_CONTAINER, WAIT_CONTAINER], item)

@@ -8,14 +8,12 @@ use common::text::count;
 use serde_json::Value;
 
 use super::tolerations::tolerate;
-use crate::admission::{AdmissionInputs, Denial};
+use crate::admission::{AdmissionInputs, Denial, other_gpus};
 use crate::config::Settings;
 use crate::k8s::Items;
 use crate::podspec::json::{list, text};
 use crate::podspec::resources::gpus_of;
 use crate::rules::spec::Toleration;
-
-const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// The taint's key, if the guard watches this namespace.
 fn taint<'a>(namespace: &str, settings: &'a Settings) -> Option<&'a str> {
@@ -30,7 +28,7 @@ fn taint<'a>(namespace: &str, settings: &'a Settings) -> Option<&'a str> {
 pub fn nodes(all: &Items<Node>, settings: &Settings) -> BTreeSet<String> {
     let guarded = all.values().filter(|node| is_guarded(node, settings));
     guarded
-        .flat_map(|node| node.labels.get(HOSTNAME).into_iter().chain([&node.name]))
+        .flat_map(|node| node.labels.get(Node::HOSTNAME).into_iter().chain([&node.name]))
         .cloned()
         .collect()
 }
@@ -61,16 +59,10 @@ pub fn check_uninjected(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'
         return Ok(());
     };
     let gpus = gpus_of(pod, inputs.settings);
-    let named = [&pod["spec"]["nodeName"], &pod["spec"]["nodeSelector"][HOSTNAME]];
-    let is_named = |node: &Node| {
-        named
-            .iter()
-            .any(|name| **name == node.name || node.labels.get(HOSTNAME).is_some_and(|host| *name == host))
-    };
     let node = inputs
         .nodes
         .values()
-        .find(|node| is_guarded(node, inputs.settings) && is_named(node));
+        .find(|node| is_guarded(node, inputs.settings) && node.is_named_by(pod));
     let reasons = [
         (gpus > 0).then(|| format!("asks for {}", count(gpus, "GPU"))),
         (tolerations_of(pod, taint) > 0).then(|| format!("tolerates the taint {taint}")),
@@ -116,15 +108,12 @@ pub(super) fn check_injected_since(
     if taint(namespace, settings).is_none() {
         return Ok(());
     }
-    let is_mapped = |name: &str| settings.gpu_resources.iter().any(|gpu| gpu.resource == name);
+    let is_mapped = |name: &str| settings.maps(name);
     match bypass::all(pod, is_mapped)
         .difference(&bypass::all(old, is_mapped))
         .next()
     {
-        Some(way) => Err(Denial::Forbidden(format!(
-            "{way} could give the pod a GPU that Slurm did not grant: take it out, and ask by resources or {}",
-            Key::Ngpus.qualified()
-        ))),
+        Some(way) => Err(other_gpus::not_granted(way)),
         None => Ok(()),
     }
 }

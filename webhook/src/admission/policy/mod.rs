@@ -217,6 +217,7 @@ pub fn change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result
     if old.is_null() {
         return Ok(());
     }
+    super::other_gpus::check_change(review, inputs)?;
     match old_labels.contains_key(annotation::STATUS) {
         true if review.sub_resource == "status" => {}
         true => guard::check_injected_since(pod, old, namespace, inputs.settings)?,

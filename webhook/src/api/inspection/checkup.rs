@@ -38,6 +38,8 @@ pub async fn examine(context: &Context) -> Checkup {
             .sources()
             .map(str::to_owned)
             .collect(),
+        guards_gpus: !settings.rules.allow_uninjected_gpus,
+        device_variables: settings.device_variables().into_iter().map(str::to_owned).collect(),
         gpu_variable: settings
             .gpu_resources
             .first()

@@ -135,6 +135,7 @@ impl Grant {
             };
             for (container, share) in &gpus.shares {
                 let names = slice(share.first, share.count.into());
+                annotations.insert(settings.plain_devices_annotation(*share), names.join(",").into());
                 annotations.insert(share.annotation(), settings.device_list(&gpus.variable, &names).into());
                 for_agent.gpus.insert(container.clone(), names);
             }

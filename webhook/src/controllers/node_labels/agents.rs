@@ -1,9 +1,10 @@
-//! The node agents' pods. An agent has no right in the API server, so the leader labels its node and gives it the key.
+//! The node agents' pods. An agent has no right in the API server, so the leader labels its node and gives it the key and its settings.
 
 use std::time::Duration;
 
 use anyhow::Context as _;
-use common::api::agent::{KEY_FILE, NAME};
+use common::api::agent::{HIDING_FILE, Hiding, KEY_FILE, NAME};
+use common::k8s::bypass::SWARM_VARIABLE;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Api;
@@ -11,6 +12,7 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use serde_json::json;
 
+use crate::config::GpuResource;
 use crate::context::Context;
 use crate::k8s::Mirror;
 
@@ -71,11 +73,14 @@ async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
     let owners = agent.owner.iter().map(
         |owner| json!({ "apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid }),
     );
-    let wanted = json!({
+    let mut wanted = json!({
         "apiVersion": "v1", "kind": "ConfigMap",
         "metadata": { "name": NAME, "ownerReferences": Vec::from_iter(owners) },
         "data": { KEY_FILE: key },
     });
+    if !context.settings.rules.allow_uninjected_gpus {
+        wanted["data"][HIDING_FILE] = json!(hiding(context)).to_string().into();
+    }
     let api = Api::<core::ConfigMap>::default_namespaced(context.client.clone());
     api.patch(
         NAME,
@@ -84,4 +89,17 @@ async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
     )
     .await?;
     Ok(())
+}
+
+fn hiding(context: &Context) -> Hiding {
+    let settings = &context.settings;
+    let unserved = [context.namespace(), "kube-system"].map(|name| format!("^{name}$"));
+    let exempt = settings.rules.guard_exempt_namespaces.sources().map(str::to_owned);
+    let variables = settings.device_variables().into_iter().chain([SWARM_VARIABLE]);
+    Hiding {
+        exempt_namespaces: exempt.chain(unserved).collect(),
+        variables: variables
+            .map(|name| (name.to_owned(), GpuResource::hidden(name).to_owned()))
+            .collect(),
+    }
 }

@@ -1,21 +1,25 @@
 //! Labels that tell kube-scheduler what Slurm has on each node, and which nodes have an agent.
 
 mod agents;
+mod residents;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use common::api::keys::node as label;
 use common::api::keys::node::{gres_label, partition_label};
+use common::k8s::Node;
 use common::slurm;
 use common::units::{Gres, is_label_value};
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
-use serde_json::json;
+use kube::runtime::watcher;
+use serde_json::{Value, json};
 
 use self::agents::AgentPod;
+use self::residents::{Labels, Resident};
 use crate::context::Context;
 use crate::k8s::{Mirror, NodeMap};
 
@@ -23,25 +27,36 @@ use crate::k8s::{Mirror, NodeMap};
 const REFRESH: Duration = Duration::from_secs(30);
 
 pub async fn run(context: Arc<Context>) {
-    let agents = Mirror::default();
-    tokio::join!(agents::follow(&context, &agents), label_nodes(&context, &agents));
+    let (agents, residents) = (Mirror::default(), Mirror::default());
+    let bound = watcher::Config::default().fields("spec.nodeName!=");
+    tokio::join!(
+        agents::follow(&context, &agents),
+        residents.follow(Api::all(context.client.clone()), bound, Resident::read),
+        label_nodes(&context, &agents, &residents)
+    );
 }
 
-async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>) {
+async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &Mirror<Resident>) {
     let api = Api::<core::Node>::all(context.client.clone());
     let (mut nodes, mut snapshots) = (context.nodes.changes(), context.slurm.cache.changes());
     let (mut agent_changes, mut refresh) = (agents.changes(), tokio::time::interval(REFRESH));
+    let mut resident_changes = residents.changes();
     loop {
         tokio::select! {
             _ = refresh.tick() => context.slurm.cache.refresh_nodes(),
             _ = nodes.changed() => {}
             _ = snapshots.changed() => {}
             _ = agent_changes.changed() => {}
+            _ = resident_changes.changed() => {}
         }
         let Some(snapshot) = context.slurm.cache.last() else {
             continue;
         };
-        let (known, agents) = tokio::join!(context.nodes.filled(), agents.filled());
+        let (known, agents, residents) = tokio::join!(context.nodes.filled(), agents.filled(), residents.filled());
+        let mut by_node = HashMap::<_, Vec<&Resident>>::new();
+        for resident in residents.values() {
+            by_node.entry(&resident.node).or_default().push(resident);
+        }
         let served: HashSet<_> = agents.values().filter_map(|agent| agent.serves.as_ref()).collect();
         let map = NodeMap::new(&known, &snapshot.info);
         for node in known.values() {
@@ -49,16 +64,18 @@ async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>) {
                 .in_slurm(&node.name)
                 .map(|node| labels(node, &snapshot.info.partitions))
                 .unwrap_or_default();
+            let is_shared = !wanted.is_empty() || map.conflict(&node.name).is_some();
+            let facts = [(label::SHARED, is_shared), (label::AGENT, served.contains(&node.name))];
             wanted.extend(
-                served
-                    .contains(&node.name)
-                    .then(|| (label::AGENT.to_owned(), "true".to_owned())),
+                facts
+                    .iter()
+                    .filter(|(_, holds)| *holds)
+                    .map(|(name, _)| (name.to_string(), "true".to_owned())),
             );
-            let changes = changes(&node.labels, wanted);
-            if changes.is_empty() {
+            let Some(patch) = patch(node, &wanted, by_node.get(&node.name).map_or(&[], Vec::as_slice)) else {
                 continue;
-            }
-            let patch = Patch::Merge(json!({ "metadata": { "labels": changes } }));
+            };
+            let patch = Patch::Merge(patch);
             match api.patch_metadata(&node.name, &PatchParams::default(), &patch).await {
                 Ok(written) => context.nodes.catch_up_with(&written).await,
                 Err(error) => tracing::warn!("Cannot label node {}: {error}", node.name),
@@ -115,6 +132,15 @@ fn labels(node: &slurm::Node, partitions: &[slurm::Partition]) -> BTreeMap<Strin
         .chain(partitions)
         .chain(names.map(|label| (label.to_owned(), node.name.clone())))
         .collect()
+}
+
+fn patch(node: &Node, wanted: &Labels, residents: &[&Resident]) -> Option<Value> {
+    let labels = residents::reachable(&node.labels, wanted, residents);
+    let stale = BTreeSet::from_iter(residents::differences(&labels, wanted));
+    let listed = (!stale.is_empty()).then(|| Vec::from_iter(stale.iter().map(String::as_str)).join(","));
+    let changes = changes(&node.labels, labels);
+    (!changes.is_empty() || stale != node.stale_labels)
+        .then(|| json!({ "metadata": { "labels": changes, "annotations": { label::STALE_LABELS: listed } } }))
 }
 
 /// A merge patch from the labels that are there to those that should be.

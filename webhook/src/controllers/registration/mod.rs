@@ -128,6 +128,9 @@ fn for_rule(main: &MutatingWebhook, entry: match_conditions::Entry) -> Value {
     let condition = |(place, expression)| json!({ "name": format!("condition-{place}"), "expression": expression });
     made["name"] = format!("{}{ADDED}", entry.name).into();
     made["rules"] = entry.requests;
+    if entry.is_optional {
+        (made["failurePolicy"], made["timeoutSeconds"]) = ("Ignore".into(), 3.into());
+    }
     made["matchConditions"] = entry.conditions.iter().enumerate().map(condition).collect();
     let requirements = make_list(&mut made, &["namespaceSelector", "matchExpressions"]);
     requirements.extend(entry.namespaces.iter().map(|requirement| json!(requirement)));

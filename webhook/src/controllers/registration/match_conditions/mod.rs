@@ -1,6 +1,7 @@
 //! Works out which requests the API server must send us for the rules and the guard.
 
 mod clause;
+mod gpus;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,7 +32,7 @@ const CONTROLLERS_LABELS: [&str; 8] = [
 ];
 
 /// How one entry of the webhook configuration differs from the main one.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Entry {
     pub name: String,
     /// The entry's `rules`.
@@ -39,6 +40,8 @@ pub struct Entry {
     /// To hold as well as the main entry's `namespaceSelector`.
     pub namespaces: Vec<Requirement>,
     pub conditions: Vec<String>,
+    /// The request goes on without an answer.
+    pub is_optional: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -47,6 +50,8 @@ enum Trigger {
     Template,
     MiniCluster,
     PodChange,
+    /// Only those changes that a tenant can make, which spares the kubelets' updates.
+    PodEdit,
 }
 
 impl Trigger {
@@ -69,6 +74,11 @@ impl Trigger {
                 ("templates", json!(all), include_str!("template.cel"))
             }
             Self::MiniCluster => ("miniclusters", our_requests("miniclusters"), "EXPRESSION"),
+            Self::PodEdit => (
+                "edits",
+                json!([requests("", &["pods", "pods/ephemeralcontainers"], &["UPDATE"])]),
+                "[object].exists(pod, [oldObject].exists(old, EXPRESSION))",
+            ),
             Self::PodChange => {
                 let parts = ["pods", "pods/status", "pods/resize", "pods/ephemeralcontainers"];
                 let all = [
@@ -88,6 +98,7 @@ impl Trigger {
             requests,
             namespaces: namespaces.0.clone(),
             conditions: vec![condition],
+            is_optional: false,
         }
     }
 }
@@ -118,6 +129,7 @@ pub fn entries(rule_set: &RuleSet, guarded_nodes: &BTreeSet<String>, settings: &
             entries.push(trigger.entry("record", &Selector::default(), &expression, settings));
         }
     }
+    entries.extend(gpus::entries(settings));
     entries.extend(for_the_guard(guarded_nodes, settings));
     entries
 }
@@ -135,8 +147,8 @@ fn constant(settings: &Settings) -> Vec<Entry> {
         Entry {
             name: "podrules".into(),
             requests: our_requests("podrules"),
-            namespaces: Vec::new(),
             conditions,
+            ..Entry::default()
         },
         Trigger::Template.entry("stamped", &Selector::default(), &is_stamped, settings),
         Trigger::MiniCluster.entry("stamped", &Selector::default(), &is_restamped, settings),
@@ -155,8 +167,7 @@ pub fn add_flux_group(entries: &mut Vec<Entry>) {
     entries.push(Entry {
         name: "flux-miniclusters".into(),
         requests: json!([request(&["CREATE"])]),
-        namespaces: Vec::new(),
-        conditions: Vec::new(),
+        ..Entry::default()
     });
 }
 
@@ -263,6 +274,11 @@ fn expressions(rules: &[&Rule]) -> [Option<(Trigger, String)>; 4] {
     ]
 }
 
+fn not_exempt(settings: &Settings) -> String {
+    let exempt = json!(settings.rules.guard_exempt_namespaces.sources().collect::<Vec<_>>());
+    format!("!{exempt}.exists(pattern, request.namespace.matches(pattern))")
+}
+
 fn for_the_guard(nodes: &BTreeSet<String>, settings: &Settings) -> Vec<Entry> {
     let Some(taint) = &settings.rules.guard_taint else {
         return Vec::new();
@@ -287,12 +303,9 @@ fn for_the_guard(nodes: &BTreeSet<String>, settings: &Settings) -> Vec<Entry> {
         "request.operation == 'UPDATE' && (pod.spec.?tolerations != old.spec.?tolerations || \
          pod.metadata.?annotations != old.metadata.?annotations && {names_devices})"
     );
-    let exempt = json!(settings.rules.guard_exempt_namespaces.sources().collect::<Vec<_>>());
     let entry = |(trigger, expression): (Trigger, &String)| {
         let mut entry = trigger.entry("guard", &Selector::default(), expression, settings);
-        entry
-            .conditions
-            .push(format!("!{exempt}.exists(pattern, request.namespace.matches(pattern))"));
+        entry.conditions.push(not_exempt(settings));
         entry
     };
     [
