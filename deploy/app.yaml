@@ -283,6 +283,7 @@ spec:
       labels: { app: k8s-slurm-injector }
     spec:
       serviceAccountName: k8s-slurm-injector
+      tolerations: [{"key":"k8s-slurm-injector/shared","operator":"Exists"}]
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

@@ -79,7 +79,7 @@ impl Agent {
     pub fn status(&self) -> Status {
         Status {
             runtime: self.runtime.clone(),
-            problems: self.problems.reports(),
+            problems: self.problems.reports(self.settings.metrics_names),
         }
     }
 

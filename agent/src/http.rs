@@ -2,10 +2,11 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use common::api::agent::STATUS_PATH;
+use common::api::agent::{GrantedJob, STATUS_PATH};
+use common::callers::{Callers, Limits};
 use http_body_util::Full;
 use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
@@ -17,49 +18,72 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use strum::VariantArray;
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::sync::{Mutex, oneshot};
+use tokio::task::{JoinSet, yield_now};
 use tokio::time::{sleep, timeout};
 
 use crate::agent::{Agent, Shared};
 use crate::gpus;
 use crate::problem::Problem;
 
-const MOST_CONNECTIONS: usize = 16;
+/// No body is read and the answers are small, so their bytes are not counted.
+const LIMITS: Limits = Limits {
+    connections: 256,
+    bytes: 0,
+};
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Between two connections. Any pod can reach the port, and must not keep the agent from its work.
+/// Between two scrapes. Any pod can reach the port, and must not keep the agent from its work.
 const PAUSE: Duration = Duration::from_millis(10);
+const METRICS_PATH: &str = "/metrics";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Never returns. Each connection has one request.
-pub async fn serve(listener: TcpListener, agent: &Shared) {
-    let mut connections = std::collections::VecDeque::new();
+pub async fn serve(listener: TcpListener, agent: &Shared, with_names: bool) {
+    let (mut callers, mut connections) = (Callers::new(LIMITS), JoinSet::new());
+    let scrape_turn = Arc::new(Mutex::new(()));
     loop {
-        sleep(PAUSE).await;
-        let Ok((stream, _)) = listener.accept().await else {
+        // One connection at a time, so that the agent's own work comes in between.
+        yield_now().await;
+        let Ok((stream, peer)) = listener.accept().await else {
+            sleep(PAUSE).await;
             continue;
         };
-        let agent = Arc::clone(agent);
-        let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(respond(request.uri().path(), &agent.lock())))
+        while let Some(Ok(closed)) = connections.try_join_next() {
+            callers.remove(closed);
+        }
+        // A connection closes when `callers` lets go of its sender.
+        let (sender, evicted) = oneshot::channel::<()>();
+        let (id, _) = callers.admit(peer.ip(), sender, Instant::now());
+        let (agent, scrape_turn) = (Arc::clone(agent), scrape_turn.clone());
+        let service = service_fn(move |request: hyper::Request<_>| {
+            let (agent, scrape_turn) = (agent.clone(), scrape_turn.clone());
+            async move {
+                if request.uri().path() == METRICS_PATH {
+                    let _turn = scrape_turn.lock().await;
+                    sleep(PAUSE).await;
+                }
+                Ok::<_, Infallible>(respond(request.uri().path(), &agent.lock(), with_names))
+            }
         });
         let mut server = http1::Builder::new();
         let connection = server
             .keep_alive(false)
             .max_buf_size(16 << 10)
             .serve_connection(TokioIo::new(stream), service);
-        let mut task = JoinSet::new();
-        task.spawn(timeout(TIMEOUT, connection));
-        // The oldest makes way, so that idle callers cannot shut the probe out.
-        connections.truncate(MOST_CONNECTIONS - 1);
-        connections.push_front(task);
+        connections.spawn(async move {
+            tokio::select! {
+                _ = timeout(TIMEOUT, connection) => id,
+                _ = evicted => id,
+            }
+        });
     }
 }
 
-fn respond(path: &str, agent: &Agent) -> Response<Full<Bytes>> {
+fn respond(path: &str, agent: &Agent, with_names: bool) -> Response<Full<Bytes>> {
     let status = agent.status();
     let fatal = status.problems.iter().find(|problem| problem.is_fatal);
     let (code, kind, body) = match path {
-        "/metrics" => (StatusCode::OK, OPEN_METRICS, metrics(agent)),
+        METRICS_PATH => (StatusCode::OK, OPEN_METRICS, metrics(agent, with_names)),
         STATUS_PATH => (
             StatusCode::OK,
             "application/json",
@@ -73,29 +97,39 @@ fn respond(path: &str, agent: &Agent) -> Response<Full<Bytes>> {
         _ => (
             StatusCode::NOT_FOUND,
             "text/plain",
-            format!("use /metrics, /readyz or {STATUS_PATH}"),
+            format!("use {METRICS_PATH}, /readyz or {STATUS_PATH}"),
         ),
     };
     let response = Response::builder().status(code).header(CONTENT_TYPE, kind);
     response.body(body.into()).unwrap_or_default()
 }
 
-fn metrics(agent: &Agent) -> String {
+/// `holder` is the pod's namespace and name, if they may be served. The job's number leads to them, by `squeue`.
+fn holder_labels(job: &GrantedJob, gpu: &str, holder: Option<(&str, &str)>) -> Vec<(&'static str, String)> {
+    let mut labels = vec![
+        // As DCGM's exporter spells it.
+        ("UUID", gpus::uuid(&job.gpu_resource, gpu).unwrap_or_default()),
+        ("device", gpu.to_owned()),
+    ];
+    if let Some((namespace, pod)) = holder {
+        labels.extend([
+            ("namespace", namespace.to_owned()),
+            ("pod", pod.to_owned()),
+            ("slurm_job", job.id.to_string()),
+        ]);
+    }
+    labels
+}
+
+fn metrics(agent: &Agent, with_names: bool) -> String {
     let [holders, problems] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
     for pod in agent.pods.values() {
         let Some(job) = pod.job().filter(|job| !job.lifecycle.is_over()).map(|job| &job.granted) else {
             continue;
         };
+        let holder = with_names.then_some((pod.namespace.as_str(), pod.name.as_str()));
         for gpu in job.gpus.values().flatten() {
-            let labels = vec![
-                // As DCGM's exporter spells it.
-                ("UUID", gpus::uuid(&job.gpu_resource, gpu).unwrap_or_default()),
-                ("device", gpu.clone()),
-                ("namespace", pod.namespace.clone()),
-                ("pod", pod.name.clone()),
-                ("slurm_job", job.id.to_string()),
-            ];
-            holders.get_or_create(&labels).set(1);
+            holders.get_or_create(&holder_labels(job, gpu, holder)).set(1);
         }
     }
     for &problem in Problem::VARIANTS {
@@ -108,4 +142,43 @@ fn metrics(agent: &Agent) -> String {
     // Writing to a String cannot fail.
     prometheus_client::encoding::text::encode(&mut text, &registry).ok();
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpStream;
+
+    use super::*;
+    use crate::settings::Settings;
+
+    #[test]
+    fn by_default_a_held_gpu_has_no_holder() {
+        assert!(!Settings::parse_from(["agent"]).metrics_names);
+        let labels = holder_labels(&GrantedJob::default(), "GPU-a", None);
+        assert_eq!(Vec::from_iter(labels.iter().map(|(name, _)| *name)), ["UUID", "device"]);
+    }
+
+    #[tokio::test]
+    async fn idle_connections_make_way_for_the_probe() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let agent = Shared::new(Agent::new(Settings::parse_from(["agent"])).into());
+        tokio::spawn(async move { serve(listener, &agent, false).await });
+        let probe = async {
+            let mut idle = Vec::new();
+            for _ in 0..LIMITS.connections + 50 {
+                idle.push(TcpStream::connect(address).await.unwrap());
+                yield_now().await;
+            }
+            let (mut probe, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
+            probe.write_all(b"GET /status HTTP/1.1\r\n\r\n").await.unwrap();
+            probe.read_to_string(&mut answer).await.unwrap();
+            assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+            assert!(idle[0].read_u8().await.is_err());
+        };
+        // Sooner than the idle ones would time out.
+        timeout(TIMEOUT, probe).await.unwrap();
+    }
 }

@@ -55,7 +55,7 @@ pub async fn run() -> anyhow::Result<()> {
     tokio::select! {
         () = nri::run(&settings.nri_socket, &agent) => {}
         () = agent::run(&agent) => {}
-        () = http::serve(listener, &agent) => {}
+        () = http::serve(listener, &agent, settings.metrics_names) => {}
         _ = terminate.recv() => {}
     }
     agent.lock().leave();

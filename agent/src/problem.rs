@@ -33,6 +33,16 @@ impl Problem {
         }
     }
 
+    /// What to say of it in place of a message that may name a pod.
+    fn without_names(self) -> Option<String> {
+        let what = match self {
+            Self::NoRuntime | Self::WrongKubeletDir | Self::NoSlurm | Self::DropsCdiDevices => return None,
+            Self::UnknownSignature => "the grant of a pod is not signed for it by our key",
+            Self::CannotConfine => "cannot confine a pod",
+        };
+        Some(format!("{what} (the agent's log names the pod)"))
+    }
+
     pub fn is_fatal(self) -> bool {
         matches!(self, Self::NoRuntime | Self::WrongKubeletDir)
     }
@@ -42,13 +52,14 @@ impl Problem {
 pub struct Problems(BTreeMap<Problem, String>);
 
 impl Problems {
-    /// It is logged when it begins.
+    /// It is logged when it begins. One that names a pod is logged when it changes too, as only the log has the name.
     pub fn set(&mut self, problem: Problem, message: Option<String>) {
         let Some(message) = message else {
             self.0.remove(&problem);
             return;
         };
-        if !self.has(problem) {
+        let is_news = |old: &String| *old != message && problem.without_names().is_some();
+        if self.0.get(&problem).is_none_or(is_news) {
             tracing::warn!("{message}. {}", problem.fix());
         }
         self.0.insert(problem, message);
@@ -58,12 +69,30 @@ impl Problems {
         self.0.contains_key(&problem)
     }
 
-    pub fn reports(&self) -> Vec<ProblemReport> {
+    pub fn reports(&self, with_names: bool) -> Vec<ProblemReport> {
         let report = |(problem, message): (&Problem, &String)| ProblemReport {
-            message: message.clone(),
+            message: problem
+                .without_names()
+                .filter(|_| !with_names)
+                .unwrap_or_else(|| message.clone()),
             fix: problem.fix().into(),
             is_fatal: problem.is_fatal(),
         };
         self.0.iter().map(report).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_names_a_pod_only_if_the_administrator_asks() {
+        for problem in [Problem::UnknownSignature, Problem::CannotConfine] {
+            let mut problems = Problems::default();
+            problems.set(problem, Some("physics/train".into()));
+            let names_it = |with_names| problems.reports(with_names)[0].message.contains("physics");
+            assert_eq!([false, true].map(names_it), [false, true]);
+        }
     }
 }

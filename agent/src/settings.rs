@@ -31,4 +31,7 @@ pub struct Settings {
     /// Keeps the pods that have no job off the cores that jobs hold.
     #[arg(long, default_value_t = false, default_missing_value = "true", num_args = 0..=1, action = clap::ArgAction::Set)]
     pub reserve_job_cores: bool,
+    /// Names pods, their namespaces and their jobs in the metrics and the status, which any pod can read.
+    #[arg(long, env = "SLURM_INJECTOR_METRICS_NAMES")]
+    pub metrics_names: bool,
 }

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod backoff;
+pub mod callers;
 pub mod clock;
 mod compat;
 #[cfg(feature = "k8s")]

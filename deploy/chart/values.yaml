@@ -21,6 +21,11 @@ image:
 # Any other flag of the webhook, without its dashes, such as {slurm-bin-dir: /opt/slurm/bin, log-format: json}.
 settings: {}
 
+# Keeps every pod that is not under Slurm off the nodes that Slurm knows, by a taint: see docs/rules.md. First mend what
+# `kubectl slurm doctor` lists under `guard`.
+guard:
+  enabled: false
+
 # Also serves the Flux Operator's MiniClusters: see docs/minicluster.md.
 fluxOperatorApi: false
 
@@ -61,6 +66,8 @@ tls:
     issuerRef: {}
 
 monitoring:
+  # Names pods and namespaces in the metrics, which any pod can read. serviceMonitor turns it on too.
+  names: false
   # These two need the Prometheus Operator. With the agent, the first also makes a PodMonitor.
   # Give each the labels that your Prometheus selects by.
   serviceMonitor:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Taints the nodes that Slurm shares, and has the webhook keep other pods off them. Run it again when a node joins.
+# Turns the guard on in an installation from the plain manifests. The webhook then taints each node that Slurm knows.
 #
 #   guard-nodes.sh [--force] [NAMESPACE...]
 #
@@ -7,9 +7,6 @@
 # this lists it and changes nothing, unless --force is given. The list comes from `kubectl slurm doctor`.
 set -eu
 name=k8s-slurm-injector
-taint=$name/shared
-# The webhook puts this label on each node that Slurm knows.
-shared=$name/slurm-num-cpus
 setting=SLURM_INJECTOR_GUARD_EXEMPT_NAMESPACES
 
 force='' exemptions=''
@@ -22,7 +19,7 @@ exempt=${exempt:-'^kube-,^openshift-,^(nvidia-)?gpu-operator$'}
 for namespace; do
   case $namespace in '' | -* | *[!a-z0-9-]*) echo "usage: $0 [--force] [NAMESPACE...]" >&2 && exit 2 ;; esac
   exempt="$exempt,^$namespace\$"
-  exemptions="{ name: $setting, value: '$exempt' }"
+  exemptions=$setting=$exempt
 done
 
 if [ -z "$force" ]; then
@@ -40,16 +37,5 @@ if [ -z "$force" ]; then
   fi
 fi
 
-# The setting comes first, since it is what lets injected pods past the taint. The webhook needs a toleration of its
-# own where every node is shared.
-kubectl --namespace "$name" patch deployment "$name" --patch "
-spec:
-  template:
-    spec:
-      tolerations: [{ key: $taint, operator: Exists }]
-      containers:
-        - name: $name
-          env: [{ name: SLURM_INJECTOR_GUARD_TAINT, value: $taint }, $exemptions]"
+kubectl --namespace "$name" set env deployment "$name" SLURM_INJECTOR_GUARD_TAINT=$name/shared ${exemptions:+"$exemptions"}
 kubectl --namespace "$name" rollout status deployment "$name" --timeout 5m
-
-kubectl taint nodes --selector "$shared" --overwrite "$taint:NoSchedule"

@@ -15,7 +15,7 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [k8s-slurm-injector-webhook]
-    verbs: [delete]
+    verbs: [get, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, delete]
@@ -26,6 +26,23 @@ rules:
   - apiGroups: [k8s-slurm-injector.io]
     resources: [accounts, users]
     verbs: [list, patch]
+  # To find the workloads whose next pods would run outside Slurm.
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, daemonsets]
+    verbs: [list]
+  - apiGroups: [batch]
+    resources: [jobs, cronjobs]
+    verbs: [list]
+  - apiGroups: [k8s-slurm-injector.io]
+    resources: [podrules]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list]
+  # To take our taint and labels off.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -35,7 +52,8 @@ roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: k8s-slu
 subjects:
   - { kind: ServiceAccount, name: k8s-slurm-injector-uninstall, namespace: k8s-slurm-injector }
 ---
-# Deletes the pods that would wait for a grant for ever, stops the webhook, and removes its finalizers.
+# Deletes the pods that would wait for a grant for ever, stops the webhook, and removes its finalizers, taint and node
+# labels. While a workload's next pod would run outside Slurm, it changes nothing and fails, and its log says what to do.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -43,14 +61,21 @@ metadata:
   namespace: k8s-slurm-injector
 spec:
   backoffLimit: 3
+  podFailurePolicy:
+    rules: [{ action: FailJob, onExitCodes: { operator: In, values: [3] } }]
   template:
     spec:
       restartPolicy: Never
       serviceAccountName: k8s-slurm-injector-uninstall
+      tolerations: [{"key":"k8s-slurm-injector/shared","operator":"Exists"}]
       containers:
         - name: uninstall
           image: k8s-slurm-injector/webhook:0.1.0
           args: [uninstall]
+          # The settings say which pods are injected without asking.
+          envFrom:
+            - configMapRef: { name: k8s-slurm-injector-settings, optional: true }
+          terminationMessagePolicy: FallbackToLogsOnError
           resources:
             limits:
               memory: 512Mi

@@ -99,7 +99,7 @@ fn the_options_that_need_other_software_render_what_it_reads() {
         .iter()
         .map(|env| &env["value"])
         .collect();
-    assert_eq!(values, ["2000000", "/m", "^a$,^b$"]);
+    assert_eq!(values, ["2000000", "/m", "^a$,^b$", "true"]);
     for pod in [
         pod,
         &find("Job", &format!("{NAME}-uninstall"))["spec"]["template"]["spec"],
@@ -130,6 +130,9 @@ fn the_options_that_need_other_software_render_what_it_reads() {
     assert_eq!(monitor["endpoints"][0]["path"], "/m");
     let [monitor, agents] = ["PodMonitor", "DaemonSet"].map(|kind| &find(kind, &format!("{NAME}-agent"))["spec"]);
     assert_eq!(monitor["selector"], agents["selector"]);
+    assert!(agents.to_string().contains("METRICS_NAMES"));
+    let unasked = try_render(&with_login(json!({ "agent": on }))).unwrap();
+    assert!(!unasked.contains("METRICS_NAMES"));
     assert_eq!(
         find("PrometheusRule", NAME)["spec"]["groups"][0]["rules"][0]["alert"],
         "SlurmInjectorDown"
@@ -152,6 +155,10 @@ fn clear_the_cluster(lab: &Lab) {
         until("pods are injected again", admitted, |pod| pod.contains("slurm-shim"));
         slurm_injector_tests::lab(&["install"]);
     });
+    // The namespaces of earlier tests may still hold workloads.
+    run(&format!(
+        "kubectl -n {NAME} annotate deployment {NAME} {NAME}/uninstall=force"
+    ));
     run("kubectl apply -f deploy/uninstall/job.yaml");
     run(&format!(
         "kubectl -n {NAME} wait --for condition=Complete job/{NAME}-uninstall --timeout 100s"
@@ -253,6 +260,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     );
     values["image"] = json!({ "registry": "lab.local/site", "tag": "next" });
     values["settings"]["log-format"] = "json".into();
+    values["guard"] = json!({ "enabled": true });
     values["accounts"]["chart-team"]["description"] = "upgraded".into();
     let replicas = || items(&format!("/api/v1/namespaces/{HOME}/pods?labelSelector=app={NAME}")).len();
     let refusals = refusals_during(&lab, || {
@@ -260,7 +268,15 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
         until("the old replicas are gone", replicas, |count| *count == 2);
     });
     assert_eq!(refusals, [""; 0]);
-    assert_eq!(webhook_entries(), registered);
+    let entries = webhook_entries();
+    assert!(registered.iter().all(|entry| entries.contains(entry)));
+    let nodes = || json!(items("/api/v1/nodes")).to_string();
+    let taint = format!(r#""key":"{NAME}/shared""#);
+    until(
+        "both nodes are guarded",
+        || nodes().matches(&taint).count(),
+        |count| *count == 2,
+    );
     await_injection(&lab, "lab.local/site/shim:next");
     until(
         "Slurm has the change",
@@ -289,12 +305,47 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     sample.delete();
     waiter.await_start();
 
+    for agent_or_replica in items(&format!("/api/v1/namespaces/{HOME}/pods")) {
+        let name = agent_or_replica["metadata"]["name"].as_str().unwrap();
+        let metrics = request(
+            "GET",
+            &format!("/api/v1/namespaces/{HOME}/pods/{name}:8081/proxy/metrics"),
+            &Value::Null,
+        );
+        assert!(!metrics.text.contains(&lab.namespace), "{metrics:?}");
+    }
+
+    // A workload whose next pod would take the held GPUs stops the uninstall.
+    let uninstall = format!("helm uninstall x -n {HOME} --wait --timeout 100s");
+    lab.apply(&pod("train").gpus(1).on(&node).job(json!({})));
+    lab.kubectl(&format!("create cronjob nightly --image busybox:1 --schedule '0 0 29 2 *' && kubectl -n {} label cronjob nightly {NAME}/injection=enabled", lab.namespace));
+    let of_job = lab.await_pods(2).into_iter().find(|pod| pod.uid != waiter.uid).unwrap();
+    let job_of_job = of_job.job();
+    let refusal = try_run(&uninstall).unwrap_err();
+    println!("{refusal}");
+    let namespace = &lab.namespace;
+    for part in [
+        format!("  Job {namespace}/train"),
+        format!("CronJob {namespace}/nightly"),
+        "uninstall=force".into(),
+    ] {
+        assert!(refusal.contains(&part), "{refusal}");
+    }
+    assert!(of_job.job() == job_of_job && nodes().matches(&taint).count() == 2);
+    await_injection(&lab, "lab.local/site/shim:next");
+    lab.kubectl("delete job/train cronjob/nightly --cascade foreground");
+
     // The running pod outlasts the uninstall. The waiting ones, which could never start, go with their jobs.
     let queued = [pod("queued"), pod("gated").by_slurm()].map(|spec| lab.create(&spec.gpus(1).on(&node)));
     queued
         .iter()
         .for_each(|pod| _ = pod.await_annotation("state", "PENDING"));
-    run(&format!("helm uninstall x -n {HOME} --wait --timeout 100s"));
+    run(&uninstall);
+    let labels = |node: &str| get(&format!("/api/v1/nodes/{node}"))["metadata"]["labels"].to_string();
+    let other = if node == "node1" { "node2" } else { "node1" };
+    assert!(!nodes().contains(&taint) && !nodes().contains(&format!(r#""{NAME}/guard-taint""#)));
+    assert!(labels(&node).contains("slurm-num-gpus\"") && !labels(&node).contains("-free"));
+    assert!(!labels(other).contains(NAME));
     queued.iter().for_each(Pod::await_deleted);
     let left = || lab.jobs().iter().map(|job| job.id).collect::<Vec<_>>();
     until("only the running pod has a job", left, |jobs| *jobs == [waiter.job()]);

@@ -2,7 +2,7 @@
 
 use crate::api::health;
 use crate::controllers::minicluster;
-use crate::metrics::Leading;
+use crate::metrics::{Leading, METRICS};
 use common::ssh::{Tcp, Transport};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
 use ring::digest;
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tracing::{Level, info, warn};
@@ -24,7 +25,7 @@ use tracing_subscriber::prelude::*;
 use crate::api::{admission, shims};
 use crate::config::{Listen, Settings};
 use crate::context::Context;
-use crate::controllers::{accounting, jobs, node_labels, registration, renewal};
+use crate::controllers::{accounting, jobs, node_labels, registration, renewal, taint};
 use crate::http::Server;
 use crate::k8s::{Events, LimitRange, Mirror, State, leader};
 use crate::readiness::Readiness;
@@ -39,6 +40,12 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
     start_logging(&settings);
     for flag in settings.idle_flags() {
         warn!("{flag} does nothing in this implementation, and can be removed");
+    }
+    // The usual soft limit of 1,024 is less than the ports' connections, so a flood would leave no descriptor.
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, files) {
+        warn!("Cannot raise the limit on open files: {error}");
     }
     // Left to itself, tokio would start a thread for each CPU of a large node.
     let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4));
@@ -76,6 +83,7 @@ async fn live(settings: Settings) -> anyhow::Result<()> {
             _ = interrupt.recv() => {}
         }
     });
+    METRICS.serve_names(settings.metrics_names);
     let readiness = Arc::new(Readiness::default());
     let health = Server::bind(&settings.metrics_listen_address).await?;
     tokio::spawn(health::serve(health, readiness.clone(), settings.metrics_path.clone()));
@@ -208,6 +216,7 @@ pub async fn lead(context: Arc<Context>) {
     controllers.spawn(node_labels::run(context.clone()));
     controllers.spawn(minicluster::run(context.clone()));
     controllers.spawn(renewal::run(context.clone()));
+    controllers.spawn(taint::run(context.clone()));
     // A controller that is turned off returns, and the others go on.
     while let Some(Ok(())) = controllers.join_next().await {}
 }

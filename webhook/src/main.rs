@@ -11,12 +11,15 @@ fn main() -> ExitCode {
     let cli = Cli::from_arguments();
     let logs_json = cli.command.is_none() && cli.settings.logs_json();
     let result = match cli.command {
-        Some(Command::Generate { what }) => generate::text(what).map(|text| print!("{text}")),
-        Some(Command::Uninstall) => uninstall::run(),
-        None => app::run(cli.settings),
+        Some(Command::Generate { what }) => generate::text(what).map(|text| {
+            print!("{text}");
+            ExitCode::SUCCESS
+        }),
+        Some(Command::Uninstall) => uninstall::run(&cli.settings),
+        None => app::run(cli.settings).map(|()| ExitCode::SUCCESS),
     };
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) if logs_json => {
             tracing::error!("{error:#}");
             ExitCode::FAILURE

@@ -3,6 +3,7 @@
 use common::api::StopReason;
 use std::collections::HashMap;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use strum::{IntoStaticStr, VariantNames};
 
 use parking_lot::Mutex;
@@ -112,6 +113,7 @@ pub struct Metrics {
     pub ready: Gauge,
     leader: Gauge,
     leader_gauges: Mutex<Option<LeaderGauges>>,
+    serves_names: AtomicBool,
 }
 
 impl Metrics {
@@ -128,7 +130,13 @@ impl Metrics {
             ready: Gauge::default(),
             leader: Gauge::default(),
             leader_gauges: Mutex::default(),
+            serves_names: AtomicBool::new(false),
         }
+    }
+
+    /// Any pod can read the metrics, so they name no namespace until the administrator asks.
+    pub(crate) fn serve_names(&self, is_asked: bool) {
+        self.serves_names.store(is_asked, Ordering::Relaxed);
     }
 
     /// A former leader forgets its counts, or a sum over the replicas would hold them twice.
@@ -139,6 +147,12 @@ impl Metrics {
 
     /// Jobs by state, and GPUs by namespace.
     pub fn set_leader_gauges(&self, jobs: HashMap<&str, i64>, gpus: HashMap<&str, i64>) {
+        let gpus = if self.serves_names.load(Ordering::Relaxed) {
+            gpus
+        } else {
+            // To Prometheus, an empty label is no label.
+            [("", gpus.values().sum())].into()
+        };
         *self.leader_gauges.lock() = Some(LeaderGauges::of(jobs, gpus));
     }
 
@@ -211,8 +225,20 @@ mod tests {
     }
 
     #[test]
+    fn no_namespace_is_named_unless_the_administrator_asks() {
+        let metrics = Metrics::new();
+        metrics.set_leader_gauges(HashMap::new(), [("physics", 1), ("biology", 2)].into());
+        let text = metrics.render().unwrap();
+        assert!(
+            text.contains("gpus_held{namespace=\"\"} 3\n") && !text.contains("physics"),
+            "{text}"
+        );
+    }
+
+    #[test]
     fn a_namespace_that_holds_no_more_gpus_has_no_series() {
         let metrics = Metrics::new();
+        metrics.serve_names(true);
         metrics.set_leader_gauges(HashMap::new(), [("old", 1)].into());
         metrics.set_leader_gauges(HashMap::new(), [("new", 2)].into());
         let text = metrics.render().unwrap();

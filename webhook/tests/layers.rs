@@ -19,6 +19,7 @@ const WEBHOOK: Layers = &[
         "controllers::node_labels",
         "controllers::registration",
         "controllers::renewal",
+        "controllers::taint",
     ],
     &["context"],
     &["admission"],
@@ -33,7 +34,7 @@ const COMMON: Layers = &[
     &["api"],
     &["ssh"],
     &["units"],
-    &["backoff", "clock", "nvidia", "text"],
+    &["backoff", "callers", "clock", "nvidia", "text"],
 ];
 /// Files that only gather other modules.
 const UNLAYERED: [&str; 3] = ["main", "controllers", "compat"];

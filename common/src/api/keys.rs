@@ -197,6 +197,11 @@ pub mod node {
     /// An annotation by the administrator: Slurm's name for the node.
     pub const SLURM_NAME: &str = "k8s-slurm-injector/slurm-node-name";
 
+    /// An annotation of ours: the key of the taint that we keep on the node.
+    pub const GUARD_TAINT: &str = "k8s-slurm-injector/guard-taint";
+    /// The key of the taint that the chart's `guard.enabled` sets.
+    pub const USUAL_TAINT: &str = "k8s-slurm-injector/shared";
+
     /// The label that counts a resource, if its name can be a label's.
     pub fn gres_label(name: &str, kind: Option<&str>) -> Option<String> {
         valid(match (name, kind) {

@@ -43,6 +43,9 @@ spec:
             - --cdi-kinds={{ join "," . }}
             {{- end }}
             - --reserve-job-cores={{ .reserveJobCores }}
+          {{- if include "injector.names" $ }}
+          env: [{ name: SLURM_INJECTOR_METRICS_NAMES, value: "true" }]
+          {{- end }}
           ports:
             - { name: metrics, containerPort: 8081 }
           readinessProbe:

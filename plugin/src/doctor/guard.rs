@@ -2,6 +2,7 @@
 
 use common::api::VENDORS_GPUS;
 use common::api::inspection::Checkup;
+use common::api::keys::node::USUAL_TAINT;
 use common::api::keys::{self, Key};
 use common::api::{NAME, is_served};
 use common::k8s::{Constraints, Node, Pod, bypass, fit};
@@ -16,8 +17,6 @@ use serde_json::json;
 use super::finding::{Finding, some_of};
 use crate::cluster::{Cluster, describe};
 
-/// The one that `guard-nodes.sh` sets.
-const USUAL_TAINT: &str = "k8s-slurm-injector/shared";
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
 #[derive(Debug, Default)]
@@ -84,12 +83,39 @@ where
     Ok(listed.into_iter().filter_map(read).collect())
 }
 
-/// `guard-nodes.sh` reads the lines of the fix.
 pub fn judge(inputs: &Result<GuardInputs, String>, checkup: &Checkup) -> Finding {
     let inputs = match inputs {
         Ok(inputs) => inputs,
         Err(why) => return Finding::skip(why),
     };
+    let of_workloads = judge_workloads(inputs, checkup);
+    match judge_taints(&inputs.nodes, checkup) {
+        Some(of_taints) => Finding::worst([of_taints, of_workloads.clone()]).unwrap_or(of_workloads),
+        None => of_workloads,
+    }
+}
+
+/// A failure if the guard is on and a shared node lacks its taint.
+fn judge_taints(nodes: &[Node], checkup: &Checkup) -> Option<Finding> {
+    let key = checkup.guard_taint.as_ref()?;
+    // With no leader, a node that joined lacks our labels too.
+    let twins = || checkup.slurm.iter().flatten().flat_map(|facts| &facts.twins);
+    let is_known = |node: &Node| twins().any(|twin| twin.kubernetes == node.name && twin.slurm.is_some());
+    let is_guard = |taint: &Taint| taint.key == *key && taint.effect != "PreferNoSchedule";
+    let open = nodes
+        .iter()
+        .filter(|node| !node.taints.iter().any(is_guard) && (is_shared(node) || is_known(node)));
+    let names = some_of(open.map(|node| node.name.as_str()));
+    (!names.is_empty()).then(|| {
+        Finding::fail(
+            format!("the guard is on, but the taint {key} is not on {names}, so any pod can run there"),
+            format!("The leading replica keeps it, and its log says why it cannot. Meanwhile: kubectl taint node NODE {key}:NoSchedule"),
+        )
+    })
+}
+
+/// `guard-nodes.sh` reads the lines of the fix.
+fn judge_workloads(inputs: &GuardInputs, checkup: &Checkup) -> Finding {
     let taint = checkup.guard_taint.as_deref().unwrap_or(USUAL_TAINT);
     let exempt = Vec::from_iter(
         checkup
@@ -98,7 +124,7 @@ pub fn judge(inputs: &Result<GuardInputs, String>, checkup: &Checkup) -> Finding
             .filter_map(|pattern| Regex::new(pattern).ok()),
     );
     let (mut names, mut fixes, mut breaks_nodes) = (Vec::new(), Vec::new(), false);
-    // Turning the guard on gives the webhook its toleration.
+    // The chart gives the webhook its toleration.
     let is_ours = |workload: &&Workload| workload.namespace == inputs.own_namespace && workload.name == NAME;
     for workload in inputs.workloads.iter().filter(|workload| !is_ours(workload)) {
         let Workload {
@@ -256,6 +282,32 @@ mod tests {
     use super::super::finding::Outcome::{self, *};
     use super::*;
 
+    fn taint(effect: &str) -> Taint {
+        from_value(json!({ "key": USUAL_TAINT, "effect": effect })).unwrap()
+    }
+
+    #[test]
+    fn with_the_guard_on_a_node_that_slurm_knows_must_have_the_taint() {
+        let outcome = |guard: Option<&str>, slurm: Option<&str>, effect: Option<&str>| {
+            let twins = json!([{ "kubernetes": "joined", "slurm": slurm }]);
+            let checkup = json!({ "guardTaint": guard, "slurm": { "Ok": { "twins": twins } } });
+            let node = Node {
+                name: "joined".into(),
+                taints: effect.map(taint).into_iter().collect(),
+                ..Node::default()
+            };
+            let inputs = GuardInputs {
+                nodes: vec![node],
+                ..GuardInputs::default()
+            };
+            judge(&Ok(inputs), &from_value(checkup).unwrap()).outcome
+        };
+        let (on, known) = (Some(USUAL_TAINT), Some("joined"));
+        let effects = [None, Some("PreferNoSchedule"), Some("NoSchedule")];
+        assert_eq!(effects.map(|effect| outcome(on, known, effect)), [Fail, Fail, Pass]);
+        assert_eq!([outcome(None, known, None), outcome(on, None, None)], [Pass, Pass]);
+    }
+
     /// In a cluster with a shared node and another, with the guard off and on.
     fn outcomes_with(injected_pods: Value, kind: &str, namespace: &str, mut spec: Value) -> [Outcome; 2] {
         let container = json!({ "name": "a", "resources": { "limits": spec["limits"].take() }, "securityContext": spec["context"].take() });
@@ -263,6 +315,7 @@ mod tests {
         let node = |name: &str, label: &str| Node {
             name: name.into(),
             labels: [(label.into(), "1".into()), (HOSTNAME.into(), name.into())].into(),
+            taints: Vec::from_iter((name == "shared").then(|| taint("NoSchedule"))),
             ..Node::default()
         };
         let inputs = Ok(GuardInputs {
@@ -282,7 +335,7 @@ mod tests {
             gpu_resources: vec!["nvidia.com/gpu".into()],
             ..Checkup::default()
         };
-        [None, Some("shared".to_owned())].map(|guard_taint| {
+        [None, Some(USUAL_TAINT.to_owned())].map(|guard_taint| {
             judge(
                 &inputs,
                 &Checkup {

@@ -35,6 +35,15 @@ fn network_plugin(lab: &Lab, namespace: &str) -> PodSpec {
     plugin
 }
 
+fn await_guarded(nodes: &[&str]) {
+    let guarded = || {
+        let has_taint = |node: &&Value| node["spec"]["taints"].to_string().contains(TAINT);
+        let name = |node: &Value| node["metadata"]["name"].as_str().unwrap().to_owned();
+        Vec::from_iter(items("/api/v1/nodes").iter().filter(has_taint).map(name))
+    };
+    until("the taint is on those nodes alone", guarded, |found| found == nodes);
+}
+
 #[test]
 fn with_the_guard_only_pods_under_slurm_reach_the_shared_nodes() {
     let lab = Lab::alone();
@@ -42,8 +51,9 @@ fn with_the_guard_only_pods_under_slurm_reach_the_shared_nodes() {
     let before = get(&deployment)["spec"]["template"]["spec"].take();
     let restore = json!([{ "op": "replace", "path": "/spec/template/spec", "value": before }]);
     lab.afterwards(move || {
-        try_run(&format!("kubectl taint nodes --all {TAINT}-")).ok();
         webhook::change(&format!("patch deployment {NAME} --type json --patch '{restore}'"));
+        await_guarded(&[]);
+        assert!(run("kubectl taint node node2 site-").contains("untainted"));
     });
     let network = format!("{}-network", lab.namespace);
     let plugin = network_plugin(&lab, &network);
@@ -66,11 +76,26 @@ fn with_the_guard_only_pods_under_slurm_reach_the_shared_nodes() {
     run(&format!(
         "kubectl -n {network} delete daemonset/monitor deployment/dns deployment/privileged"
     ));
+    // One node has the taint by hand, and one pod is admitted without the toleration.
+    run(&format!(
+        "kubectl taint node node1 {TAINT}:NoSchedule && kubectl taint node node2 site:PreferNoSchedule"
+    ));
+    let early = lab.create(&pod("early").on("node1"));
     run(&format!(
         "kubectl -n {NAME} set env deployment/{NAME} {ENVIRONMENT} && deploy/examples/guard-nodes.sh {network}"
     ));
     webhook::settle();
+    await_guarded(&["node1", "node2"]);
+    early.await_start();
     assert!(guard_check().starts_with("ok "));
+
+    // A node leaves Slurm, and joins.
+    let slurm_name = "kubectl annotate node node2 k8s-slurm-injector/slurm-node-name";
+    lab.afterwards(move || drop(run(&format!("{slurm_name}-"))));
+    run(&format!("{slurm_name}=elsewhere"));
+    await_guarded(&["node1"]);
+    run(&format!("{slurm_name}-"));
+    await_guarded(&["node1", "node2"]);
     accepted(request(
         "POST",
         &format!("/api/v1/namespaces/{network}/pods?dryRun=All"),

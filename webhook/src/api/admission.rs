@@ -1,9 +1,12 @@
 //! The route that the API server sends admission reviews to.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use common::api::keys::Key;
+use common::callers::Limits;
+use futures::future::OptionFuture;
 use hyper::{Method, StatusCode};
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject};
@@ -11,10 +14,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
+use super::weight::Weight;
 use crate::admission::{self, AdmissionInputs, AdmissionRequest, Decision, Denial, Review};
 use crate::context::Context;
 use crate::controllers::{accounting, minicluster};
-use crate::http::{Handler, Rejection, Request, Response, Server, read_body, respond};
+use crate::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
 use crate::k8s::LimitRange;
 use crate::metrics::{METRICS, Outcome};
 use crate::podspec::operators::Owner;
@@ -25,26 +29,31 @@ const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
 
 const LARGEST: usize = 8 << 20;
 
-/// A review above this size is worked on apart, one at a time, so that it holds up no other.
-const LARGE: usize = 128 << 10;
-
-/// Each takes most of a KiB once it is read, however short its text.
-const MOST_OBJECTS: usize = 30_000;
+/// A review that takes more than this once parsed is worked on apart, one at a time, so that it holds up no other.
+const HEAVY: usize = 1 << 20;
+/// A review of this length counts as heavy, since even weighing it would hold up others.
+const LONG: usize = 128 << 10;
 
 const OWNER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Admission {
     context: Arc<Context>,
-    large_turn: Semaphore,
+    heavy_turn: Semaphore,
 }
 
 impl Handler for Admission {
+    const LIMITS: Limits = Limits {
+        connections: 512,
+        bytes: 6 * LARGEST,
+    };
+
     async fn handle(&self, request: Request) -> Response {
         if (request.method(), request.uri().path()) != (&Method::POST, MUTATE_PATH) {
             return Rejection::not_found().into();
         }
         let began = std::time::Instant::now();
-        let result = async { self.review(&read_body(request, LARGEST).await?).await }.await;
+        let seat = request.extensions().get::<Arc<Seat>>().cloned();
+        let result = async { self.review_for(seat, &read_body(request, LARGEST).await?).await }.await;
         METRICS.admission_time.observe(began.elapsed().as_secs_f64());
         result
             .inspect_err(|_| _ = METRICS.admissions.of(Outcome::Unreadable.into()).inc())
@@ -56,23 +65,44 @@ impl Admission {
     pub fn new(context: Arc<Context>) -> Self {
         Self {
             context,
-            large_turn: Semaphore::new(1),
+            heavy_turn: Semaphore::new(1),
         }
     }
 
     pub async fn review(&self, body: &[u8]) -> Result<Response, Rejection> {
-        let is_large = body.len() > LARGE;
-        let _turn = if is_large {
-            Some(self.large_turn.acquire().await)
-        } else {
-            None
-        };
+        self.review_for(None, body).await
+    }
+
+    async fn review_for(&self, seat: Option<Arc<Seat>>, body: &[u8]) -> Result<Response, Rejection> {
+        let weight = (body.len() <= LONG).then(|| Weight::of(body));
+        let is_heavy = weight.as_ref().is_none_or(|weight| weight.bytes() > HEAVY);
+        let take_turn = || OptionFuture::from(is_heavy.then(|| self.heavy_turn.acquire()));
+        let turn = take_turn().await;
+        let weight = weight.unwrap_or_else(|| blocking_if(true, || Weight::of(body)));
         let unreadable = |cause| Rejection(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {cause}"));
-        if is_large && let Some(refusal) = blocking_if(true, || refuse_unread(body)).map_err(unreadable)? {
-            return Ok(refusal);
+        if let Some(excess) = weight.excess() {
+            let uid = blocking_if(is_heavy, || uid_of(body)).map_err(unreadable)?;
+            return Ok(refuse(Denial::Invalid(excess), &uid));
         }
-        let Review { request: mut review } =
-            blocking_if(is_large, || serde_json::from_slice(body)).map_err(unreadable)?;
+        let Review { request: review } = blocking_if(is_heavy, || serde_json::from_slice(body)).map_err(unreadable)?;
+        let mut lookup = std::pin::pin!(self.look_up(review));
+        let (found, _turn) = match futures::poll!(&mut lookup) {
+            Poll::Ready(found) => (found, turn),
+            // A caller can make this last seconds. Meanwhile the parsed review counts against it, and others go on.
+            Poll::Pending => {
+                let _charge = seat.map(|seat| seat.charge(weight.bytes()));
+                drop(turn);
+                (lookup.await, take_turn().await)
+            }
+        };
+        match found {
+            Ok(found) => blocking_if(is_heavy, || answer(&self.context, found)),
+            Err((denial, uid)) => Ok(refuse(denial, &uid)),
+        }
+    }
+
+    /// All that a review may have to wait for. A denial comes with the review's UID.
+    async fn look_up(&self, mut review: AdmissionRequest) -> Result<Prepared, (Denial, String)> {
         if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
             match read_owner(&self.context, &review.namespace, &owner).await {
                 Ok(object) => review.owner = object,
@@ -81,22 +111,32 @@ impl Admission {
                     let why = format!(
                         "cannot read {plural}/{name} for the size of the gang: {error:#}. Try again, or set {key}"
                     );
-                    return Ok(refuse(Denial::Unservable(why), &review.uid));
+                    return Err((Denial::Unservable(why), review.uid));
                 }
                 Err(_) => {}
             }
         }
         let warnings = match minicluster::review(&self.context, &review).await {
             Ok(warnings) => warnings,
-            Err(denial) => return Ok(refuse(denial, &review.uid)),
+            Err(denial) => return Err((denial, review.uid)),
         };
         let rules = self
             .context
             .rules
             .for_namespace(&review.namespace, &self.context.state.now())
             .await;
-        blocking_if(is_large, || answer(&self.context, review, rules, warnings))
+        Ok(Prepared {
+            review,
+            rules,
+            warnings,
+        })
     }
+}
+
+struct Prepared {
+    review: AdmissionRequest,
+    rules: Option<Rules>,
+    warnings: Vec<String>,
 }
 
 /// Null if it does not exist.
@@ -117,8 +157,8 @@ async fn read_owner(context: &Context, namespace: &str, owner: &Owner) -> anyhow
     }
 }
 
-/// The answer to a review with too many objects to hold in memory.
-fn refuse_unread(body: &[u8]) -> serde_json::Result<Option<Response>> {
+/// Builds nothing of the rest.
+fn uid_of(body: &[u8]) -> serde_json::Result<String> {
     #[derive(Deserialize)]
     struct Envelope {
         request: Uid,
@@ -127,17 +167,7 @@ fn refuse_unread(body: &[u8]) -> serde_json::Result<Option<Response>> {
     struct Uid {
         uid: String,
     }
-    // An empty object costs nothing.
-    let objects = body
-        .windows(2)
-        .filter(|pair| pair[0] == b'{' && pair[1] != b'}' && pair[1] != b'\\')
-        .count();
-    if objects <= MOST_OBJECTS {
-        return Ok(None);
-    }
-    let problem = format!("the request holds {objects} JSON objects, and the limit is {MOST_OBJECTS}: make it smaller");
-    let uid = serde_json::from_slice::<Envelope>(body)?.request.uid;
-    Ok(Some(refuse(Denial::Invalid(problem), &uid)))
+    Ok(serde_json::from_slice::<Envelope>(body)?.request.uid)
 }
 
 fn refuse(denial: Denial, uid: &str) -> Response {
@@ -160,9 +190,11 @@ fn blocking_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
 
 fn answer(
     context: &Context,
-    review: AdmissionRequest,
-    rules: Option<Rules>,
-    warnings: Vec<String>,
+    Prepared {
+        review,
+        rules,
+        warnings,
+    }: Prepared,
 ) -> Result<Response, Rejection> {
     let (state, nodes, snapshot) = (context.state.now(), context.nodes.now(), context.slurm.cache.current());
     let (Some(authority), Some(nodes), Some(rules), Some(ranges)) =

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::readiness::Readiness;
+use common::callers::Limits;
 use hyper::StatusCode;
 
 use crate::http::{Handler, Rejection, Request, Response, Server, respond};
@@ -14,6 +15,11 @@ struct Health {
 }
 
 impl Handler for Health {
+    const LIMITS: Limits = Limits {
+        connections: 256,
+        bytes: 4 << 20,
+    };
+
     async fn handle(&self, request: Request) -> Response {
         const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
         let waits = self.readiness.waits();

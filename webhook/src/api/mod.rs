@@ -4,3 +4,4 @@ pub mod admission;
 pub(crate) mod health;
 pub(crate) mod inspection;
 pub mod shims;
+mod weight;

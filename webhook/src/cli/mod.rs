@@ -22,7 +22,8 @@ pub struct Cli {
 pub enum Command {
     /// Prints a file that is generated from the code.
     Generate { what: Generated },
-    /// Stops admission, deletes the pods that wait for a grant and the webhook, and removes our finalizers.
+    /// Stops admission and the webhook, deletes the pods that wait for a grant, and removes our finalizers, taint and
+    /// node labels. It changes nothing while a workload's next pod would run outside Slurm.
     Uninstall,
 }
 

@@ -114,6 +114,9 @@ pub struct Settings {
     /// The path of the metrics.
     #[arg(long, value_name = "PATH", default_value = "/metrics")]
     pub metrics_path: String,
+    /// Names namespaces in the metrics, which any pod can read.
+    #[arg(long)]
+    pub metrics_names: bool,
     /// A certificate for admission, instead of our own. It is reloaded, and a `ca.crt` beside it becomes the `caBundle`.
     #[arg(long, value_name = "FILE", requires = "tls_key_file_path")]
     pub tls_cert_file_path: Option<PathBuf>,

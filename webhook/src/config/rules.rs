@@ -19,7 +19,7 @@ const CONTROLLERS: [&str; 8] = [
 
 #[derive(Debug, Clone, Args)]
 pub struct RuleFlags {
-    /// The key of the shared nodes' taint. Injected pods tolerate it, and other pods are kept off those nodes.
+    /// The key of the taint that the leader keeps on each node that Slurm knows. Injected pods tolerate it, and other pods are kept off those nodes.
     #[arg(long, value_name = "KEY", value_parser = taint_key)]
     pub guard_taint: Option<String>,
     /// Regular expressions, with commas, for the namespaces that the guard leaves alone.

@@ -6,3 +6,4 @@ pub mod minicluster;
 pub mod node_labels;
 pub mod registration;
 pub mod renewal;
+pub mod taint;

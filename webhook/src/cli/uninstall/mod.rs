@@ -1,5 +1,9 @@
 //! Takes the injector out of a cluster in an order that leaves nothing waiting for it. It runs once, as a Job.
 
+mod nodes;
+mod workloads;
+
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context as _;
@@ -13,41 +17,102 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, Preconditions,
 };
 use kube::{Api, Client, ResourceExt};
+use serde::de::DeserializeOwned;
 use serde_json::json;
+
+use crate::config::Settings;
 
 const GROUP: &str = "k8s-slurm-injector.io";
 const AT_ONCE: usize = 8;
 /// A gated pod has no shim, so the leader must live to cancel its job. Failing that, the job ends with its lease.
 const TIME_TO_REAP: Duration = Duration::from_secs(4);
 
-pub fn run() -> anyhow::Result<()> {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(async {
-            let client = Client::try_default()
-                .await
-                .context("cannot find a Kubernetes cluster to run in")?;
-            let configurations = Api::<MutatingWebhookConfiguration>::all(client.clone());
-            configurations
-                .delete_opt(CONFIGURATION, &DeleteParams::default())
-                .await
-                .context("cannot stop admission")?;
-            println!("No more pods are injected");
-            if delete_waiting_pods(&client)
-                .await
-                .context("cannot delete the waiting pods")?
-            {
-                tokio::time::sleep(TIME_TO_REAP).await;
-            }
-            stop_webhook(&client).await.context("cannot stop the webhook")?;
-            for kind in ["Account", "User"] {
-                remove_finalizers(&client, kind)
-                    .await
-                    .with_context(|| format!("cannot remove the finalizers of {kind}s"))?;
-            }
-            Ok(())
-        })
+/// The Job's `podFailurePolicy` knows it, and does not try again.
+const REFUSED: u8 = 3;
+/// An annotation on our Deployment. A value of the chart would not do: Helm upgrades no release whose uninstall failed.
+const FORCE: (&str, &str) = ("k8s-slurm-injector/uninstall", "force");
+
+pub fn run(settings: &Settings) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        let client = Client::try_default()
+            .await
+            .context("cannot find a Kubernetes cluster to run in")?;
+        let refusal = refusal(&client, settings).await;
+        if let Some(refusal) = refusal.context("cannot look for workloads that need the injector")? {
+            eprintln!("{refusal}");
+            return Ok(REFUSED.into());
+        }
+        remove(&client).await.map(|()| ExitCode::SUCCESS)
+    })
+}
+
+/// Why we must stay, and the ways out.
+async fn refusal(client: &Client, settings: &Settings) -> kube::Result<Option<String>> {
+    let deployment = Api::<Deployment>::default_namespaced(client.clone())
+        .get_opt(NAME)
+        .await?;
+    let (key, value) = FORCE;
+    let is_forced = deployment.is_some_and(|it| it.annotations().get(key).is_some_and(|found| found == value));
+    let configurations = Api::<MutatingWebhookConfiguration>::all(client.clone());
+    // Once an earlier try has stopped admission, staying protects nothing.
+    if is_forced || configurations.get_opt(CONFIGURATION).await?.is_none() {
+        return Ok(None);
+    }
+    let found = workloads::find(client, settings).await?;
+    Ok((!found.is_empty()).then(|| {
+        format!(
+            "Nothing was uninstalled. The next pods of these workloads would run outside Slurm, and could take GPUs \
+             that jobs hold:\n{}\
+             Delete them, scale them to 0 or suspend the CronJobs, and uninstall again. To go ahead regardless, first run:\n  \
+             kubectl --namespace {} annotate deployment {NAME} {key}={value}",
+            workloads::lines(&found),
+            client.default_namespace(),
+        )
+    }))
+}
+
+async fn remove(client: &Client) -> anyhow::Result<()> {
+    Api::<MutatingWebhookConfiguration>::all(client.clone())
+        .delete_opt(CONFIGURATION, &DeleteParams::default())
+        .await
+        .context("cannot stop admission")?;
+    println!("No more pods are injected");
+    if delete_waiting_pods(client)
+        .await
+        .context("cannot delete the waiting pods")?
+    {
+        tokio::time::sleep(TIME_TO_REAP).await;
+    }
+    stop_webhook(client).await.context("cannot stop the webhook")?;
+    for kind in ["Account", "User"] {
+        remove_finalizers(client, kind)
+            .await
+            .with_context(|| format!("cannot remove the finalizers of {kind}s"))?;
+    }
+    nodes::clean(client)
+        .await
+        .context("cannot take our taint and labels off the nodes")
+}
+
+/// What `keep` makes of each object. It reads by pages, since a cluster's Jobs may not fit in our memory together.
+/// A kind whose CRD is not installed has no objects.
+async fn list<K, T>(api: &Api<K>, params: ListParams, keep: impl Fn(K) -> Option<T>) -> kube::Result<Vec<T>>
+where
+    K: Clone + DeserializeOwned + std::fmt::Debug,
+{
+    let (mut params, mut kept) = (params.limit(200), Vec::new());
+    loop {
+        let page = match api.list(&params).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => return Ok(kept),
+            page => page?,
+        };
+        kept.extend(page.items.into_iter().filter_map(&keep));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(kept);
+        }
+    }
 }
 
 /// Only the webhook can give a pod its grant.
@@ -122,16 +187,8 @@ fn is_ours(finalizer: &str) -> bool {
 /// Removes our finalizers from every object of a kind, so that deleting one no longer involves Slurm.
 async fn remove_finalizers(client: &Client, kind: &str) -> kube::Result<()> {
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, "v1alpha1", kind));
-    let objects = match Api::<DynamicObject>::all_with(client.clone(), &resource)
-        .list(&ListParams::default())
-        .await
-    {
-        // The CRD is not installed.
-        Err(kube::Error::Api(status)) if status.code == 404 => return Ok(()),
-        listed => listed?
-            .into_iter()
-            .filter(|object| object.finalizers().iter().any(|name| is_ours(name))),
-    };
+    let held = |object: DynamicObject| object.finalizers().iter().any(|name| is_ours(name)).then_some(object);
+    let objects = list(&Api::all_with(client.clone(), &resource), ListParams::default(), held).await?;
     let release = async |object: DynamicObject| {
         let (namespace, name) = (object.namespace().unwrap_or_default(), object.name_any());
         let others: Vec<_> = object.finalizers().iter().filter(|name| !is_ours(name)).collect();

@@ -1,0 +1,83 @@
+//! Keeps the guard's taint on the nodes that Slurm knows, and off all others.
+
+mod plan;
+mod tolerations;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as core;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher;
+
+pub(crate) use self::plan::NodeTaints;
+use crate::context::Context;
+use crate::k8s::{Mirror, NodeMap};
+
+const RETRY: Duration = Duration::from_secs(2);
+
+/// With the guard off, it returns once no node has a taint of ours.
+pub async fn run(context: Arc<Context>) {
+    // The replica's own copy of the nodes lacks their versions, which change too often for its other readers.
+    let (api, nodes) = (Api::all(context.client.clone()), Mirror::default());
+    tokio::select! {
+        () = nodes.follow(api.clone(), watcher::Config::default(), NodeTaints::read) => {}
+        () = keep_taints(&context, &api, &nodes) => {}
+        () = tolerations::run(&context) => {}
+    }
+}
+
+async fn keep_taints(context: &Context, api: &Api<core::Node>, nodes: &Mirror<NodeTaints>) {
+    let key = context.settings.rules.guard_taint.as_deref();
+    let (mut changes, mut names) = (nodes.changes(), context.nodes.changes());
+    let mut snapshots = context.slurm.cache.changes();
+    loop {
+        let mut has_failed = false;
+        for node in due(context, key, nodes).await {
+            let patch = Patch::Merge(node.patch());
+            match api.patch_metadata(&node.name, &PatchParams::default(), &patch).await {
+                Ok(written) => nodes.catch_up_with(&written).await,
+                Err(error) => {
+                    has_failed = true;
+                    if !is_outdated(&error) {
+                        tracing::warn!("Cannot change the guard's taint on node {}: {error}", node.name);
+                    }
+                }
+            }
+        }
+        if key.is_none() && !has_failed {
+            return;
+        }
+        tokio::select! {
+            _ = changes.changed() => {}
+            _ = names.changed() => {}
+            _ = snapshots.changed() => {}
+            () = tokio::time::sleep(RETRY), if has_failed => {}
+        }
+    }
+}
+
+/// The nodes that must change, as they should be.
+async fn due(context: &Context, key: Option<&str>, nodes: &Mirror<NodeTaints>) -> Vec<NodeTaints> {
+    let (nodes, known) = tokio::join!(nodes.filled(), context.nodes.filled());
+    let snapshot = context.slurm.cache.last();
+    let map = snapshot.as_ref().map(|snapshot| NodeMap::new(&known, &snapshot.info));
+    let wanted = |node: &NodeTaints| {
+        if key.is_none() {
+            return Some(node.guarded_by(None));
+        }
+        // Not knowing is no reason to take a taint off.
+        let map = map.as_ref().filter(|_| known.contains_key(node.name.as_str()))?;
+        // Of two Nodes that could be one of Slurm's, either may have its jobs.
+        let is_shared = map.in_slurm(&node.name).is_some() || map.conflict(&node.name).is_some();
+        Some(node.guarded_by(key.filter(|_| is_shared)))
+    };
+    let change = |node: &Arc<NodeTaints>| wanted(node).filter(|wanted| *wanted != **node);
+    nodes.values().filter_map(change).collect()
+}
+
+/// Whether the object has changed or gone since we read it.
+pub(crate) fn is_outdated(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if [404, 409].contains(&status.code))
+}

@@ -1,0 +1,73 @@
+//! Lets the injected pods that have no node yet past the taint, if they were admitted without the guard: before it was
+//! turned on, or by an old replica during that rollout.
+
+use common::k8s::{Pod, fit};
+use k8s_openapi::api::core::v1::{self as core, Taint};
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher;
+use serde_json::{Value, json};
+
+use super::{RETRY, is_outdated};
+use crate::context::Context;
+use crate::k8s::Mirror;
+
+/// Never returns.
+pub async fn run(context: &Context) {
+    let Some(key) = &context.settings.rules.guard_taint else {
+        return std::future::pending().await;
+    };
+    let unbound = watcher::Config::default()
+        .labels(Pod::SELECTOR)
+        .fields("spec.nodeName=");
+    let lacking = |pod: core::Pod| {
+        let patch = patch_to_tolerate(&pod, key)?;
+        Some((Pod::read_own(pod, context.namespace())?, patch))
+    };
+    let pods = Mirror::default();
+    tokio::join!(
+        pods.follow(Api::all(context.client.clone()), unbound, lacking),
+        patch_pods(context, &pods)
+    );
+}
+
+async fn patch_pods(context: &Context, pods: &Mirror<(Pod, Value)>) {
+    let mut changes = pods.changes();
+    loop {
+        let lacking = pods.filled().await;
+        for (pod, patch) in lacking.values().map(AsRef::as_ref) {
+            let (api, patch) = (pod.api(&context.client), Patch::Merge(patch));
+            match api.patch_metadata(&pod.name, &PatchParams::default(), &patch).await {
+                Err(error) if !is_outdated(&error) => tracing::warn!(
+                    "Cannot let pod {}/{} tolerate the guard's taint: {error}. Make the pod anew",
+                    pod.namespace,
+                    pod.name
+                ),
+                _ => {}
+            }
+        }
+        if lacking.is_empty() {
+            changes.changed().await.ok();
+        } else {
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+}
+
+/// Nothing if the pod tolerates the taint. The patch replaces the whole list, so it fails if the pod has changed since.
+fn patch_to_tolerate(pod: &core::Pod, key: &str) -> Option<Value> {
+    let taint = Taint {
+        key: key.to_owned(),
+        effect: "NoSchedule".to_owned(),
+        ..Taint::default()
+    };
+    let own = pod.spec.as_ref()?.tolerations.as_deref().unwrap_or_default();
+    if own.iter().any(|toleration| fit::tolerates(toleration, &taint)) {
+        return None;
+    }
+    let ours = json!({ "key": key, "operator": "Exists" });
+    Some(json!({
+        "metadata": { "resourceVersion": pod.metadata.resource_version },
+        "spec": { "tolerations": Vec::from_iter(own.iter().map(|it| json!(it)).chain([ours])) },
+    }))
+}
