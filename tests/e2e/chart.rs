@@ -322,10 +322,9 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     let of_job = lab.await_pods(2).into_iter().find(|pod| pod.uid != waiter.uid).unwrap();
     let job_of_job = of_job.job();
     let refusal = try_run(&uninstall).unwrap_err();
-    println!("{refusal}");
     let namespace = &lab.namespace;
     for part in [
-        format!("  Job {namespace}/train"),
+        format!(" Job {namespace}/train"),
         format!("CronJob {namespace}/nightly"),
         "uninstall=force".into(),
     ] {
@@ -333,7 +332,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     }
     assert!(of_job.job() == job_of_job && nodes().matches(&taint).count() == 2);
     await_injection(&lab, "lab.local/site/shim:next");
-    lab.kubectl("delete job/train cronjob/nightly --cascade foreground");
+    lab.kubectl("delete job/train cronjob/nightly --cascade=foreground");
 
     // The running pod outlasts the uninstall. The waiting ones, which could never start, go with their jobs.
     let queued = [pod("queued"), pod("gated").by_slurm()].map(|spec| lab.create(&spec.gpus(1).on(&node)));

@@ -47,7 +47,7 @@ pub fn run(settings: &Settings) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// Why we must stay, and the ways out.
+/// Why we must stay, and the ways out. It is one line, since Helm 4 prints a line break as `\n`.
 async fn refusal(client: &Client, settings: &Settings) -> kube::Result<Option<String>> {
     let deployment = Api::<Deployment>::default_namespaced(client.clone())
         .get_opt(NAME)
@@ -63,10 +63,9 @@ async fn refusal(client: &Client, settings: &Settings) -> kube::Result<Option<St
     Ok((!found.is_empty()).then(|| {
         format!(
             "Nothing was uninstalled. The next pods of these workloads would run outside Slurm, and could take GPUs \
-             that jobs hold:\n{}\
-             Delete them, scale them to 0 or suspend the CronJobs, and uninstall again. To go ahead regardless, first run:\n  \
-             kubectl --namespace {} annotate deployment {NAME} {key}={value}",
-            workloads::lines(&found),
+             that jobs hold: {}. Delete them, scale them to 0 or suspend the CronJobs, and uninstall again. To go ahead \
+             regardless, first run: kubectl --namespace {} annotate deployment {NAME} {key}={value}",
+            workloads::in_words(&found),
             client.default_namespace(),
         )
     }))

@@ -120,11 +120,11 @@ impl Site<'_> {
 
 const MADE_BY: &str = ", made by ";
 
-/// One line for each workload. A Job that its pod and its own entry both name is listed once.
-pub fn lines(found: &BTreeSet<String>) -> String {
+/// A Job that its pod and its own entry both name is listed once.
+pub fn in_words(found: &BTreeSet<String>) -> String {
     let with_owner: BTreeSet<_> = found.iter().filter_map(|it| Some(it.split_once(MADE_BY)?.0)).collect();
     let once = found.iter().filter(|it| !with_owner.contains(it.as_str()));
-    once.map(|workload| format!("  {workload}\n")).collect()
+    Vec::from_iter(once.map(String::as_str)).join("; ")
 }
 
 #[cfg(test)]
@@ -215,6 +215,6 @@ mod tests {
         let owner = json!({ "apiVersion": "v1", "kind": "MiniCluster", "name": "m", "uid": "1", "controller": true });
         let job = json!({ "metadata": { "ownerReferences": [owner] }, "spec": { "template": template("enabled") } });
         let found = [named("Job", "team", job).unwrap(), "Job team/a".into()].into();
-        assert_eq!(lines(&found), "  Job team/a, made by MiniCluster m\n");
+        assert_eq!(in_words(&found), "Job team/a, made by MiniCluster m");
     }
 }
