@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 second=${LAB:-/var/tmp/k8s-slurm-injector-lab}-second
 # None that makes many pods, since the first lab begins with its busiest tests.
-modules=(outages:: operations:: chart:: crashes:: rules::guard:: certificates:: runtimes:: plugin::doctor:: busy_slurm::
+modules=(outages:: operations:: chart:: as_installed:: crashes:: rules::guard:: certificates:: runtimes:: plugin::doctor:: busy_slurm::
   manifests:: fake_slurm:: agent::faults:: saving:: renewal::)
 log=$(mktemp)
 trap 'LAB=$second tests/lab/lab down; rm -f "$log" "$log.quick"' EXIT

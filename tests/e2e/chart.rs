@@ -5,7 +5,7 @@ use slurm_injector_tests::*;
 
 /// Not the usual one, so that a namespace left in a template shows.
 const HOME: &str = "chart-home";
-const DESTINATION: &str = "k8s@login.lab.example";
+pub const DESTINATION: &str = "k8s@login.lab.example";
 
 fn try_render(values: &Value) -> Result<String, String> {
     let command = format!("helm template x deploy/chart -n {HOME} --kube-version 1.34.0 --values -");
@@ -142,7 +142,7 @@ fn the_options_that_need_other_software_render_what_it_reads() {
 }
 
 /// Uninstalls the plain manifests as the manual says, and installs them again when the test ends.
-fn clear_the_cluster(lab: &Lab) {
+pub fn clear_the_cluster(lab: &Lab) {
     lab.afterwards(|| {
         run(&format!(
             "helm uninstall x -n {HOME} --no-hooks --ignore-not-found; kubectl delete ns {HOME} --wait=false --ignore-not-found"
@@ -363,50 +363,4 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
         || lab.dry_run(&pod("probe")),
         |got| got.is_ok() && !got.text.contains("slurm-shim"),
     );
-}
-
-/// The first block of shell that installs the chart.
-fn recipe(page: &str) -> String {
-    let text = std::fs::read_to_string(repository().join(page)).unwrap();
-    let mut blocks = text.split("```").filter_map(|block| block.strip_prefix("sh\n"));
-    blocks.find(|block| block.contains("helm ")).unwrap().to_owned()
-}
-
-/// With the lab's registry, login and key. `lab install` has made the images and the plugin.
-#[test]
-fn the_one_recipe_of_the_readme_and_the_manual_works_as_typed() {
-    let steps = recipe("README.md");
-    assert_eq!(steps, recipe("docs/install.md"));
-    let steps = steps
-        .replace("registry.example/slurm-injector", NAME)
-        .replace("k8s@login.example", DESTINATION)
-        .replace("./id_ed25519", "/lab/id_rsa");
-    let is_a_build = |line: &&str| line.starts_with("make images ") || line.starts_with("cargo install ");
-    let steps: Vec<_> = steps.lines().filter(|line| !is_a_build(line)).collect();
-
-    let lab = Lab::alone();
-    clear_the_cluster(&lab);
-    let (keys, of_the_lab) = (
-        "/home/k8s/.ssh/authorized_keys",
-        format!("-n {NAME} secret/{NAME}-ssh-id-rsa configmap/{NAME}-settings"),
-    );
-    run(&format!(
-        "kubectl get {of_the_lab} -o json | jq 'del(.items[].metadata.resourceVersion)' >/tmp/settings && cp -p {keys} /tmp/keys"
-    ));
-    lab.afterwards(move || {
-        run(&format!(
-            "set -e; kubectl delete pod sample-pod --ignore-not-found
-             helm uninstall {NAME} -n {NAME} --no-hooks --ignore-not-found --wait
-             kubectl apply -f /tmp/settings; cp -p /tmp/keys {keys}"
-        ));
-    });
-    until("the old webhook is gone", webhook::pods, Vec::is_empty);
-    run(&format!(
-        "kubectl delete {of_the_lab} && sed -i /^cert-authority/d {keys}"
-    ));
-
-    let output = run(&format!("set -e\n{}", steps.join("\n")));
-    assert!(output.contains("ok    trial-pod"), "{output}");
-    let log = || try_run("kubectl logs sample-pod -c main").unwrap_or_default();
-    until("the sample has its GPU", log, |log| log.contains("gave me GPU"));
 }

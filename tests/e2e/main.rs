@@ -2,6 +2,7 @@
 
 mod accounting;
 mod agent;
+mod as_installed;
 mod busy_slurm;
 mod certificates;
 mod chart;

@@ -1,6 +1,6 @@
 //! What several tests do.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
 /// The lease in `tests/lab/settings.env`, and a margin.
@@ -73,7 +73,7 @@ pub fn use_both_login_hosts(lab: &Lab) {
     destination("login.lab.example,login2.lab.example");
 }
 
-pub fn patch_node(lab: &Lab, node: &str, patch: serde_json::Value, undo: serde_json::Value) {
+pub fn patch_node(lab: &Lab, node: &str, patch: Value, undo: Value) {
     let path = format!("/api/v1/nodes/{node}");
     assert!(request("PATCH", &path, &patch).is_ok());
     lab.afterwards(move || assert!(request("PATCH", &path, &undo).is_ok()));
@@ -111,4 +111,34 @@ pub fn let_edit(lab: &Lab, users: &[&str]) {
             lab.try_kubectl(&format!("auth can-i create pods --as {user}"))
         });
     }
+}
+
+/// The outcome of one of `doctor`'s checks, with its message and its fix.
+pub fn doctor_says(lab: &Lab, flags: &str, name: &str) -> String {
+    let report = run(&format!(
+        "kubectl slurm -n {} doctor {flags} -o json || true",
+        lab.namespace
+    ));
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let mut checks = report["items"].as_array().unwrap().iter();
+    let check = checks.find(|check| check["check"] == name).unwrap();
+    format!(
+        "{} {} {}",
+        check["outcome"].as_str().unwrap(),
+        check["message"],
+        check["fix"]
+    )
+}
+
+/// An app that exits with 0 on SIGTERM, its work undone.
+pub fn exits_with_0(name: &str) -> PodSpec {
+    pod(name).script("trap 'exit 0' TERM; echo started; sleep 600 & wait")
+}
+
+/// Returns once the new kubelet has checked the node's pods again, which it does before it starts another.
+pub fn restart_kubelet(lab: &Lab, node: &str) {
+    restart(&[&format!("{node}-kubelet")]);
+    let witness = lab.create(&pod("witness").unlabelled().on(node).script("true"));
+    witness.await_phase("Succeeded");
+    witness.delete();
 }

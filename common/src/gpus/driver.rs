@@ -24,7 +24,7 @@ pub enum Vendor {
 pub struct Gpu {
     /// Its place by PCI address, which is how the container runtime numbers it.
     pub index: usize,
-    /// The name of its device file, such as `nvidia2`.
+    /// The name of its device file, such as `nvidia2`. It is empty for a GPU that does not answer.
     pub file: String,
     /// NVIDIA's driver shows none until the GPU has been used.
     pub uuid: Option<String>,
@@ -50,6 +50,7 @@ pub fn list(root: &Path, vendor: Vendor) -> Vec<Gpu> {
     let mut lines = Vec::new();
     lines.extend(entries(root.join(NVIDIA_GPUS)).flat_map(|gpu| lines_of(gpu.join("information"))));
     lines.extend(entries(root.join(NVIDIA_CAPABILITIES)).flat_map(|gpu| paths_in(gpu.join("mig"))));
+    lines.extend(entries(root.join(NVIDIA_GPUS)).flat_map(paths_in));
     for gpu in entries(root.join(AMD_GPUS)) {
         lines.extend(lines_of(gpu.join("current_compute_partition")));
         lines.extend(paths_in(gpu.join("drm")));
@@ -121,12 +122,13 @@ mod tests {
                 "0000:0f:00.0",
                 "GPU UUID: \t GPU-bb\nDevice Minor: \t 3\nGPU Excluded:\t Yes\n",
             ),
+            ("0000:10:00.0", ""),
             ("0000:47:00.0", "GPU UUID: \t GPU-????????-????\nDevice Minor: \t 0\n"),
         ]
         .map(|(address, text)| (format!("{NVIDIA_GPUS}/{address}/information"), text));
         let mut files = Vec::from_iter(files.iter().map(|(path, text)| (path.as_str(), *text)));
         files.push(("proc/driver/nvidia/capabilities/gpu2/mig/gi1/access", ""));
-        assert_eq!(names(&files, Vendor::Nvidia), ["nvidia2 GPU-aa MIG", "nvidia0 1"]);
+        assert_eq!(names(&files, Vendor::Nvidia), ["nvidia2 GPU-aa MIG", " 1", "nvidia0 2"]);
     }
 
     #[test]

@@ -104,7 +104,7 @@ impl Numbering {
     /// Whether it could be one of Slurm's whole GPUs.
     pub(super) fn may_have(&self, gpu: &Gpu) -> bool {
         let lists_all = self.order == Order::Listed || self.files.len() as u64 >= self.whole_gpus;
-        !gpu.is_sliced && (!lists_all || self.files.contains(&gpu.file))
+        !gpu.is_sliced && !gpu.file.is_empty() && (!lists_all || self.files.contains(&gpu.file))
     }
 
     pub(super) fn is_slice(&self, index: u32) -> bool {

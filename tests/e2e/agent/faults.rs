@@ -1,6 +1,6 @@
 //! An agent that is killed, frozen or removed stops no pod.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
 use super::{app_log, locker, locking, tethers};
@@ -83,4 +83,47 @@ fn an_agent_that_dies_late_in_a_stop_gives_the_pod_no_second_grace_period() {
     lab.remove_agent();
     assert_no_overlap(&lab, next);
     assert_eq!(app_log(&lab, "late"), "started\nterminated\nterminated\n");
+}
+
+#[test]
+fn a_pod_that_selects_the_agents_label_outlives_the_agent_and_a_cancelled_one_fails_with_all_else_down() {
+    let lab = Lab::alone();
+    let by_label = json!({ "nodeSelector": { format!("{NAME}/slurm-agent"): "true" } });
+    let selector = lab.create(&pod("selector").spec(by_label));
+    let cancelled = lab.create(&exits_with_0("cancelled").on(agent::NODE));
+    selector.await_start();
+    cancelled.await_start();
+    let job = cancelled.job();
+
+    // Only the agent can tell of this end.
+    lab.stop_webhook();
+    assert!(cancelled.signal(agent::NODE, "/slurm-shim", "STOP"));
+    run(&format!("scancel {job}"));
+    lab.await_job(job, "CANCELLED");
+    webhook::scale(2);
+    let phase = until(
+        "the pod has ended",
+        || cancelled.field("/status/phase"),
+        |phase| phase != "Running",
+    );
+    assert_eq!(phase, "Failed");
+
+    // As when the kubelet has been down for a while.
+    let of_agent = &items(&format!(
+        "/api/v1/namespaces/{NAME}/pods?labelSelector=app={NAME}-agent"
+    ))[0];
+    let status = format!(
+        "/api/v1/namespaces/{NAME}/pods/{}/status",
+        of_agent["metadata"]["name"].as_str().unwrap()
+    );
+    lab.stop("node1-kubelet");
+    let unready = json!({ "status": { "conditions": [{ "type": "Ready", "status": "False" }] } });
+    assert!(request("PATCH", &status, &unready).is_ok());
+    let stale = || get("/api/v1/nodes/node1")["metadata"]["annotations"][format!("{NAME}/slurm-stale-labels")].clone();
+    until("the leader knows", stale, |stale| {
+        *stale == format!("{NAME}/slurm-agent")
+    });
+    restart_kubelet(&lab, agent::NODE);
+    assert!(selector.field("/status/phase") == "Running" && selector.app_runs());
+    until("the label is true again", stale, Value::is_null);
 }

@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
-use super::doctor_says;
 use crate::support::*;
 
 /// A runtime class of runc alone, which knows no variable. It lasts until the test ends.
@@ -81,6 +80,56 @@ fn a_runtime_that_drops_cdi_devices_is_found_out_and_no_app_starts_without_its_g
     let why = without.field("/status/containerStatuses/0/state/terminated/message");
     assert!(
         why.contains("gave no /dev/nvidia1") && !without.log("main").contains("started"),
+        "{why}"
+    );
+}
+
+#[test]
+fn a_pod_outside_slurm_gets_no_gpu_from_its_image_unless_it_is_an_exporter() {
+    let lab = Lab::shared();
+    let with = |name: &str, context: Value| {
+        lister(name)
+            .unlabelled()
+            .container(json!({ "securityContext": context }))
+    };
+    let [plain, privileged, sys_admin] = [
+        with("plain", json!({})),
+        with("privileged", json!({ "privileged": true })),
+        with("sys-admin", json!({ "capabilities": { "add": ["SYS_ADMIN"] } })),
+    ]
+    .map(|spec| lab.create(&spec));
+    let exempt = Pod {
+        path: format!("/api/v1/namespaces/kube-public/pods/{}", lab.namespace),
+        ..plain.clone()
+    };
+    assert!(
+        request(
+            "POST",
+            "/api/v1/namespaces/kube-public/pods",
+            &with(&lab.namespace, json!({})).json
+        )
+        .is_ok()
+    );
+    let made = exempt.clone();
+    lab.afterwards(move || made.delete());
+    assert_eq!(plain.await_start(), "void /dev/nvidia*");
+    for pod in [privileged, sys_admin, exempt] {
+        assert_eq!(
+            pod.await_start(),
+            "all /dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3"
+        );
+    }
+
+    // Admission would take the annotation off a new pod.
+    let gates = |gates: Value| json!({ "spec": { "schedulingGates": gates } });
+    let liar = lab.create(&with("liar", json!({})).merge(gates(json!([{ "name": "hold" }]))));
+    let mut lie = gates(json!([]));
+    lie["metadata"] = json!({ "annotations": { format!("{NAME}/sys-admin"): "main" } });
+    assert!(request("PATCH", &liar.path, &lie).is_ok());
+    liar.await_phase("Failed");
+    let why = liar.field("/status/containerStatuses/0/state/terminated/message");
+    assert!(
+        why.contains("lacks SYS_ADMIN") && !liar.log("main").contains("started"),
         "{why}"
     );
 }

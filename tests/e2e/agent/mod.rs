@@ -6,30 +6,15 @@ mod gpus;
 mod last_word;
 mod signals;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use slurm_injector_tests::*;
+
+use crate::support::doctor_says;
 
 /// The tethers of a pod's job, as Slurm lists them.
 fn tethers(pod: &Pod) -> usize {
     let steps = run(&format!("squeue --noheader --steps --jobs {} --format %j", pod.job()));
     steps.matches("slurm-tether").count()
-}
-
-/// The outcome of one of `doctor`'s checks, with its message and its fix.
-fn doctor_says(lab: &Lab, flags: &str, name: &str) -> String {
-    let report = run(&format!(
-        "kubectl slurm -n {} doctor {flags} -o json || true",
-        lab.namespace
-    ));
-    let report: Value = serde_json::from_str(&report).unwrap();
-    let mut checks = report["items"].as_array().unwrap().iter();
-    let check = checks.find(|check| check["check"] == name).unwrap();
-    format!(
-        "{} {} {}",
-        check["outcome"].as_str().unwrap(),
-        check["message"],
-        check["fix"]
-    )
 }
 
 /// Gives the pod a file on which its app holds a kernel lock for as long as it has a process. The app ignores SIGTERM.

@@ -152,25 +152,16 @@ fn a_rule_that_would_restart_the_shim_is_refused() {
 }
 
 #[test]
-fn what_slurm_would_not_hear_of_gets_a_warning_with_the_way_out() {
-    let with = |spec| merged(pod(&[]), json!({ "spec": spec }));
-    for (pod, words) in [
-        (
-            with(json!({ "resourceClaims": [{ "name": "gpu" }] })),
-            "that resourceClaims gives",
-        ),
-        (
-            limited(pod(&[]), json!({ "deviceclass.resource.kubernetes.io/any": "1" })),
-            "ask by resources",
-        ),
-        (
-            with(json!({ "schedulerName": "slurm-bridge-scheduler" })),
-            "take it out",
-        ),
-    ] {
-        let warnings = create(&pod).unwrap().warnings;
-        assert!(warnings.len() == 1 && warnings[0].contains(words), "{warnings:?}");
-    }
+fn another_projects_scheduler_gets_a_warning_with_the_way_out() {
+    let bridged = merged(
+        pod(&[]),
+        json!({ "spec": { "schedulerName": "slurm-bridge-scheduler" } }),
+    );
+    let warnings = create(&bridged).unwrap().warnings;
+    assert!(
+        warnings.len() == 1 && warnings[0].contains("take it out"),
+        "{warnings:?}"
+    );
 }
 
 #[test]

@@ -137,6 +137,52 @@ fn a_gpu_by_its_device_class_is_a_gpu() {
     assert_holds(&capped.refusal(&by_class("fast.example.com")), "cannot be counted");
 }
 
+#[test]
+fn with_no_taint_an_injected_pod_is_refused_only_what_serves_nothing_but_a_gpu() {
+    let (site, injected) = (Site::new(json!({})), keyed(&[("injection", "enabled")]));
+    for fields in [
+        json!({ "spec": { "resourceClaims": [{ "name": "gpu", "resourceClaimName": "any" }] } }),
+        annotated("cdi.k8s.io/x"),
+        limited(json!({ "gpu.intel.com/i915": "1" })),
+        host_path("//dev/./nvidia0"),
+    ] {
+        assert_holds(
+            &site.refusal(&merged(injected.clone(), fields)),
+            "a GPU that Slurm did not grant",
+        );
+    }
+    let fuse = json!({ "metadata": { "annotations": { "io.kubernetes.cri-o.Devices": "/dev/fuse" } } });
+    for harmless in [fuse, host_path("/dev"), host_path("/dev/drizzle")] {
+        site.create(&merged(injected.clone(), harmless));
+    }
+}
+
+#[test]
+fn cuda_in_a_privileged_container_is_held_to_the_grant() {
+    let privileged = main(json!({
+        "securityContext": { "privileged": true }, "env": [{ "name": "CUDA_VISIBLE_DEVICES", "value": "0" }],
+    }));
+    let pod = merged(keyed(&[("injection", "enabled"), ("ngpus", "2")]), privileged);
+    let made = Site::with_flags(json!({}), &["--gpu-device-prefix=a/b="]).create(&pod);
+    let env = made.object["spec"]["containers"][0]["env"].as_array().unwrap();
+    let cuda = Vec::from_iter(env.iter().filter(|it| it["name"] == "CUDA_VISIBLE_DEVICES"));
+    assert_holds(&json!(cuda).to_string(), "gpus.0-1.plain']");
+    assert!(cuda.len() == 1 && made.warnings.contains("can open every GPU"));
+}
+
+#[test]
+fn a_pod_that_was_kept_off_loses_that_with_the_label_and_the_flag_keeps_none_off() {
+    let asking = limited(json!({ "nvidia.com/gpu": "1" }));
+    let site = Site::new(json!({}));
+    let kept_off = site.create(&asking).object;
+    assert_holds(&kept_off["spec"]["affinity"].to_string(), "slurm-shared");
+    let labelled = json!({ "metadata": { "labels": { "k8s-slurm-injector/injection": "enabled" } } });
+    let copy = site.create(&merged(kept_off, labelled)).object.to_string();
+    assert!(!copy.contains("slurm-shared") && !copy.contains("slurm-spared") && !copy.contains("outside Slurm"));
+    let lenient = Site::with_flags(json!({}), &["--allow-uninjected-gpus"]);
+    assert_eq!(lenient.create(&asking).object, asking);
+}
+
 fn annotated(name: &str) -> Value {
     json!({ "metadata": { "annotations": { name: "nvidia.com/gpu=all" } } })
 }

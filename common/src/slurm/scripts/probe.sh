@@ -16,7 +16,8 @@ print_closed() {
 print_driver() {
   grep -Hs -e '^GPU UUID' -e '^Device Minor' -e '^GPU Excluded' $nvidia/gpus/*/information
   grep -Hs . $amd/*/current_compute_partition
-  for path in "$nvidia"/capabilities/gpu*/mig/gi* "$amd"/*/drm/renderD*; do
+  # The file of a GPU that does not answer is empty, and the GPU still has its place.
+  for path in "$nvidia"/gpus/*/information "$nvidia"/capabilities/gpu*/mig/gi* "$amd"/*/drm/renderD*; do
     [ ! -e "$path" ] || echo "$path"
   done
 }

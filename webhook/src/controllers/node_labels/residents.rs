@@ -94,7 +94,7 @@ pub fn reachable(present: &Labels, wanted: &Labels, residents: &[&Resident]) -> 
 }
 
 /// The names of our labels that differ, but for the marks of spared pods.
-pub fn differences(one: &Labels, other: &Labels) -> impl Iterator<Item = String> {
+pub fn differences<'a>(one: &'a Labels, other: &'a Labels) -> impl Iterator<Item = String> {
     let names = one.keys().chain(other.keys().filter(|name| !one.contains_key(*name)));
     let ours = names.filter(|name| name.starts_with(LABEL_PREFIX) && !name.starts_with(SPARED));
     ours.filter(|name| one.get(*name) != other.get(*name)).cloned()
