@@ -42,7 +42,7 @@ store chart/crds/crds.yaml cat crds.yaml
 store chart/flags.txt flags
 store app.yaml render \
   "Replace <SSH Destination> (USER@HOST) and <SSH Port> before applying. Apply webhooks.yaml once this is ready." rbac plugin app
-store webhooks.yaml render "Apply this once app.yaml is ready." webhooks policies
+store webhooks.yaml render "Apply this once app.yaml is ready." webhooks policies quota-policy
 store agent.yaml render "The node agent, which is optional: see docs/agent.md." agent
 # In folders, out of the way of "kubectl apply --filename deploy".
 store uninstall/job.yaml render "Apply this, and wait for its Job, before you delete the other manifests." uninstall

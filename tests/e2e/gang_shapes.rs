@@ -170,3 +170,13 @@ fn a_leader_worker_set_that_waits_for_its_leader_is_told_so() {
         "{reply:?}"
     );
 }
+
+#[test]
+fn a_head_gets_the_memory_that_it_asks_for_beside_a_worker_that_asks_for_none() {
+    let lab = Lab::one_node();
+    let member = |name| pod(name).key("gang", "g").key("gang-size", "2").on(lab.node);
+    let [head, worker] = [member("head").key("mem", "512Mi"), member("worker").gpus(1)].map(|spec| lab.create(&spec));
+    head.await_annotation("granted", ", 512 MiB");
+    worker.await_annotation("granted", ", 64 MiB");
+    assert_eq!(lab.job_field(head.job(), "MinMemoryNode"), "576M");
+}

@@ -23,6 +23,7 @@ mod outages;
 mod owners;
 mod placement;
 mod plugin;
+mod quotas;
 mod renewal;
 mod rules;
 mod runtimes;

@@ -26,7 +26,7 @@ use crate::config::{Listen, Settings};
 use crate::context::Context;
 use crate::controllers::{accounting, jobs, node_labels, registration, renewal};
 use crate::http::Server;
-use crate::k8s::{Events, LimitRange, Mirror, State, leader};
+use crate::k8s::{Events, GpuQuota, LimitRange, Mirror, State, leader};
 use crate::readiness::Readiness;
 use crate::rules;
 use crate::slurm::{self, Slurm};
@@ -133,6 +133,7 @@ pub async fn connect(
         events: Events::new(client.clone()),
         nodes: Mirror::default(),
         limit_ranges: Mirror::default(),
+        quotas: Mirror::default(),
         rules: rules::Watch::new(&settings)?,
         serving: Serving::default(),
         owns_flux_crd: tokio::sync::watch::Sender::new(None),
@@ -169,10 +170,12 @@ pub async fn watch(context: Arc<Context>) {
     context
         .readiness
         .expect(&[tls::READINESS, slurm::READINESS, rules::READINESS]);
+    let gpu_kinds = context.settings.gpu_kinds();
     let filled = async {
         tokio::join!(
             context.nodes.filled(),
             context.limit_ranges.filled(),
+            context.quotas.filled(),
             context.slurm.logins.filled()
         );
         context.readiness.set(Readiness::START, Ok(()));
@@ -187,6 +190,11 @@ pub async fn watch(context: Arc<Context>) {
             watcher::Config::default(),
             LimitRange::read
         ),
+        context
+            .quotas
+            .follow(Api::all(context.client.clone()), watcher::Config::default(), |quota| {
+                GpuQuota::read(quota, &gpu_kinds)
+            }),
         tls::run(&context.serving, &context.state, &context.settings, &context.readiness),
         context
             .slurm

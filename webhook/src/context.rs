@@ -8,7 +8,7 @@ use kube::Client;
 use tokio::sync::watch;
 
 use crate::config::Settings;
-use crate::k8s::{Events, LimitRange, Mirror, State};
+use crate::k8s::{Events, GpuQuota, LimitRange, Mirror, State};
 use crate::readiness::Readiness;
 use crate::rules;
 use crate::slurm::Slurm;
@@ -24,6 +24,7 @@ pub struct Context {
     pub slurm: Slurm,
     pub nodes: Mirror<Node>,
     pub limit_ranges: Mirror<LimitRange>,
+    pub quotas: Mirror<GpuQuota>,
     pub rules: rules::Watch,
     pub serving: Serving,
     pub events: Events,

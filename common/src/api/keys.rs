@@ -111,6 +111,8 @@ pub mod annotation {
     pub const JOB_ID: &str = "k8s-slurm-injector/jobid";
     pub const STATE: &str = "k8s-slurm-injector/state";
     pub const REASON: &str = "k8s-slurm-injector/reason";
+    /// `true` while the hold on its job is ours. Slurm does not record whose it is.
+    pub const HELD: &str = "k8s-slurm-injector/held";
     /// The Slurm user that owns the job.
     pub const USER: &str = "k8s-slurm-injector/user";
     /// The job's start, or Slurm's estimate while it waits.
@@ -149,6 +151,7 @@ pub mod annotation {
             JOB_ID,
             STATE,
             REASON,
+            HELD,
             USER,
             START,
             END,
@@ -168,6 +171,16 @@ pub mod annotation {
             || name.starts_with(ENV)
             || name.starts_with(GPUS)
     }
+}
+
+/// Annotations that the leader writes on a ResourceQuota.
+pub mod quota {
+    /// The GPUs of the namespace's jobs, as `requests.nvidia.com/gpu=4`, with commas between resources.
+    pub const USED: &str = "k8s-slurm-injector/used";
+    /// Of those jobs, the ones that are yet to be submitted or released: the UIDs in their names, with commas.
+    pub const RESERVED: &str = "k8s-slurm-injector/reserved";
+    /// How the reason of a pod that waits for a quota starts.
+    pub const REASON: &str = "the ResourceQuota";
 }
 
 /// Labels and annotations on nodes.

@@ -10,6 +10,8 @@ use crate::units::Gres;
 
 /// What a light member counts for if it names no memory.
 const LIGHT_MEMORY_MIB: u64 = 512;
+/// For a member that names no memory, where the others leave none.
+const SMALLEST_MEMORY_MIB: u64 = 64;
 
 /// What one member asks for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +74,7 @@ pub struct Slot {
     pub node: usize,
     /// Among the job's GPUs on that node.
     pub first_gpu: u64,
-    /// Of the job's memory on that node, if other members are there too.
+    /// Of the job's memory on that node, unless it has all of that. Only [`Layout::memory_of`] can tell.
     pub memory: Option<Fraction>,
 }
 
@@ -151,7 +153,7 @@ impl Layout {
         nodes
     }
 
-    /// Otherwise the job gets Slurm's default.
+    /// Otherwise some member gets Slurm's default.
     fn names_memory(&self) -> bool {
         let is_light = self.is_light();
         self.needs
@@ -159,22 +161,81 @@ impl Layout {
             .all(|(_, need)| need.memory_mib.is_some() || is_light(need))
     }
 
+    /// Whether some members name their memory, and others leave theirs to Slurm's default.
+    pub fn is_partly_sized(&self) -> bool {
+        !self.names_memory() && self.needs.iter().any(|(_, need)| need.memory_mib.is_some())
+    }
+
+    /// The memory that is set aside for these members of a partly sized gang, and those who are left to the default.
+    fn split_by_size<'a>(&self, members: &[(usize, &'a Need)]) -> (u64, Vec<&'a Need>) {
+        let is_light = self.is_light();
+        let needs = members.iter().map(|(_, need)| *need);
+        let (sized, others): (Vec<_>, Vec<_>) = needs.partition(|need| need.memory_mib.is_some() || is_light(need));
+        (sum(sized.into_iter().map(Need::counted_mib)), others)
+    }
+
+    /// What a partly sized gang needs on its fullest node. `default_mib` gives Slurm's default for so many CPUs and GPUs,
+    /// or nothing if that is the whole node.
+    pub fn memory_with_default(&self, default_mib: impl Fn(u64, u64) -> Option<u64>) -> Option<u64> {
+        self.by_node().iter().try_fold(0, |most, members| {
+            let (set_aside, others) = self.split_by_size(members);
+            let total = |amount: fn(&Need) -> u64| sum(others.iter().copied().map(amount));
+            let default = match others.is_empty() {
+                true => 0,
+                false => default_mib(total(|need| need.cpus), total(Need::gpu_count))?,
+            };
+            Some(set_aside.saturating_add(default).max(most))
+        })
+    }
+
+    /// A member's part of the `held_mib` that the job has on its node, or nothing if it has all of that.
+    pub fn memory_of(&self, rank: usize, held_mib: u64) -> Option<Fraction> {
+        if self.is_plain() {
+            return None;
+        }
+        let need = self.needs().nth(rank)?;
+        let members = self
+            .by_node()
+            .into_iter()
+            .find(|members| members.iter().any(|(other, _)| *other == rank))?;
+        let by_weight = |weight: fn(&Need) -> u64| Fraction {
+            part: weight(need),
+            whole: sum(members.iter().map(|(_, need)| weight(need))),
+        };
+        if !self.is_partly_sized() {
+            let weight = if self.names_memory() {
+                Need::counted_mib
+            } else {
+                |need: &Need| need.cpus
+            };
+            return (members.len() > 1).then(|| by_weight(weight));
+        }
+        let (set_aside, others) = self.split_by_size(&members);
+        let part = if others.contains(&need) {
+            let whole = sum(others.iter().map(|need| need.cpus));
+            let rest = held_mib.saturating_sub(set_aside);
+            Fraction { part: need.cpus, whole }.of(rest).max(SMALLEST_MEMORY_MIB)
+        } else if others.is_empty() {
+            by_weight(Need::counted_mib).of(held_mib).max(need.counted_mib())
+        } else {
+            need.counted_mib()
+        };
+        // Slurm shows no memory where it does not hand that out.
+        (held_mib > 0 && part != held_mib).then_some(Fraction { part, whole: held_mib })
+    }
+
     /// By rank.
     pub fn slots(&self) -> Vec<Slot> {
-        let names_memory = self.names_memory();
-        let weight = |need: &Need| if names_memory { need.counted_mib() } else { need.cpus };
         let mut slots = BTreeMap::new();
         for (node, members) in self.by_node().into_iter().enumerate() {
-            let (whole, mut first_gpu) = (sum(members.iter().map(|(_, need)| weight(need))), 0);
-            for (rank, need) in &members {
-                let part = weight(need);
-                let memory = (members.len() > 1).then_some(Fraction { part, whole });
+            let mut first_gpu = 0;
+            for (rank, need) in members {
                 slots.insert(
-                    *rank,
+                    rank,
                     Slot {
                         node,
                         first_gpu,
-                        memory,
+                        memory: None,
                     },
                 );
                 first_gpu = first_gpu.saturating_add(need.gpu_count());
@@ -183,7 +244,16 @@ impl Layout {
         slots.into_values().collect()
     }
 
+    /// The GPUs of all its members together.
+    pub fn gpus(&self) -> Option<Gres> {
+        let each = self.needs.iter();
+        let count = sum(each.map(|(members, need)| need.gpu_count().saturating_mul((*members).into())));
+        let gres = self.needs.iter().find_map(|(_, need)| need.gpus.clone())?;
+        Some(Gres { count, ..gres })
+    }
+
     /// What to ask of Slurm: as for a gang of one pod a node, with the most of each resource that any node needs.
+    /// If it [is partly sized](Self::is_partly_sized), the memory is only what its members name.
     pub fn job_request(&self, member: &Request) -> Request {
         let gang = member.gang.clone().map(|gang| Gang {
             size: self.nodes(),
@@ -210,7 +280,10 @@ impl Layout {
         Request {
             tasks: 1,
             cpus_per_task: most(&|need| need.cpus).try_into().unwrap_or(u32::MAX),
-            memory_mib: self.names_memory().then(|| most(&Need::counted_mib)),
+            memory_mib: match self.names_memory() {
+                true => Some(most(&Need::counted_mib)),
+                false => Some(most(&|need| need.memory_mib.unwrap_or(0))).filter(|mib| *mib > 0),
+            },
             gpus: gpus.map(|gres| Gpus {
                 gres: Gres {
                     count: most(&Need::gpu_count),
@@ -256,17 +329,37 @@ mod tests {
         slots.iter().map(|slot| (slot.node, slot.first_gpu)).collect()
     }
 
+    fn shares(members: &[&Request], held_mib: u64) -> Vec<u64> {
+        let layout = Layout::new(members.iter().copied());
+        let share = |rank| layout.memory_of(rank, held_mib).map_or(held_mib, |it| it.of(held_mib));
+        (0..members.len()).map(share).collect()
+    }
+
+    #[test]
+    fn a_member_that_names_its_memory_gets_it_beside_one_that_takes_the_default() {
+        let (head, worker) = (member(1, Some(512), 0), member(2, None, 1));
+        let gang = [&head, &worker, &worker];
+        let layout = Layout::new(gang);
+        assert_eq!(layout.memory_with_default(|cpus, _| Some(64 * cpus)), Some(640));
+        assert_eq!(shares(&gang, 640), [512, 128, 640]);
+        assert_eq!(layout.memory_with_default(|_, _| None), None);
+        assert_eq!(shares(&gang, 64_000), [512, 63_488, 64_000]);
+    }
+
+    #[test]
+    fn no_member_gets_less_than_it_named_from_a_job_that_was_queued_with_the_default() {
+        let (head, worker) = (member(1, Some(512), 0), member(1, None, 1));
+        assert_eq!(shares(&[&head, &worker], 128), [512, 64]);
+        assert_eq!(shares(&[&head, &member(1, None, 0)], 64), [512, 64]);
+    }
+
     #[test]
     fn a_member_with_no_gpu_takes_no_node_and_every_node_has_room_for_it() {
         let (head, worker) = (member(2, Some(100), 0), member(8, Some(300), 4));
         let gang = [&head, &worker, &worker];
         assert_eq!(job(&gang), "10 CPUs, 400 MiB, 4 GPUs, in gang g of 2");
         assert_eq!(places(&gang), [(0, 4), (0, 0), (1, 0)]);
-        let slots = Layout::new(gang).slots();
-        assert_eq!(
-            Vec::from_iter(slots.iter().map(|slot| slot.memory.map(|it| it.of(400)))),
-            [Some(100), Some(300), None]
-        );
+        assert_eq!(shares(&gang, 400), [100, 300, 400]);
         assert_eq!(
             job(&[&head, &head, &head, &worker, &worker]),
             "12 CPUs, 500 MiB, 4 GPUs, in gang g of 2"
@@ -284,7 +377,7 @@ mod tests {
     #[test]
     fn where_none_has_a_gpu_only_an_operators_head_is_light() {
         let (mut head, worker) = (member(1, None, 0), member(4, Some(1024), 0));
-        assert_eq!(job(&[&head, &worker, &worker]), "4 CPUs, in gang g of 3");
+        assert_eq!(job(&[&head, &worker, &worker]), "4 CPUs, 1024 MiB, in gang g of 3");
         head.membership.is_head = true;
         assert_eq!(job(&[&head, &worker, &worker]), "5 CPUs, 1536 MiB, in gang g of 2");
         assert_eq!(job(&[&head]), "1 CPU, in gang g of 1");

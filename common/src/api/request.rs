@@ -74,6 +74,23 @@ pub struct Request {
     pub enforced: BTreeSet<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grace: Option<CappedGrace>,
+    /// By container, the exit codes on which its `restartPolicyRules` restart it. Our Kubernetes types lack that field.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub restart_rules: BTreeMap<String, Vec<ExitCodes>>,
+}
+
+/// As a restart rule writes them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ExitCodes {
+    operator: String,
+    values: Vec<i32>,
+}
+
+impl ExitCodes {
+    pub(crate) fn contain(&self, code: i32) -> bool {
+        self.values.contains(&code) == (self.operator == "In")
+    }
 }
 
 /// A grace period that admission has cut, in seconds.

@@ -9,6 +9,8 @@ mod origin;
 mod outcome;
 mod pod;
 mod progress;
+mod quota_scopes;
+mod restart;
 mod size;
 pub mod submission;
 
@@ -16,4 +18,6 @@ pub use node::Node;
 pub use origin::Origin;
 pub use pod::{Annotations, Constraints, Pod, PodState};
 pub use progress::Progress;
+pub use quota_scopes::QuotaScopes;
+pub use restart::is_sidecar;
 pub use size::Size;

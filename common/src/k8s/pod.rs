@@ -9,7 +9,7 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::{Origin, Progress, Size, outcome};
+use super::{Origin, Progress, QuotaScopes, Size, outcome};
 use crate::api::Outcome;
 use crate::api::agent::GRANT_FILE;
 use crate::api::keys::{GATE, annotation};
@@ -41,6 +41,7 @@ pub struct Pod {
     pub outcome: Option<Outcome>,
     /// What it takes of its node in Kubernetes.
     pub size: Size,
+    pub quota_scopes: QuotaScopes,
     pub node: Option<String>,
     pub ip: Option<String>,
     /// The UID of its controller.
@@ -93,6 +94,7 @@ pub struct Annotations {
     pub start: Option<Epoch>,
     pub end: Option<Epoch>,
     pub granted: bool,
+    pub held: bool,
     pub warning: Option<String>,
     pub stopped: Option<String>,
     pub pinned_at: Option<Epoch>,
@@ -117,6 +119,7 @@ impl Annotations {
             start: time(annotation::START),
             end: time(annotation::END),
             granted: annotations.contains_key(annotation::GRANTED),
+            held: annotations.contains_key(annotation::HELD),
             warning: text(annotation::WARNING),
             stopped: text(annotation::STOPPED),
             pinned_at: time(annotation::PINNED_AT),
@@ -151,7 +154,7 @@ impl Pod {
         })?;
         let request: Request = serde_json::from_str(shim_variable(&spec, env::REQUEST)?).ok()?;
         let name = meta.name?;
-        let outcome = outcome::read(&spec, &status);
+        let outcome = outcome::read(&spec, &status, &request);
         let life = match status.phase.as_deref() {
             Some("Succeeded" | "Failed") => PodState::Finished,
             _ if meta.deletion_timestamp.is_some() || outcome.is_some() => PodState::Ending,
@@ -176,6 +179,7 @@ impl Pod {
             progress: Progress::read(&spec, &status, &request),
             outcome: outcome.filter(|_| meta.deletion_timestamp.is_none()),
             size: Size::of_pod(&spec),
+            quota_scopes: QuotaScopes::of(&spec),
             origin: request
                 .gang
                 .as_ref()

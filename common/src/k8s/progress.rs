@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::{ContainerStatus, PodSpec, PodStatus};
 
+use super::restart;
 use crate::Epoch;
 use crate::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
 use crate::api::request::Request;
@@ -58,17 +59,20 @@ impl Progress {
             it.last_state.iter().any(|last| last.terminated.is_some())
                 || it.state.iter().any(|state| state.waiting.is_none())
         });
+        let is_main = |name: &str| spec.containers.iter().any(|it| it.name == name);
+        let loops = |name: &str| is_main(name) && restart::follows(spec, request, name, 0);
         let failed = inits
             .into_iter()
             .chain(mains)
-            .find_map(|it| Some((it, Self::of_failed(it)?)));
+            .find_map(|it| Some((it, Self::of_failed(it, loops)?)));
         match failed {
             Some((init, Self::Crashed)) if !has_run => Self::Stuck(format!("container {} keeps crashing", init.name)),
             failed => failed.map_or(otherwise, |(_, progress)| progress),
         }
     }
 
-    fn of_failed(container: &ContainerStatus) -> Option<Self> {
+    /// `loops` tells the containers that restart even after a success. The kubelet may show one as ended while it backs off.
+    fn of_failed(container: &ContainerStatus, loops: impl Fn(&str) -> bool) -> Option<Self> {
         let state = container.state.as_ref().filter(|state| state.running.is_none())?;
         let waits_for = state.waiting.as_ref().and_then(|waiting| waiting.reason.as_deref());
         let last_end = state
@@ -78,7 +82,7 @@ impl Progress {
         let stuck = |why: &str| Some(Self::Stuck(format!("container {} is in {why}", container.name)));
         match (last_end, waits_for) {
             (Some(end), _) if end.reason.as_deref() == Some("StartError") => stuck("StartError"),
-            (Some(end), None) if end.exit_code == 0 => None,
+            (Some(end), None) if end.exit_code == 0 && !loops(&container.name) => None,
             (Some(_), _) => Some(Self::Crashed),
             (None, why) => why.filter(|why| !SETTING_UP.contains(why)).and_then(stuck),
         }
@@ -145,5 +149,15 @@ mod tests {
         ] {
             assert_eq!(progress(&main, last, wait), expected, "{main}");
         }
+    }
+
+    #[test]
+    fn an_app_that_has_succeeded_counts_as_crashed_only_if_it_will_be_restarted() {
+        let status = json!({ "containerStatuses": [{ "name": "main", "state": { "terminated": { "exitCode": 0 } } }] });
+        let has_crashed = |policy: &str| {
+            let spec = from_value(json!({ "restartPolicy": policy, "containers": [{ "name": "main" }] })).unwrap();
+            Progress::read(&spec, &from_value(status.clone()).unwrap(), &Request::default()) == Progress::Crashed
+        };
+        assert_eq!(["Always", "OnFailure", "Never"].map(has_crashed), [true, false, false]);
     }
 }

@@ -6,6 +6,7 @@ use std::ops::Add;
 use k8s_openapi::api::core::v1::{PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource;
 
+use super::is_sidecar;
 use crate::units::quantity::Quantity;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -36,7 +37,7 @@ impl Size {
             .init_containers
             .iter()
             .flatten()
-            .partition(|init| init.restart_policy.is_some());
+            .partition(|init| is_sidecar(init.restart_policy.as_deref()));
         let together = spec
             .containers
             .iter()
@@ -71,5 +72,23 @@ impl Add for Size {
             cpu_millis: self.cpu_millis.saturating_add(other.cpu_millis),
             memory_bytes: self.memory_bytes.saturating_add(other.memory_bytes),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn only_an_init_container_that_always_restarts_adds_to_the_apps() {
+        let cpus = |policy: &str| {
+            let resources = json!({ "requests": { "cpu": "1" } });
+            let init = json!({ "name": "init", "restartPolicy": policy, "resources": resources });
+            let spec = json!({ "initContainers": [init], "containers": [{ "name": "main", "resources": resources }] });
+            Size::of_pod(&from_value(spec).unwrap()).cpu_millis
+        };
+        assert_eq!(["Always", "Never", "OnFailure"].map(cpus), [2000, 1000, 1000]);
     }
 }

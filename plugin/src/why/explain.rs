@@ -4,7 +4,7 @@ use common::api::{RENEWAL_EVENT, StopReason};
 use std::fmt;
 
 use common::Epoch;
-use common::api::keys::{Key, PREFIX, SLURM_BRIDGE, annotation};
+use common::api::keys::{Key, PREFIX, SLURM_BRIDGE, annotation, quota};
 use common::api::protocol::WAIT_CONTAINER;
 use common::clock::timestamp;
 use common::k8s::{Pod, PodState};
@@ -20,6 +20,8 @@ use crate::output::span;
 use crate::pods;
 
 const DOCTOR: &str = "If this lasts, an administrator should run `kubectl slurm doctor`.";
+const QUOTA: &str = "In `kubectl get resourcequota --output yaml`, the annotation k8s-slurm-injector/used has the GPUs of \
+    pods under Slurm, and status.used has those of the others.";
 const BRIDGE: &str =
     "Its schedulerName belongs to slurm-bridge, which is another project. This one needs none: take it out";
 /// Slurm takes a job with no time limit to end in a year, and estimates by that.
@@ -385,7 +387,7 @@ impl Case<'_> {
                 .with([problem])
                 .advise(DOCTOR)
         } else if let Some(why) = &marks.reason {
-            Explanation::new(format!("Pod {name} waits: {why}"))
+            Explanation::new(format!("Pod {name} waits: {why}")).advise(why.starts_with(quota::REASON).then_some(QUOTA))
         } else if let Some(warning) = self.kubelet_warning() {
             Explanation::new(format!("Pod {name} waits for its node to set it up: {warning}"))
         } else if let Some(scheduler) =

@@ -9,6 +9,7 @@ mod checker;
 mod fault;
 mod kubelet;
 mod pod;
+mod quota;
 pub mod random;
 mod replica;
 pub mod runtime;

@@ -6,6 +6,7 @@ mod check;
 mod diff;
 mod gang;
 mod inject;
+mod namespace_limits;
 mod pod;
 pub mod policy;
 mod reapply;
@@ -17,13 +18,14 @@ use common::k8s::Node;
 use common::slurm::ClusterInfo;
 pub use diff::Patch;
 pub(crate) use gang::owner_to_read;
+pub use namespace_limits::NamespaceLimits;
 pub use policy::creator::STAMP;
 pub use review::{AdmissionRequest, Review};
 
 #[doc(hidden)]
 pub use crate::compat::admission::*;
 use crate::config::Settings;
-use crate::k8s::{Items, LimitRange};
+use crate::k8s::Items;
 use crate::metrics::Outcome;
 use crate::podspec::keys;
 use crate::rules::Rules;
@@ -75,12 +77,12 @@ impl Decision {
     }
 }
 
-/// For a namespace with no LimitRange.
+/// For a namespace with no LimitRange and no ResourceQuota.
 pub fn decide(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
-    decide_within(&LimitRange::default(), review, inputs)
+    decide_within(&NamespaceLimits::default(), review, inputs)
 }
 
-pub fn decide_within(range: &LimitRange, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
+pub fn decide_within(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
     let (mut edited, mut warnings) = (review.object.clone(), Vec::new());
     let result = match (
         review.kind.kind.as_str(),
@@ -88,7 +90,7 @@ pub fn decide_within(range: &LimitRange, review: &AdmissionRequest, inputs: &Adm
         review.sub_resource.as_str(),
     ) {
         _ if !is_served(&review.namespace, inputs.own_namespace) => Ok(()),
-        ("Pod", "CREATE", "") => pod::admit(&mut edited, review, range, inputs, &mut warnings),
+        ("Pod", "CREATE", "") => pod::admit(&mut edited, review, limits, inputs, &mut warnings),
         ("Pod", "UPDATE", "ephemeralcontainers") => policy::change(review, inputs)
             .and_then(|()| pod::admit_ephemeral_containers(&mut edited, &review.old_object, inputs)),
         ("Pod", "UPDATE", "") => {

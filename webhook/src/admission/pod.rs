@@ -13,8 +13,7 @@ use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
 use super::inject::{self, affinity, grace, memory, undo};
 use super::policy::{self, MatchedRules, guard};
-use super::{AdmissionInputs, AdmissionRequest, Denial, check, gang};
-use crate::k8s::LimitRange;
+use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
 use crate::podspec::request;
@@ -25,7 +24,7 @@ const MOST_CONTAINERS: usize = 200;
 pub fn admit(
     pod: &mut Value,
     review: &AdmissionRequest,
-    range: &LimitRange,
+    limits: &NamespaceLimits,
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<(), Denial> {
@@ -40,6 +39,7 @@ pub fn admit(
     let Some(mut request) = request_of(pod, &review.owner, &keys, &matched, by_default, inputs, warnings)? else {
         return Ok(());
     };
+    limits.check(pod, &request, inputs.settings)?;
     // An operator shows no warning, and its gangs are seldom all alike.
     let too_large = gang::too_few_nodes(&request, inputs).filter(|_| request.membership.group.is_none());
     warnings.extend(too_large.map(|why| format!("if all of the gang's pods are like this one, {why}")));
@@ -49,7 +49,7 @@ pub fn admit(
         .get(Key::Ntasks)
         .is_some();
     memory::enforce(pod, &mut request, inputs, warnings);
-    inject::inject(pod, &request, sets_ntasks, &earlier, range, inputs, warnings);
+    inject::inject(pod, &request, sets_ntasks, &earlier, &limits.range, inputs, warnings);
     Ok(())
 }
 

@@ -11,11 +11,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use crate::admission::{self, AdmissionInputs, AdmissionRequest, Decision, Denial, Review};
+use crate::admission::{self, AdmissionInputs, AdmissionRequest, Decision, Denial, NamespaceLimits, Review};
 use crate::context::Context;
 use crate::controllers::{accounting, minicluster};
 use crate::http::{Handler, Rejection, Request, Response, Server, read_body, respond};
-use crate::k8s::LimitRange;
+use crate::k8s::{GpuQuota, LimitRange};
 use crate::metrics::{METRICS, Outcome};
 use crate::podspec::operators::Owner;
 use crate::rules::Rules;
@@ -165,9 +165,13 @@ fn answer(
     warnings: Vec<String>,
 ) -> Result<Response, Rejection> {
     let (state, nodes, snapshot) = (context.state.now(), context.nodes.now(), context.slurm.cache.current());
-    let (Some(authority), Some(nodes), Some(rules), Some(ranges)) =
-        (state.get(AUTHORITY), nodes, rules, context.limit_ranges.now())
-    else {
+    let (Some(authority), Some(nodes), Some(rules), Some(ranges), Some(quotas)) = (
+        state.get(AUTHORITY),
+        nodes,
+        rules,
+        context.limit_ranges.now(),
+        context.quotas.now(),
+    ) else {
         return Err(Rejection(
             StatusCode::SERVICE_UNAVAILABLE,
             "this replica is still starting".into(),
@@ -187,7 +191,11 @@ fn answer(
         rules: &rules,
     };
     let mut decision = accounting::review(context, &review).unwrap_or_else(|| {
-        admission::decide_within(&LimitRange::of_namespace(&ranges, &review.namespace), &review, &inputs)
+        let limits = NamespaceLimits {
+            range: LimitRange::of_namespace(&ranges, &review.namespace),
+            quotas: GpuQuota::of_namespace(&quotas, &review.namespace),
+        };
+        admission::decide_within(&limits, &review, &inputs)
     });
     decision.warnings.extend(warnings);
     if let Err(Denial::Unservable(_)) = decision.result {

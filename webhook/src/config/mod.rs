@@ -93,7 +93,7 @@ pub struct Settings {
     #[arg(long, value_name = "TIME", default_value = "30m", value_parser = values::limit)]
     pub start_timeout: Duration,
     /// How long a pod may hold a running job while its app keeps crashing. 0 is no limit.
-    #[arg(long, value_name = "TIME", default_value = "0", value_parser = values::limit)]
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = values::limit)]
     pub idle_timeout: Duration,
     /// What becomes of a pod whose job is suspended: `stop` it, or `keep` it running and say so.
     #[arg(long, value_name = "POLICY", default_value = "stop")]
@@ -155,6 +155,12 @@ pub enum LogFormat {
 }
 
 impl Settings {
+    /// Each of `--gpu-resources`, with what Slurm calls it.
+    pub fn gpu_kinds(&self) -> Vec<(String, common::units::Gres)> {
+        let kind = |it: &GpuResource| (it.resource.clone(), it.gres.clone());
+        self.gpu_resources.iter().map(kind).collect()
+    }
+
     /// Reads flags alone, with no environment.
     pub fn from_flags(flags: &[&str]) -> Result<Self, clap::Error> {
         let command = Self::augment_args(clap::Command::new(common::api::NAME)).args_override_self(true);

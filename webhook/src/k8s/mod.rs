@@ -5,6 +5,7 @@ pub mod leader;
 mod limit_range;
 mod mirror;
 mod node_map;
+mod quota;
 mod state;
 
 pub use events::{EventType, Events};
@@ -13,4 +14,6 @@ pub use limit_range::LimitRange;
 pub(crate) use mirror::WatchBackoff;
 pub use mirror::{Items, Mirror};
 pub use node_map::NodeMap;
+pub use quota::GpuQuota;
+pub(crate) use quota::{GpuLimit, Ledger};
 pub use state::{Entries, State, entries};

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 
 use common::api::keys::Key;
-use common::api::request::{Gang, Gpus, Membership, Mode, Request, SlurmOption};
+use common::api::request::{ExitCodes, Gang, Gpus, Membership, Mode, Request, SlurmOption};
 use common::units::quantity::Quantity;
 use common::units::signal::WarningSignal;
 use common::units::{Gres, is_name, is_record_name};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::json::{containers, entries, text};
+use super::json::{containers, entries, list, text};
 use super::keys::{Keys, complaint, parse_switch};
-use super::{operators, resources};
+use super::{gpu_amounts, operators, resources};
 use crate::config::{GpuResource, Settings};
 
 /// `owner` is the object that an operator made the pod for, or null.
@@ -39,6 +40,9 @@ pub fn build(
         .read(Key::Time, seconds)
         .filter(|seconds| *seconds > 0)
         .or(spec["activeDeadlineSeconds"].as_u64());
+    reader
+        .problems
+        .extend(gpu_amounts::problem(pod, &settings.gpu_resources));
     let (gpus, gres) = reader.devices(pod, &settings.gpu_resources);
     let (gang, membership) = reader.gang(pod, owner).unzip();
     let mut request = Request {
@@ -67,6 +71,7 @@ pub fn build(
         gang,
         membership: membership.unwrap_or_default(),
         signal: reader.read(Key::Signal, WarningSignal::parse),
+        restart_rules: restart_rules(pod),
         ..Request::default()
     };
     reader.settle_mode(&mut request, text(&spec["nodeName"]));
@@ -298,6 +303,20 @@ impl Reader<'_> {
                 .push(format!("{node} does nothing unless {mode} is `manual`"));
         }
     }
+}
+
+fn restart_rules(pod: &Value) -> BTreeMap<String, Vec<ExitCodes>> {
+    let codes = |rule: &Value| ExitCodes::deserialize(&rule["exitCodes"]).ok();
+    containers(pod)
+        .map(|container| (container, list(&container["restartPolicyRules"])))
+        .filter(|(_, rules)| !rules.is_empty())
+        .map(|(container, rules)| {
+            (
+                text(&container["name"]).to_owned(),
+                rules.iter().filter_map(codes).collect(),
+            )
+        })
+        .collect()
 }
 
 fn number(text: &str) -> Option<u32> {

@@ -28,7 +28,7 @@ pub fn quantity(value: &Value) -> Option<Quantity> {
 }
 
 pub fn is_sidecar(init_container: &Value) -> bool {
-    init_container["restartPolicy"] == "Always"
+    common::k8s::is_sidecar(init_container["restartPolicy"].as_str())
 }
 
 /// The most that the containers which run together come to.

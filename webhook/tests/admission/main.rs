@@ -3,6 +3,7 @@
 
 mod gangs;
 mod golden;
+mod gpu_amounts;
 mod memory;
 mod pods;
 mod policies;

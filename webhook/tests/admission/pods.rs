@@ -199,3 +199,12 @@ fn a_pod_with_no_affinity_gets_the_same_as_one_whose_affinity_is_empty() {
         );
     }
 }
+
+#[test]
+fn a_containers_restart_rules_are_recorded_for_the_leader() {
+    let codes = json!({ "operator": "In", "values": [42] });
+    let rules = json!([{ "action": "Restart", "exitCodes": codes }]);
+    let containers = json!([{ "name": "main", "restartPolicy": "Never", "restartPolicyRules": rules }]);
+    let admitted = create(&merged(pod(&[]), json!({ "spec": { "containers": containers } }))).unwrap();
+    assert_eq!(json!(admitted.request().restart_rules), json!({ "main": [codes] }));
+}

@@ -46,7 +46,7 @@ fn under(limit: Value, pod: &Value) -> Admitted {
     let range =
         serde_json::from_value(json!({ "spec": { "limits": [merged(json!({ "type": "Container" }), limit)] } }));
     let mut site = Site::new(&[]);
-    site.range = LimitRange::read(range.unwrap()).unwrap();
+    site.limits.range = LimitRange::read(range.unwrap()).unwrap();
     let admitted = site.create(pod).unwrap();
     assert_eq!(site.create(&admitted.object).unwrap().object, admitted.object);
     admitted

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use common::api::request::Request;
 use common::k8s::Node;
 use common::slurm::ClusterInfo;
-use k8s_slurm_injector::admission::{self, AdmissionInputs, AdmissionRequest};
+use k8s_slurm_injector::admission::{self, AdmissionInputs, AdmissionRequest, NamespaceLimits};
 use k8s_slurm_injector::config::Settings;
-use k8s_slurm_injector::k8s::{Items, LimitRange};
+use k8s_slurm_injector::k8s::Items;
 use serde_json::{Value, json};
 
 const NODES: &str = "\
@@ -18,9 +18,9 @@ const PARTITIONS: &str =
     "PartitionName=main Default=YES State=UP\nPartitionName=urgent Default=NO State=UP MaxTime=08:00:00";
 
 pub struct Site {
-    settings: Settings,
+    pub settings: Settings,
     pub picture: Option<ClusterInfo>,
-    pub range: LimitRange,
+    pub limits: NamespaceLimits,
     /// What the API server has for a pod that an operator made.
     pub owner: Value,
     nodes: Items<Node>,
@@ -46,7 +46,7 @@ impl Site {
         Self {
             settings: Settings::from_flags(&[&["--webhook-ssh-destination=k8s@login"], flags].concat()).unwrap(),
             picture: Some(ClusterInfo::parse(NODES, PARTITIONS)),
-            range: LimitRange::default(),
+            limits: NamespaceLimits::default(),
             owner: Value::Null,
             nodes: [
                 node("node1", None),
@@ -73,7 +73,7 @@ impl Site {
             nodes: &self.nodes,
             rules: &Default::default(),
         };
-        let decision = admission::decide_within(&self.range, &review, &inputs);
+        let decision = admission::decide_within(&self.limits, &review, &inputs);
         let (patch, mut object) = (decision.result.map_err(|denial| denial.to_string())?, object.clone());
         let patch: Vec<Value> = serde_json::from_slice(&patch.to_json()).unwrap();
         json_patch::patch(

@@ -65,6 +65,29 @@ fn a_queued_gang_that_loses_a_member_takes_no_node() {
 }
 
 #[test]
+fn an_owners_hold_outlasts_a_replaced_member_and_a_new_leader() {
+    simulate(async {
+        let cluster = Cluster::start(2, &[]).await;
+        let batch = cluster.slurm().sbatch("--nodelist=node1 --gres=gpu:4");
+        let (stays, leaves) = (cluster.create(member("a")).await, cluster.create(member("b")).await);
+        let job = (leaves.job().await, stays.job().await).1;
+        cluster.slurm().run(&format!("scontrol uhold {job}"));
+        cluster.slurm().run(&format!("scancel {batch}"));
+        let is_held = || cluster.slurm().job(job).reason == "JobHeldUser";
+        throughout(20, "the job is held", is_held).await;
+        leaves.delete();
+        throughout(20, "the job is held", is_held).await;
+        cluster.start_webhook().await;
+        let joins = cluster.create(member("c")).await;
+        throughout(20, "the job is held", is_held).await;
+        assert_eq!(joins.annotation("reason"), "JobHeldUser");
+        cluster.slurm().run(&format!("scontrol release {job}"));
+        await_all(&[stays, joins]).await;
+        cluster.finish().await;
+    });
+}
+
+#[test]
 fn a_gang_keeps_its_gate_and_its_place_while_our_waiting_pods_fill_a_node() {
     simulate(async {
         let cluster = Cluster::start(2, &[]).await;

@@ -4,6 +4,7 @@ mod faults;
 mod gangs;
 mod manners;
 mod placement;
+mod quotas;
 mod random;
 mod safeguards;
 mod scale;

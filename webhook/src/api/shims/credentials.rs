@@ -1,5 +1,6 @@
 //! Issues the credentials with which a shim can hold its own pod's job, and do nothing else.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ use crate::config::OnSuspend;
 use crate::context::Context;
 use crate::controllers::jobs::Stop;
 use crate::http::Rejection;
-use crate::k8s::NodeMap;
+use crate::k8s::{GpuQuota, NodeMap};
 use crate::slurm::SshLogin;
 use crate::slurm::owners::RECHECK;
 
@@ -38,15 +39,15 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
     let Some((node, submission)) = locate(context, pod).await? else {
         return without_slurm(context, pod).await;
     };
+    let may_submit = pod.request.mode != Mode::Slurm && pod.marks.job.is_none() && pod.is_active();
     // Only the leader tries a user's login first, so that one who has not enrolled costs few failed logins.
-    if pod.request.user.is_some() && !pod.marks.granted {
+    if (pod.request.user.is_some() && !pod.marks.granted) || (may_submit && hand_over_for_quota(context, pod).await?) {
         return Err(Rejection(
             StatusCode::CONFLICT,
             "the job is the webhook's to submit".into(),
         ));
     }
     let access = access(context, pod).await.map_err(unavailable)?;
-    let may_submit = pod.request.mode != Mode::Slurm && pod.marks.job.is_none() && pod.is_active();
     let mut credentials = assemble(
         context,
         pod,
@@ -63,6 +64,25 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
             .over_time_seconds(&snapshot.info, partition.map(String::as_str));
     }
     Ok(CredentialsResponse::Credentials(credentials))
+}
+
+/// Tells whether a quota limits the pod's GPUs, which only the leader can count. The leader submits for each pod that has
+/// a reason and no job, so it will for this one even if the quota is deleted.
+async fn hand_over_for_quota(context: &Context, pod: &Pod) -> Result<bool, Rejection> {
+    let Some(gpus) = &pod.request.gpus else {
+        return Ok(false);
+    };
+    let quotas = GpuQuota::of_namespace(&*context.quotas.filled().await, &pod.namespace);
+    let applies = |quota: &&Arc<GpuQuota>| quota.limits_on(&pod.quota_scopes, gpus).next().is_some();
+    let Some(quota) = quotas.iter().find(applies) else {
+        return Ok(false);
+    };
+    if pod.marks.reason.is_none() {
+        let why = format!("its GPUs are being counted against the ResourceQuota {}", quota.name);
+        let marked = pod.patch(&context.client, json!({ annotation::REASON: why }), json!({}));
+        marked.await.map_err(unavailable)?;
+    }
+    Ok(true)
 }
 
 /// Slurm's name for the pod's node, and the job that the pod would submit there. Nothing if Slurm has no such node.

@@ -108,10 +108,11 @@ impl Grant {
         let layout = self.pod.layout();
         request.gang.iter_mut().for_each(|gang| gang.size = layout.size());
         let (request, whole) = (&request, allocation);
+        let memory = layout.memory_of(self.pod.marks.rank.unwrap_or(0) as usize, whole.memory_mib);
         let allocation = &if layout.is_plain() {
             whole.clone()
         } else {
-            whole.part_for(request, self.slot)
+            whole.part_for(request, Slot { memory, ..self.slot })
         };
         let mut annotations = StatusUpdate {
             reason: None,
@@ -126,7 +127,7 @@ impl Grant {
             id: job.id,
             user_id: allocation.user_id.unwrap_or_default(),
             has_several_nodes: layout.nodes() > 1,
-            memory: self.slot.memory,
+            memory,
             kill_wait_seconds: config.kill_wait_seconds.try_into().unwrap_or_default(),
             grace_seconds: self.pod.asked_grace_seconds(),
             capped_grace_seconds: request.grace.map(|grace| grace.cap.into()),

@@ -7,6 +7,7 @@ mod notice;
 pub mod placement;
 pub mod plan;
 mod queue;
+mod quota;
 mod reaper;
 mod reconciler;
 pub mod status;
@@ -73,6 +74,7 @@ async fn rounds(reconciler: &Arc<Reconciler>) {
     tokio::join!(
         reconciler.pods.filled(),
         context.nodes.filled(),
+        context.quotas.filled(),
         context.slurm.logins.filled(),
         context.state.mirror.filled()
     );
@@ -179,6 +181,7 @@ fn act(
         steps.extend(idle_times.look(pods, now, settings.start_timeout, settings.idle_timeout));
     }
     steps.extend(plan.steps);
+    let quota_rate = tasks.enforce_quotas(&mut steps, pods, queue);
     tasks.apply(steps, pods, queue.live().count());
     let owners = &context.slurm.owners;
     // A job that waits has no keeper to end it.
@@ -198,7 +201,7 @@ fn act(
             .collect(),
         pods,
     );
-    poll_rate
+    poll_rate.max(quota_rate)
 }
 
 fn publish_metrics(pods: &[Arc<Pod>], queue: &Queue) {

@@ -15,7 +15,7 @@ use super::Stop;
 use super::agent_stop::{self, Rest, is_under_agent};
 use super::grant::Grant;
 use super::notice::{self, Warning};
-use super::placement::{NO_ROOM, gang};
+use super::placement::{Hold, NO_ROOM, gang};
 use super::queue::Queue;
 use super::status::StatusUpdate;
 use crate::k8s::NodeMap;
@@ -365,24 +365,23 @@ impl<'a> JobPods<'a> {
 
     fn while_waiting(&mut self, job: &Job, first: &Pod) {
         let (missing, mut update) = (self.missing(), StatusUpdate::of(job));
-        let is_held = job.reason.as_deref() == Some("JobHeldUser");
         let lacks_room = self.inputs.without_room.contains(&job.name.owner);
-        let lacked_room = first.marks.reason.as_deref() == Some(NO_ROOM);
         // A job that cannot be used yet stays in the queue, and must not take nodes meanwhile.
-        // The reason is written first, since it is what tells our hold from the user's.
-        let must_hold = missing > 0 || (lacks_room && lacked_room);
-        if must_hold != is_held && (missing > 0 || lacked_room || first.request.gang.is_some()) {
-            self.plan.steps.push(Step::Hold(job.clone(), must_hold));
-        }
-        if lacks_room || (lacked_room && is_held) {
-            update.reason = Some(NO_ROOM.to_owned());
+        let (hold, must_hold) = (Hold::on(job, self.members), missing > 0 || lacks_room);
+        let change = hold.change(must_hold);
+        self.plan.steps.extend(change.map(|held| Step::Hold(job.clone(), held)));
+        update.held = hold.needs_mark(must_hold);
+        match (update.held, missing) {
+            (false, _) => {}
+            (true, 1..) => update.reason = Some(gang::incomplete(first, missing)),
+            (true, 0) if lacks_room => update.reason = Some(NO_ROOM.to_owned()),
+            // It is about to be released, which is no news.
+            (true, 0) => update.reason.clone_from(&first.marks.reason),
         }
         if job.renamed && job.reason.as_deref() == Some("Dependency") {
             self.plan.steps.push(Step::DropDependency(job.clone()));
         }
-        if missing > 0 {
-            update.reason = Some(gang::incomplete(first, missing));
-        } else if first.gated.is_some() {
+        if missing == 0 && first.gated.is_some() {
             self.plan
                 .steps
                 .push(Step::Queue(self.active().cloned().collect(), Some(job.clone())));

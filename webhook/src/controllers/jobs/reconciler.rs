@@ -12,6 +12,9 @@ use common::k8s::Pod;
 use common::slurm::Job;
 use common::slurm::reply::Answers;
 use common::slurm::script::Script;
+use k8s_openapi::api::core::v1::ResourceQuota;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, Semaphore};
@@ -20,7 +23,7 @@ use super::notice::Warning;
 use super::status::StatusUpdate;
 use super::{Stop, placement};
 use crate::context::Context;
-use crate::k8s::{EventType, Mirror};
+use crate::k8s::{EventType, GpuQuota, Ledger, Mirror};
 use crate::slurm::SshLogin;
 
 pub struct Reconciler {
@@ -31,7 +34,7 @@ pub struct Reconciler {
     /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
     pub own_accounts: Mutex<Vec<SshLogin>>,
     pub placement: placement::LastChecks,
-    /// The queue has changed by our own doing, and no pod shows that yet.
+    /// The queue or a quota has changed by our own doing, and no pod shows that yet.
     pub(super) submitted: Notify,
     /// Grants that wait here leave the connections' queue short for other work.
     pub(super) grant_turns: Semaphore,
@@ -119,6 +122,23 @@ impl Reconciler {
             "SlurmPlaced",
             &format!("Slurm picked node {node}"),
         );
+        Ok(())
+    }
+
+    /// Writes to quotas, and waits until the next plan will see that.
+    pub(super) async fn record(&self, ledgers: Vec<(Arc<GpuQuota>, Ledger)>) -> anyhow::Result<()> {
+        for (quota, ledger) in ledgers {
+            let GpuQuota { namespace, name, .. } = &*quota;
+            let api = Api::<ResourceQuota>::namespaced(self.context.client.clone(), namespace);
+            let patch = Patch::Merge(quota.patch(&ledger));
+            match api.patch_metadata(name, &PatchParams::default(), &patch).await {
+                Ok(written) => self.context.quotas.catch_up_with(&written).await,
+                // It has changed or gone, and the next plan counts again.
+                Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => return Ok(()),
+                Err(error) => return Err(error).context(format!("cannot write to ResourceQuota {namespace}/{name}")),
+            }
+        }
+        self.submitted.notify_one();
         Ok(())
     }
 

@@ -22,6 +22,8 @@ pub struct StatusUpdate {
     pub reason: Option<String>,
     pub start: Option<Epoch>,
     pub end: Option<Epoch>,
+    /// The job is on our hold, or is about to be.
+    pub held: bool,
 }
 
 impl StatusUpdate {
@@ -33,6 +35,7 @@ impl StatusUpdate {
             reason: job.reason.as_deref().map(one_line).filter(|_| !job.is_over()),
             start: job.start,
             end: job.end.filter(|_| job.phase() == Phase::Running),
+            held: false,
         }
     }
 
@@ -58,7 +61,7 @@ impl StatusUpdate {
             (Some(new), Some(old)) => new.abs_diff(old) > ESTIMATE_TOLERANCE.unsigned_abs(),
             (new, old) => new != old,
         };
-        (self.job, &self.state, self.end) != (marks.job, &marks.state, marks.end)
+        (self.job, &self.state, self.end, self.held) != (marks.job, &marks.state, marks.end, marks.held)
             || (marks.stopped.is_none() && (self.reason != marks.reason || start_moved))
     }
 
@@ -68,11 +71,15 @@ impl StatusUpdate {
             (annotation::USER, self.user.clone()),
             (annotation::STATE, self.state.clone()),
             (annotation::REASON, self.reason.clone()),
+            (annotation::HELD, self.held.then(|| "true".to_owned())),
             (annotation::START, self.start.and_then(timestamp)),
             (annotation::END, self.end.and_then(timestamp)),
         ];
         // An update that was overtaken must not wipe the job from the record.
-        let may_clear = |name: &str| [annotation::REASON, annotation::START, annotation::END].contains(&name);
+        let may_clear = |name: &str| {
+            [annotation::REASON, annotation::START, annotation::END].contains(&name)
+                || (name == annotation::HELD && self.job.is_some())
+        };
         values
             .into_iter()
             .filter(|(name, v)| v.is_some() || may_clear(name))

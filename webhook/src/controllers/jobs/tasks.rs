@@ -13,7 +13,9 @@ use tokio::task::{Id, JoinSet};
 use super::Reconciler;
 use super::grant::{self, Grant};
 use super::placement::{self, Candidate};
-use super::plan::Step;
+use super::plan::{PollRate, Step};
+use super::queue::Queue;
+use super::quota::{self, QuotaInputs};
 use super::reaper::{self, Orphan};
 use super::status::StatusUpdate;
 
@@ -33,6 +35,8 @@ enum Claim {
     /// Changing the nodes that jobs exclude.
     Exclusions,
     Holds,
+    /// Writing to a namespace's ResourceQuotas.
+    Quotas(String),
     /// A tenant's login can hang, and must then hold up only its own jobs.
     Submitter(String),
     Reaper(String),
@@ -81,6 +85,28 @@ impl Tasks {
             }
         });
         self.claims.insert(task.id(), claims);
+    }
+
+    /// Call this before `apply`. Returns how soon the jobs that it has kept back need another plan.
+    pub fn enforce_quotas(&mut self, steps: &mut Vec<Step>, pods: &[Arc<Pod>], queue: &Queue) -> PollRate {
+        let inputs = QuotaInputs {
+            quotas: &self.reconciler.context.quotas.now().unwrap_or_default(),
+            pods,
+            queue,
+            without_room: &self.reconciler.placement.without_room(),
+            is_busy: &|pod| !self.is_free(pod),
+            is_being_written: &|namespace| self.taken.contains(&Claim::Quotas(namespace.to_owned())),
+        };
+        for (namespace, ledgers) in quota::enforce(steps, &inputs) {
+            let reconciler = self.reconciler.clone();
+            self.start(vec![Claim::Quotas(namespace)], async move {
+                reconciler.record(ledgers).await
+            });
+        }
+        match self.taken.iter().any(|claim| matches!(claim, Claim::Quotas(_))) {
+            true => PollRate::Waiting,
+            false => PollRate::Steady,
+        }
     }
 
     pub fn apply(&mut self, steps: Vec<Step>, pods: &[Arc<Pod>], live_jobs: usize) {

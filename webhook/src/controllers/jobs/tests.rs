@@ -465,3 +465,44 @@ fn a_gang_stops_when_its_job_has_lost_a_node() {
         ["stop m0 NodeFailure", "stop m1 NodeFailure"]
     );
 }
+
+#[test]
+fn only_a_hold_that_we_have_marked_is_released_and_no_other_is_taken_over() {
+    // Whether the job is held or released, and whether its pods are left with our mark.
+    let outcome = |members: u32, held: bool, pods_reason: &str, slurms_reason: &str| {
+        let pods = Vec::from_iter((0..members).map(|rank| {
+            let mut pod = member(rank, None);
+            (pod.marks.job, pod.marks.held, pod.marks.reason) = (Some(7), held, Some(pods_reason.into()));
+            pod
+        }));
+        let waiting = Job {
+            reason: Some(slurms_reason.into()),
+            ..job(7, "PENDING")
+        };
+        let steps = planned(&pods, Ok(&[waiting]), 0);
+        let change = steps.iter().find_map(|step| match step {
+            Step::Hold(_, held) => Some(*held),
+            _ => None,
+        });
+        (
+            change,
+            steps
+                .iter()
+                .any(|step| matches!(step, Step::Update(_, update) if update.held)),
+        )
+    };
+    for members in [1, 2] {
+        assert_eq!(outcome(members, false, "Resources", "JobHeldUser"), (None, false));
+        assert_eq!(outcome(members, true, "Resources", "JobHeldAdmin"), (None, false));
+    }
+    assert_eq!(outcome(1, false, "Resources", "Resources"), (None, true));
+    assert_eq!(outcome(1, true, "Resources", "Resources"), (Some(true), true));
+    assert_eq!(outcome(2, true, "Resources", "JobHeldUser"), (Some(false), true));
+    assert_eq!(outcome(2, true, "Resources", "Resources"), (None, false));
+    for of_the_last_release in ["gang g waits for 1 more pod of 2", super::placement::NO_ROOM] {
+        assert_eq!(
+            outcome(2, false, of_the_last_release, "JobHeldUser"),
+            (Some(false), true)
+        );
+    }
+}

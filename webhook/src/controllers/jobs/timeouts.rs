@@ -178,6 +178,26 @@ mod tests {
     }
 
     #[test]
+    fn by_default_a_crash_loop_ends_and_an_app_that_restarts_now_and_then_does_not() {
+        let settings = crate::config::Settings::from_flags(&["--webhook-ssh-destination=k8s@login"]).unwrap();
+        // The kubelet's back-off doubles from 10 s to 5 minutes.
+        let runs_for = |run: Epoch| {
+            move |now: Epoch| {
+                let (mut since, mut pause) = (0, 10);
+                while now >= since + run + pause {
+                    (since, pause) = (since + run + pause, (2 * pause).min(300));
+                }
+                match now < since + run {
+                    true => Progress::Running { since },
+                    false => Progress::Crashed,
+                }
+            }
+        };
+        let minute = |run| Some(stopped_at(settings.idle_timeout.as_secs() / 60, runs_for(run))?.0);
+        assert_eq!([1, 60, 620].map(minute), [Some(30), Some(40), None]);
+    }
+
+    #[test]
     fn one_refused_pod_is_tried_a_minute_and_all_once_that_works() {
         let pod = |created, granted: bool| {
             let marks = Annotations {

@@ -72,6 +72,10 @@ pub fn incomplete(member: &Pod, missing: usize) -> String {
     )
 }
 
+pub(super) fn says_incomplete(reason: &str) -> bool {
+    reason.starts_with("gang ") && reason.contains(" waits for ")
+}
+
 fn tell(pod: &Arc<Pod>, why: &str) -> Option<Step> {
     Some(StatusUpdate::waiting(why))
         .filter(|update| update.differs_from(pod))
@@ -115,6 +119,7 @@ fn difference(a: &Pod, b: &Pod) -> Option<String> {
         membership: Default::default(),
         enforced: Default::default(),
         grace: None,
+        restart_rules: BTreeMap::new(),
         ..request.clone()
     };
     let gpu_types = a.request.gpus.as_ref().zip(b.request.gpus.as_ref());

@@ -4,6 +4,8 @@ mod due;
 pub mod fit;
 pub mod gang;
 mod hidden;
+mod hold;
+mod memory;
 mod room;
 mod search;
 mod submit;
@@ -14,6 +16,7 @@ use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 use serde_json::{Value, json};
 
 pub use self::due::{Candidate, Due, LastChecks, due};
+pub(super) use self::hold::Hold;
 pub use self::room::NO_ROOM;
 pub use self::submit::{submit, update_exclusions};
 use crate::context::Context;

@@ -11,9 +11,9 @@ use common::slurm::sbatch::{self, Nodes, Submission};
 use common::units::hostlist;
 
 use super::due::{Blocked, Candidate, Line};
-use super::hidden;
 use super::room::NO_ROOM;
 use super::search::Searches;
+use super::{hidden, memory};
 use crate::controllers::jobs::status::StatusUpdate;
 use crate::controllers::jobs::{Reconciler, Stop};
 use crate::slurm::owners::OwnerError;
@@ -85,12 +85,17 @@ async fn describe(
         None => {
             let (placement, _) = searches.find(reconciler, candidate).await?;
             anyhow::ensure!(placement.has_room, NO_ROOM);
-            submission::of(
+            let snapshot = context.slurm.cache.last().context("Slurm's nodes are not known yet")?;
+            let mut submission = submission::of(
                 &pods,
                 Some(placement.partition.clone()),
                 Nodes::AnyBut(placement.excluded.clone()),
                 &context.installation,
-            )
+            );
+            if let (Some(Submission { request, .. }), Some(first)) = (&mut submission, pods.first()) {
+                request.memory_mib = memory::for_job(&first.layout(), request, &snapshot.info);
+            }
+            submission
         }
     };
     submission.context("the gang is not whole")
