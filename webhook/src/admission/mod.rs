@@ -22,8 +22,6 @@ pub use namespace_limits::NamespaceLimits;
 pub use policy::creator::STAMP;
 pub use review::{AdmissionRequest, Review};
 
-#[doc(hidden)]
-pub use crate::compat::admission::*;
 use crate::config::Settings;
 use crate::k8s::Items;
 use crate::metrics::Outcome;
