@@ -37,6 +37,10 @@ rules:
   - apiGroups: [""]
     resources: [limitranges]
     verbs: [list, watch]
+  # To count a namespace's GPUs against its quota, and to record that count in the quota's annotations.
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list, watch, patch]
   # To learn which pod a shim is.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]

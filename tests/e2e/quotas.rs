@@ -41,7 +41,9 @@ fn a_quota_holds_for_a_burst_and_for_plain_pods_beside_it() {
 
     let next = lab.create(&pod("next").gpus(2).on(lab.node));
     next.await_log("slurm-shim", "Waiting: the ResourceQuota gpus allows 3");
-    assert!(lab.kubectl("slurm why next").contains("too few are free for the 2"));
+    assert!(
+        run(&format!("kubectl slurm why next --namespace {}", lab.namespace)).contains("too few are free for the 2")
+    );
     next.delete();
     others[0].delete();
     last.await_start();
