@@ -56,7 +56,7 @@ fn imports(module: &str, source: &str) -> Vec<String> {
     let mut found = Vec::new();
     for (module, text) in [(module.to_owned(), code), (format!("{module}::tests"), tests)] {
         // The old names are the one exception, and are marked as such.
-        for (_, [start, middle, last]) in path.captures_iter(&text).map(|it| it.extract()) {
+        for (_, [start, middle, last]) in path.captures_iter(text).map(|it| it.extract()) {
             let parents = if start == "crate::" {
                 usize::MAX
             } else {

@@ -226,12 +226,36 @@ async fn tell(reconciler: &Reconciler, candidate: &Candidate, update: &StatusUpd
     Ok(())
 }
 
+/// An earlier leader may have queued a partly sized gang with Slurm's default alone.
+async fn resize(reconciler: &Reconciler, candidate: &Candidate, partition: &str) {
+    let first = candidate.members.first().filter(|pod| pod.layout().is_partly_sized());
+    let (Some(first), Some(job), Some(snapshot)) = (first, &candidate.job, reconciler.context.slurm.cache.last())
+    else {
+        return;
+    };
+    let mut request = first.job_request();
+    request.partition = Some(partition.to_owned());
+    if let Some(mib) = memory::for_job(&first.layout(), &request, &snapshot.info)
+        && let Err(error) = reconciler.update_job(job, &format!("MinMemoryNode={mib}")).await
+    {
+        tracing::warn!(
+            job = job.id,
+            "Cannot give a gang's job the memory of its members: {error:#}"
+        );
+    }
+}
+
 /// It returns after a few, so that the next batch is of jobs that still wait.
 pub async fn update_exclusions(reconciler: &Reconciler, candidates: Vec<Candidate>) -> anyhow::Result<()> {
     const UPDATES_IN_A_ROW: usize = 10;
     let (mut updates, mut searches) = (0, Searches::default());
     for candidate in &candidates {
-        let (Some(job), Ok((placement, true))) = (&candidate.job, searches.find(reconciler, candidate).await) else {
+        let is_inherited = !reconciler.placement.lock().by_owner.contains_key(candidate.owner());
+        let found = searches.find(reconciler, candidate).await;
+        if is_inherited && let Ok((placement, _)) = &found {
+            resize(reconciler, candidate, &placement.partition).await;
+        }
+        let (Some(job), Ok((placement, true))) = (&candidate.job, found) else {
             match candidate
                 .pods()
                 .iter()
