@@ -25,6 +25,7 @@ mod owners;
 mod placement;
 mod plugin;
 mod ports;
+mod quotas;
 mod renewal;
 mod rules;
 mod runtimes;

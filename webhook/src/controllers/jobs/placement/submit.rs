@@ -11,9 +11,9 @@ use common::slurm::sbatch::{self, Nodes, Submission};
 use common::units::hostlist;
 
 use super::due::{Blocked, Candidate, Line};
-use super::hidden;
 use super::room::NO_ROOM;
 use super::search::Searches;
+use super::{hidden, memory};
 use crate::controllers::jobs::status::StatusUpdate;
 use crate::controllers::jobs::{Reconciler, Stop};
 use crate::slurm::owners::OwnerError;
@@ -85,12 +85,17 @@ async fn describe(
         None => {
             let (placement, _) = searches.find(reconciler, candidate).await?;
             anyhow::ensure!(placement.has_room, NO_ROOM);
-            submission::of(
+            let snapshot = context.slurm.cache.last().context("Slurm's nodes are not known yet")?;
+            let mut submission = submission::of(
                 &pods,
                 Some(placement.partition.clone()),
                 Nodes::AnyBut(placement.excluded.clone()),
                 &context.installation,
-            )
+            );
+            if let (Some(Submission { request, .. }), Some(first)) = (&mut submission, pods.first()) {
+                request.memory_mib = memory::for_job(&first.layout(), request, &snapshot.info);
+            }
+            submission
         }
     };
     submission.context("the gang is not whole")
@@ -221,12 +226,36 @@ async fn tell(reconciler: &Reconciler, candidate: &Candidate, update: &StatusUpd
     Ok(())
 }
 
+/// An earlier leader may have queued a partly sized gang with Slurm's default alone.
+async fn resize(reconciler: &Reconciler, candidate: &Candidate, partition: &str) {
+    let first = candidate.members.first().filter(|pod| pod.layout().is_partly_sized());
+    let (Some(first), Some(job), Some(snapshot)) = (first, &candidate.job, reconciler.context.slurm.cache.last())
+    else {
+        return;
+    };
+    let mut request = first.job_request();
+    request.partition = Some(partition.to_owned());
+    if let Some(mib) = memory::for_job(&first.layout(), &request, &snapshot.info)
+        && let Err(error) = reconciler.update_job(job, &format!("MinMemoryNode={mib}")).await
+    {
+        tracing::warn!(
+            job = job.id,
+            "Cannot give a gang's job the memory of its members: {error:#}"
+        );
+    }
+}
+
 /// It returns after a few, so that the next batch is of jobs that still wait.
 pub async fn update_exclusions(reconciler: &Reconciler, candidates: Vec<Candidate>) -> anyhow::Result<()> {
     const UPDATES_IN_A_ROW: usize = 10;
     let (mut updates, mut searches) = (0, Searches::default());
     for candidate in &candidates {
-        let (Some(job), Ok((placement, true))) = (&candidate.job, searches.find(reconciler, candidate).await) else {
+        let is_inherited = !reconciler.placement.lock().by_owner.contains_key(candidate.owner());
+        let found = searches.find(reconciler, candidate).await;
+        if is_inherited && let Ok((placement, _)) = &found {
+            resize(reconciler, candidate, &placement.partition).await;
+        }
+        let (Some(job), Ok((placement, true))) = (&candidate.job, found) else {
             match candidate
                 .pods()
                 .iter()
