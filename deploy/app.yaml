@@ -68,6 +68,10 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [get]
+  # To tell a claim for a GPU from one for another device.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims, resourceclaimtemplates, deviceclasses]
+    verbs: [get]
   # For the size of a gang that an operator makes.
   - apiGroups: [jobset.x-k8s.io]
     resources: [jobsets]

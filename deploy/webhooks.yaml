@@ -53,6 +53,27 @@ webhooks:
             : object.spec.jobTemplate != oldObject.spec.jobTemplate ||
               object.metadata.?labels != oldObject.metadata.?labels ||
               object.metadata.?annotations != oldObject.metadata.?annotations)
+  # Turns Succeeded into Failed for a pod that Slurm stopped. Without an answer the pod's kubelet must try again.
+  - name: success.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 5
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: k8s-slurm-injector, path: /wh/mutating/injectsidecar }
+    objectSelector:
+      matchExpressions: [{ key: k8s-slurm-injector/status, operator: Exists }]
+    rules:
+      - { apiGroups: [""], apiVersions: [v1], resources: [pods/status], operations: [UPDATE] }
+    matchConditions:
+      - name: succeeded-though-stopped
+        expression: >-
+          object.status.?phase.orValue('') == 'Succeeded' && object.spec.restartPolicy != 'Always' && (
+            oldObject.status.?conditions.orValue([]).exists(condition,
+              condition.type == 'DisruptionTarget' && condition.?reason.orValue('').startsWith('Slurm')) ||
+            object.status.?initContainerStatuses.orValue([]).exists(init, init.name == 'slurm-shim' &&
+              [init.?state.?terminated.?message, init.?lastState.?terminated.?message].exists(message,
+                message.orValue('').contains('Slurm stopped the pod at '))))
   # Lets a pod's manifest be applied again. Without an answer the API server refuses the change, as it would any other.
   - name: reapply.k8s-slurm-injector.io
     admissionReviewVersions: [v1]
@@ -67,7 +88,7 @@ webhooks:
       - name: spec-that-we-edited
         expression: >-
           request.userInfo.username != 'system:serviceaccount:k8s-slurm-injector:k8s-slurm-injector' &&
-          ['k8s-slurm-injector/status', 'k8s-slurm-injector/rules'].exists(name,
+          ['k8s-slurm-injector/status', 'k8s-slurm-injector/rules', 'k8s-slurm-injector/reason'].exists(name,
             name in oldObject.metadata.?annotations.orValue({})) &&
           object.spec != oldObject.spec
   # Warns of a key with a wrong prefix, or on a Namespace. Nothing depends on the answer.
