@@ -39,3 +39,5 @@ fi
 
 kubectl --namespace "$name" set env deployment "$name" SLURM_INJECTOR_GUARD_TAINT=$name/shared ${exemptions:+"$exemptions"}
 kubectl --namespace "$name" rollout status deployment "$name" --timeout 5m
+# A new replica must lead first. The webhook puts this label on each node that Slurm knows.
+kubectl wait nodes --selector $name/slurm-num-cpus --timeout 2m --for "jsonpath={.spec.taints[?(@.key=='$name/shared')].key}"
