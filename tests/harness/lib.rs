@@ -11,6 +11,8 @@ pub mod webhook;
 
 use std::cell::RefCell;
 use std::fmt::Debug;
+use std::fs::File;
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use api::{Reply, get, items, request, request_as};
@@ -72,6 +74,7 @@ pub struct Lab {
     pub node: &'static str,
     undo: RefCell<Vec<Box<dyn FnOnce()>>>,
     turn: Turn,
+    began: Instant,
 }
 
 impl Lab {
@@ -105,7 +108,7 @@ impl Lab {
     }
 
     fn enter(need: Need, prefix: &str) -> Self {
-        let turn = Turn::take(need);
+        let (turn, began) = (Turn::take(need), Instant::now());
         let namespace = format!("{prefix}-{:06x}", fastrand::u32(..1 << 24));
         let made = request(
             "POST",
@@ -124,6 +127,7 @@ impl Lab {
             node: turn.node(),
             undo: RefCell::default(),
             turn,
+            began,
         }
     }
 
@@ -215,6 +219,17 @@ impl Lab {
         );
     }
 
+    /// The test runner's own times would include the wait for the turn.
+    fn record_time(&self) {
+        let (seconds, thread) = (self.began.elapsed().as_secs(), std::thread::current());
+        let line = format!("{seconds} {:?} {}\n", self.turn.need, thread.name().unwrap_or_default());
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(state_dir().join("log/test-times.log"));
+        file.and_then(|mut file| file.write_all(line.as_bytes())).unwrap();
+    }
+
     fn clean_up(&self) {
         let none = serde_json::json!({ "gracePeriodSeconds": 1 });
         request(
@@ -242,6 +257,7 @@ impl Drop for Lab {
             |step: Box<dyn FnOnce() + '_>| std::panic::catch_unwind(std::panic::AssertUnwindSafe(step)).is_ok();
         let undone = steps.drain(..).rev().map(&attempt).filter(|done| !done).count() == 0;
         let cleaned = attempt(Box::new(|| self.clean_up()));
+        self.record_time();
         assert!(
             undone && cleaned || std::thread::panicking(),
             "the lab could not be put back"

@@ -31,7 +31,7 @@ static FLOOR: Mutex<Floor> = Mutex::new(Floor {
 static FREED: Condvar = Condvar::new();
 
 pub struct Turn {
-    need: Need,
+    pub need: Need,
     nodes: [bool; 2],
 }
 

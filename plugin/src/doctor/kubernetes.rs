@@ -20,7 +20,11 @@ use crate::pods;
 const OLDEST_SERVER: (u32, u32) = (1, 30);
 /// The first that runs native sidecars by default.
 const OLDEST_KUBELET: (u32, u32) = (1, 29);
-const POLICIES: [&str; 2] = ["k8s-slurm-injector-freeze", "k8s-slurm-injector-bindings"];
+const POLICIES: [&str; 3] = [
+    "k8s-slurm-injector-freeze",
+    "k8s-slurm-injector-bindings",
+    "k8s-slurm-injector-quota",
+];
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Each node's name and version, or why they are not known.

@@ -73,7 +73,13 @@ pub fn judge(holders: &Result<Vec<Holder>, String>, checkup: &Checkup) -> Findin
         );
     }
     if holders.is_empty() {
-        return Finding::pass("no pod outside Slurm asks for a GPU of the shared nodes");
+        let facts = checkup.slurm.iter().flatten();
+        let open = facts.flat_map(|it| it.gpu_nodes.iter().filter(|node| !it.agent_nodes.contains(node)));
+        let rest = match some_of(open.map(String::as_str)) {
+            nodes if nodes.is_empty() => nodes,
+            nodes => format!(". Only the agent hides them from a CUDA image, and there is none on {nodes}"),
+        };
+        return Finding::pass(format!("no pod outside Slurm asks for a GPU of the shared nodes{rest}"));
     }
     let line = |Holder { pod, node, way }: &Holder| match node {
         Some(node) => format!("{pod} has one on {node}, by {way}."),
