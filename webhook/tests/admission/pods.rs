@@ -130,7 +130,7 @@ fn a_copy_that_opts_out_is_the_users_pod_again() {
     let original = limited(pod(&[]), json!({ "nvidia.com/gpu": "1" }));
     let mut copy = create(&original).unwrap().object;
     copy["metadata"]["annotations"] = qualified(&[("injection", "disabled"), ("granted", "x"), ("gpus.0-0", "3")]);
-    let copy = create(&copy).unwrap().object;
+    let copy = Site::new(&["--allow-uninjected-gpus"]).create(&copy).unwrap().object;
     assert_eq!(copy["metadata"]["annotations"], qualified(&[("injection", "disabled")]));
     assert_eq!(copy["metadata"]["labels"], original["metadata"]["labels"]);
     assert_eq!(
