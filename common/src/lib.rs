@@ -4,6 +4,8 @@ pub mod api;
 pub mod backoff;
 pub mod callers;
 pub mod clock;
+#[cfg(feature = "k8s")]
+pub mod flags;
 pub mod gpus;
 #[cfg(feature = "k8s")]
 pub mod k8s;

@@ -1,20 +1,24 @@
 //! Starts a replica: it serves, leads when elected, and drains when told to stop.
 
-use crate::api::health;
-use crate::controllers::minicluster;
-use crate::metrics::{Leading, METRICS};
-use common::ssh::{Tcp, Transport};
 use std::sync::Arc;
 use std::time::Duration;
 
+use admission::{GpuQuota, LimitRange};
 use anyhow::Context as _;
 use common::backoff::Backoff;
 use common::k8s::Node;
+use common::ssh::{Tcp, Transport};
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
 use ring::digest;
+use runtime::flags::Listen;
+use runtime::http::Server;
+use runtime::k8s::leader;
+use runtime::metrics::{Leading, METRICS};
+use runtime::readiness::Readiness;
+use runtime::{slurm, tls};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
@@ -22,23 +26,17 @@ use tracing::{Level, info, warn};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::api::{admission, shims};
-use crate::config::{Listen, Settings};
 use crate::context::Context;
-use crate::controllers::{accounting, jobs, node_labels, registration, renewal, taint};
-use crate::http::Server;
-use crate::k8s::{Events, GpuQuota, LimitRange, Mirror, State, leader};
-use crate::readiness::Readiness;
-use crate::rules;
-use crate::slurm::{self, Slurm};
-use crate::tls::{self, Serving};
+use crate::controllers::{node_labels, registration, taint};
+use crate::flags::Flags;
+use crate::{api, rule_watch};
 
 /// The API server keeps calling a terminating pod until it has seen the endpoint go.
 const LINGER: Duration = Duration::from_secs(4);
 
-pub fn run(settings: Settings) -> anyhow::Result<()> {
-    start_logging(&settings);
-    for flag in settings.idle_flags() {
+pub fn run(flags: Flags) -> anyhow::Result<()> {
+    start_logging(&flags);
+    for flag in flags.idle_flags() {
         warn!("{flag} does nothing in this implementation, and can be removed");
     }
     // The usual soft limit of 1,024 is less than the ports' connections, so a flood would leave no descriptor.
@@ -53,29 +51,29 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
         .worker_threads(workers)
         .enable_all()
         .build()?;
-    let result = runtime.block_on(live(settings));
+    let result = runtime.block_on(live(flags));
     runtime.shutdown_background();
     result
 }
 
-fn start_logging(settings: &Settings) {
-    let ours = if settings.debug { Level::DEBUG } else { Level::INFO };
+fn start_logging(flags: &Flags) {
+    let ours = if flags.debug { Level::DEBUG } else { Level::INFO };
     // The libraries log each failed try, which our own lines sum up.
     let levels = Targets::new()
-        .with_target(env!("CARGO_CRATE_NAME"), ours)
-        .with_default(settings.debug.then_some(Level::INFO));
+        .with_targets([env!("CARGO_CRATE_NAME"), "slurm_injector_"].map(|target| (target, ours)))
+        .with_default(flags.debug.then_some(Level::INFO));
     let (logs, lines) = (
         tracing_subscriber::registry().with(levels),
         tracing_subscriber::fmt::layer(),
     );
-    if settings.logs_json() {
+    if flags.logs_json() {
         logs.with(lines.json().flatten_event(true)).init();
     } else {
         logs.with(lines.with_target(false)).init();
     }
 }
 
-async fn live(settings: Settings) -> anyhow::Result<()> {
+async fn live(flags: Flags) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop = std::pin::pin!(async move {
         tokio::select! {
@@ -83,27 +81,31 @@ async fn live(settings: Settings) -> anyhow::Result<()> {
             _ = interrupt.recv() => {}
         }
     });
-    METRICS.serve_names(settings.metrics_names);
+    METRICS.serve_names(flags.metrics_names);
     let readiness = Arc::new(Readiness::default());
-    let health = Server::bind(&settings.metrics_listen_address).await?;
-    tokio::spawn(health::serve(health, readiness.clone(), settings.metrics_path.clone()));
+    let health = Server::bind(&flags.metrics_listen_address).await?;
+    tokio::spawn(api::health::serve(
+        health,
+        readiness.clone(),
+        flags.metrics_path.clone(),
+    ));
     let client = Client::try_default()
         .await
         .context("cannot find a Kubernetes cluster to run in")?;
     let context = tokio::select! {
-        context = connect(settings, client, Arc::new(Tcp), readiness) => Arc::new(context?),
+        context = connect(flags, client, Arc::new(Tcp), readiness) => Arc::new(context?),
         () = &mut stop => return Ok(()),
     };
 
-    let reviews = Server::bind(&context.settings.webhook_listen_address).await?;
+    let reviews = Server::bind(&context.flags.webhook_listen_address).await?;
     let calls = Server::bind(&Listen {
         host: None,
         port: common::api::protocol::PORT,
     })
     .await?;
     let mut tasks = JoinSet::new();
-    tasks.spawn(admission::serve(reviews.clone(), context.clone()));
-    tasks.spawn(shims::serve(calls.clone(), context.clone()));
+    tasks.spawn(api::admission::serve(reviews.clone(), context.clone()));
+    tasks.spawn(api::shims::serve(calls.clone(), context.clone()));
     tasks.spawn(watch(context.clone()).map(Ok));
     tokio::select! {
         ended = tasks.join_next() => anyhow::bail!("a task that must run for good has ended: {ended:?}"),
@@ -113,7 +115,7 @@ async fn live(settings: Settings) -> anyhow::Result<()> {
     reviews.retire();
     tokio::join!(
         tokio::time::sleep(LINGER),
-        accounting::remove_finalizers_if_uninstalled(&context)
+        accounting::remove_finalizers_if_uninstalled(&context.accounting)
     );
     tokio::join!(reviews.drain(), calls.drain());
     Ok(())
@@ -121,36 +123,21 @@ async fn live(settings: Settings) -> anyhow::Result<()> {
 
 /// A replica that reaches the API server by `client`, and Slurm by `transport`.
 pub async fn connect(
-    settings: Settings,
+    flags: Flags,
     client: Client,
     transport: Arc<dyn Transport>,
     readiness: Arc<Readiness>,
 ) -> anyhow::Result<Context> {
-    let destinations = settings.webhook_ssh_destination.clone();
+    let destinations = flags.slurm.webhook_ssh_destination.clone();
     let user = destinations
         .context("--webhook-ssh-destination is missing: give USER@HOST of the login host")?
         .user;
-    let installation = match settings.installation_id.clone() {
+    let installation = match flags.installation_id.clone() {
         Some(id) => id,
         None => derive_installation(&client, &readiness).await,
     };
     info!(installation, version = env!("CARGO_PKG_VERSION"), "Starting");
-    let state = Arc::new(State::new(client.clone()));
-    Ok(Context {
-        slurm: Slurm::over(transport, &settings, user, state.clone()),
-        events: Events::new(client.clone()),
-        nodes: Mirror::default(),
-        limit_ranges: Mirror::default(),
-        quotas: Mirror::default(),
-        rules: rules::Watch::new(&settings)?,
-        serving: Serving::default(),
-        owns_flux_crd: tokio::sync::watch::Sender::new(None),
-        client,
-        settings,
-        installation,
-        state,
-        readiness,
-    })
+    Context::new(flags, user, installation, client, transport, readiness)
 }
 
 /// The same after a reinstall, so that the reaper still knows the old jobs, and different in any other cluster.
@@ -177,7 +164,7 @@ pub async fn watch(context: Arc<Context>) {
     let context = &*context;
     context
         .readiness
-        .expect(&[tls::READINESS, slurm::READINESS, rules::READINESS]);
+        .expect(&[tls::READINESS, slurm::READINESS, rule_watch::READINESS]);
     let gpu_kinds = context.settings.gpu_kinds();
     let filled = async {
         tokio::join!(
@@ -203,10 +190,10 @@ pub async fn watch(context: Arc<Context>) {
             .follow(Api::all(context.client.clone()), watcher::Config::default(), |quota| {
                 GpuQuota::read(quota, &gpu_kinds)
             }),
-        tls::run(&context.serving, &context.state, &context.settings, &context.readiness),
+        tls::run(&context.serving, &context.state, &context.flags.tls, &context.readiness),
         context
             .slurm
-            .follow(&context.client, &context.settings, &context.readiness),
+            .follow(&context.client, &context.flags.slurm, &context.readiness),
         context
             .rules
             .follow(&context.client, &context.settings, &context.events, &context.readiness),
@@ -219,11 +206,11 @@ pub async fn lead(context: Arc<Context>) {
     let _leading = Leading::begin();
     let mut controllers = JoinSet::new();
     controllers.spawn(registration::run(context.clone()));
-    controllers.spawn(jobs::run(context.clone()));
-    controllers.spawn(accounting::run(context.clone()));
+    controllers.spawn(jobs::run(context.jobs.clone()));
+    controllers.spawn(accounting::run(context.accounting.clone()));
     controllers.spawn(node_labels::run(context.clone()));
-    controllers.spawn(minicluster::run(context.clone()));
-    controllers.spawn(renewal::run(context.clone()));
+    controllers.spawn(minicluster::run(context.miniclusters.clone()));
+    controllers.spawn(jobs::renewal::run(context.jobs.clone()));
     controllers.spawn(taint::run(context.clone()));
     // A controller that is turned off returns, and the others go on.
     while let Some(Ok(())) = controllers.join_next().await {}

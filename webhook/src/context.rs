@@ -1,46 +1,94 @@
-//! What every part of a replica shares.
+//! One replica: what it watches, and each crate's part of that.
 
 use std::sync::Arc;
 
-use common::api::agent::GrantSigner;
+use admission::{GpuQuota, LimitRange, Settings};
 use common::k8s::Node;
+use common::ssh::Transport;
 use kube::Client;
-use tokio::sync::watch;
+use runtime::k8s::{Events, Mirror, State};
+use runtime::readiness::Readiness;
+use runtime::slurm::Slurm;
+use runtime::tls::Serving;
 
-use crate::config::Settings;
-use crate::k8s::{Events, GpuQuota, LimitRange, Mirror, State};
-use crate::readiness::Readiness;
-use crate::rules;
-use crate::slurm::Slurm;
-use crate::tls::Serving;
-use crate::tls::issue::AUTHORITY_KEY;
+use crate::flags::Flags;
+use crate::rule_watch::RuleWatch;
 
 pub struct Context {
     pub client: Client,
+    pub flags: Flags,
     pub settings: Settings,
-    /// The mark in the names of this installation's jobs.
-    pub installation: String,
     pub state: Arc<State>,
-    pub slurm: Slurm,
-    pub nodes: Mirror<Node>,
+    pub slurm: Arc<Slurm>,
+    pub nodes: Arc<Mirror<Node>>,
     pub limit_ranges: Mirror<LimitRange>,
-    pub quotas: Mirror<GpuQuota>,
-    pub rules: rules::Watch,
+    pub quotas: Arc<Mirror<GpuQuota>>,
+    pub rules: RuleWatch,
     pub serving: Serving,
     pub events: Events,
     pub readiness: Arc<Readiness>,
-    /// Whether the CRD of the Flux Operator's group is ours, once the leader has looked.
-    pub owns_flux_crd: watch::Sender<Option<bool>>,
+    pub jobs: Arc<jobs::Context>,
+    pub accounting: Arc<accounting::Context>,
+    pub miniclusters: Arc<minicluster::Context>,
 }
 
 impl Context {
+    /// `user` is the site's, and `installation` the mark in the names of our jobs.
+    pub(crate) fn new(
+        flags: Flags,
+        user: String,
+        installation: String,
+        client: Client,
+        transport: Arc<dyn Transport>,
+        readiness: Arc<Readiness>,
+    ) -> anyhow::Result<Self> {
+        let (state, events) = (Arc::new(State::new(client.clone())), Events::new(client.clone()));
+        let slurm = Arc::new(Slurm::over(transport, &flags.slurm, user, state.clone()));
+        let (nodes, quotas) = (Arc::<Mirror<_>>::default(), Arc::<Mirror<_>>::default());
+        let settings = flags.admission();
+        Ok(Self {
+            jobs: Arc::new(jobs::Context {
+                client: client.clone(),
+                flags: flags.jobs.clone(),
+                settings: settings.clone(),
+                installation,
+                state: state.clone(),
+                slurm: slurm.clone(),
+                nodes: nodes.clone(),
+                quotas: quotas.clone(),
+                events: events.clone(),
+            }),
+            accounting: Arc::new(accounting::Context {
+                client: client.clone(),
+                flags: flags.accounting.clone(),
+                slurm: slurm.clone(),
+                events: events.clone(),
+            }),
+            miniclusters: Arc::new(minicluster::Context {
+                client: client.clone(),
+                shim_image: settings.shim_image.clone(),
+                flux_operator_api: flags.flux_operator_api,
+                nodes: nodes.clone(),
+                events: events.clone(),
+                owns_flux_crd: tokio::sync::watch::Sender::new(None),
+            }),
+            limit_ranges: Mirror::default(),
+            rules: RuleWatch::new(&settings)?,
+            serving: Serving::default(),
+            client,
+            flags,
+            settings,
+            state,
+            slurm,
+            nodes,
+            quotas,
+            events,
+            readiness,
+        })
+    }
+
     /// The namespace that we run in.
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
-    }
-
-    /// Its key follows from the authority's, and so lasts as long as the pods that trust that.
-    pub(crate) fn grant_signer(&self) -> Option<GrantSigner> {
-        GrantSigner::derive(self.state.now().get(AUTHORITY_KEY)?)
     }
 }

@@ -9,14 +9,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let cli = Cli::from_arguments();
-    let logs_json = cli.command.is_none() && cli.settings.logs_json();
+    let logs_json = cli.command.is_none() && cli.flags.logs_json();
     let result = match cli.command {
         Some(Command::Generate { what }) => generate::text(what).map(|text| {
             print!("{text}");
             ExitCode::SUCCESS
         }),
-        Some(Command::Uninstall) => uninstall::run(&cli.settings),
-        None => app::run(cli.settings).map(|()| ExitCode::SUCCESS),
+        Some(Command::Uninstall) => uninstall::run(&cli.flags.admission()),
+        None => app::run(cli.flags).map(|()| ExitCode::SUCCESS),
     };
     match result {
         Ok(code) => code,

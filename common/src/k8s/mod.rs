@@ -22,3 +22,6 @@ pub use progress::Progress;
 pub use quota_scopes::QuotaScopes;
 pub use restart::is_sidecar;
 pub use size::Size;
+
+/// Objects of one kind, by `NAME` or `NAMESPACE/NAME`.
+pub type Items<V> = std::collections::BTreeMap<std::sync::Arc<str>, std::sync::Arc<V>>;

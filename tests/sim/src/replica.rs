@@ -10,12 +10,11 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
+use jobs::calls::Shims;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use webhook::api::admission::Admission;
-use webhook::api::shims::Shims;
 use webhook::app;
-use webhook::config::Settings;
 
 use crate::{Cluster, NAMESPACE, Pod, PodSpec};
 
@@ -43,7 +42,7 @@ impl Replica {
             flags.retain(|other| other.split('=').next() != flag.split('=').next());
             flags.push(flag);
         }
-        let settings = Settings::from_flags(&flags).unwrap();
+        let settings = common::flags::parse(&flags).unwrap();
         let context = app::connect(settings, cluster.api.client(), cluster.login_host(None), Arc::default());
         let (parts, mut task) = (Arc::new(OnceLock::new()), JoinSet::new());
         let slot = parts.clone();
@@ -52,7 +51,7 @@ impl Replica {
             slot.get_or_init(|| Parts {
                 context: context.clone(),
                 admission: Arc::new(Admission::new(context.clone())),
-                shims: Arc::new(Shims::new(context.clone())),
+                shims: Arc::new(Shims::new(context.jobs.clone())),
             });
             tokio::join!(app::watch(context.clone()), app::lead(context));
         });

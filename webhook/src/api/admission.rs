@@ -15,15 +15,14 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::weight::Weight;
-use crate::admission::{self, AdmissionInputs, AdmissionRequest, Decision, Denial, NamespaceLimits, Review};
 use crate::context::Context;
-use crate::controllers::{accounting, minicluster};
-use crate::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
-use crate::k8s::{GpuQuota, LimitRange};
-use crate::metrics::{METRICS, Outcome};
-use crate::podspec::operators::Owner;
-use crate::rules::Rules;
-use crate::tls::issue::AUTHORITY;
+use admission::podspec::operators::Owner;
+use admission::rules::Rules;
+use admission::{AdmissionInputs, AdmissionRequest, Decision, Denial, NamespaceLimits, Review};
+use admission::{GpuQuota, LimitRange};
+use runtime::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
+use runtime::metrics::{METRICS, Outcome};
+use runtime::tls::issue::AUTHORITY;
 
 const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
 
@@ -120,7 +119,7 @@ impl Admission {
             Ok(claims) => review.claims = claims,
             Err(denial) => return Err((denial, review.uid)),
         }
-        let warnings = match minicluster::review(&self.context, &review).await {
+        let warnings = match minicluster::review(&self.context.miniclusters, &review).await {
             Ok(warnings) => warnings,
             Err(denial) => return Err((denial, review.uid)),
         };
@@ -180,7 +179,7 @@ fn refuse(denial: Denial, uid: &str) -> Response {
 }
 
 fn conclude(decision: Decision, uid: &str) -> Response {
-    METRICS.admissions.of(decision.kind().into()).inc();
+    METRICS.admissions.of(outcome(&decision).into()).inc();
     respond(StatusCode::OK, "application/json", decision.into_review(uid))
 }
 
@@ -217,7 +216,7 @@ fn answer(
         settings: &context.settings,
         own_namespace: context.namespace(),
         authority,
-        picture: snapshot.as_ref().map(|snapshot| &snapshot.info),
+        cluster: snapshot.as_ref().map(|snapshot| &snapshot.info),
         kill_wait_seconds: context
             .slurm
             .cache
@@ -226,7 +225,7 @@ fn answer(
         nodes: &nodes,
         rules: &rules,
     };
-    let mut decision = accounting::review(context, &review).unwrap_or_else(|| {
+    let mut decision = accounting::review(&context.accounting, &review).unwrap_or_else(|| {
         let limits = NamespaceLimits {
             range: LimitRange::of_namespace(&ranges, &review.namespace),
             quotas: GpuQuota::of_namespace(&quotas, &review.namespace),
@@ -241,7 +240,7 @@ fn answer(
     tracing::debug!(
         kind = review.kind.kind,
         namespace = review.namespace,
-        outcome = <&str>::from(decision.kind()),
+        outcome = <&str>::from(outcome(&decision)),
         "Reviewed"
     );
     Ok(conclude(decision, &review.uid))
@@ -251,4 +250,14 @@ pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> 
     let tls = context.serving.admission.acceptor()?;
     server.serve(Some(tls), Admission::new(context)).await;
     Ok(())
+}
+
+fn outcome(decision: &Decision) -> Outcome {
+    match &decision.result {
+        Ok(patch) if patch.is_empty() => Outcome::Unchanged,
+        Ok(_) => Outcome::Patched,
+        Err(Denial::Invalid(_)) => Outcome::Invalid,
+        Err(Denial::Unservable(_)) => Outcome::Unservable,
+        Err(Denial::Forbidden(_)) => Outcome::Forbidden,
+    }
 }

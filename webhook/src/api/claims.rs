@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use common::k8s::claims::Known;
 
-use crate::admission::{AdmissionRequest, Denial};
 use crate::context::Context;
+use admission::{AdmissionRequest, Denial};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::readiness::Readiness;
 use common::callers::Limits;
 use hyper::StatusCode;
+use runtime::readiness::Readiness;
 
-use crate::http::{Handler, Rejection, Request, Response, Server, respond};
-use crate::metrics::METRICS;
+use runtime::http::{Handler, Rejection, Request, Response, Server, respond};
+use runtime::metrics::METRICS;
 
 struct Health {
     readiness: Arc<Readiness>,

@@ -31,11 +31,7 @@ pub fn text(what: Generated) -> anyhow::Result<String> {
 }
 
 fn crds() -> Vec<CustomResourceDefinition> {
-    let kinds: [Vec<CustomResourceDefinition>; _] = [
-        crate::controllers::accounting::crds(),
-        crate::controllers::minicluster::crds(),
-        crate::rules::crds(),
-    ];
+    let kinds: [Vec<CustomResourceDefinition>; _] = [accounting::crds(), minicluster::crds(), admission::rules::crds()];
     kinds.concat()
 }
 

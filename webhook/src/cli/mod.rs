@@ -6,7 +6,7 @@ pub mod uninstall;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::generate::Generated;
-use crate::config::Settings;
+use crate::flags::Flags;
 
 /// Puts Kubernetes pods under Slurm.
 #[derive(Debug, Parser)]
@@ -15,7 +15,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
-    pub settings: Settings,
+    pub flags: Flags,
 }
 
 #[derive(Debug, Subcommand)]

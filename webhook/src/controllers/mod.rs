@@ -1,9 +1,5 @@
-//! What only the leader does. The controllers do not import each other.
+//! The leader's small loops, which keep nodes and our own registration current.
 
-pub mod accounting;
-pub mod jobs;
-pub mod minicluster;
 pub mod node_labels;
 pub mod registration;
-pub mod renewal;
 pub mod taint;

@@ -12,9 +12,8 @@ use common::ssh::{self, Connection, Endpoint, Identity};
 use futures::future::OptionFuture;
 
 use crate::context::Context;
-use crate::controllers::accounting;
-use crate::slurm::SshLogin;
-use crate::slurm::forced_command::{self, CheckResult};
+use runtime::slurm::SshLogin;
+use runtime::slurm::forced_command::{self, CheckResult};
 
 /// Those that our scripts need and a lean host may lack.
 const OTHER_PROGRAMS: [&str; 3] = ["base64", "od", "timeout"];
@@ -26,10 +25,10 @@ pub async fn examine(context: &Context) -> Checkup {
     let mut checkup = Checkup {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         shim_image: settings.shim_image.clone(),
-        ssh_secret: settings.ssh_secret.clone(),
+        ssh_secret: context.flags.slurm.ssh_secret.clone(),
         user: slurm.logins.site_user().to_owned(),
         known_hosts_given: slurm.logins.given_known_hosts().is_some(),
-        certificates_on: settings.ssh_certificates,
+        certificates_on: context.flags.slurm.ssh_certificates,
         grace_capped: settings.cap_grace_period,
         guard_taint: settings.rules.guard_taint.clone(),
         guard_exempt_namespaces: settings
@@ -61,14 +60,14 @@ pub async fn examine(context: &Context) -> Checkup {
     };
     let public_key = ssh_login.key.public_key().to_openssh().unwrap_or_default();
     checkup.public_key = public_key.split(' ').take(2).collect::<Vec<_>>().join(" ");
-    let endpoints = settings.endpoints();
+    let endpoints = context.flags.slurm.endpoints();
     let checked_hosts = futures::future::join_all(
         endpoints
             .iter()
             .map(|endpoint| check_host(context, &ssh_login, endpoint)),
     )
     .await;
-    if settings.ssh_certificates {
+    if context.flags.slurm.ssh_certificates {
         let checks = endpoints
             .iter()
             .zip(&checked_hosts)
@@ -86,14 +85,14 @@ pub async fn examine(context: &Context) -> Checkup {
     let has_login = checked_hosts.iter().any(|check| check.host.missing.is_some());
     (checkup.slurm, checkup.accounting) = tokio::join!(
         OptionFuture::from(connection.map(|connection| ask_slurm(context, connection))),
-        OptionFuture::from(has_login.then(|| accounting::examine(context))),
+        OptionFuture::from(has_login.then(|| accounting::examine(&context.accounting))),
     );
     let with_danger = |(check, endpoint): (HostCheck, &Endpoint)| {
         let checked = slurm
             .hosts
             .checks
             .on(&ssh_login.user, endpoint)
-            .filter(|_| settings.ssh_certificates);
+            .filter(|_| context.flags.slurm.ssh_certificates);
         Host {
             danger: checked.and_then(|checked| checked.danger(&ssh_login.user, endpoint)),
             ..check.host
@@ -127,7 +126,7 @@ async fn check_host(context: &Context, ssh_login: &SshLogin, endpoint: &Endpoint
             .connection
             .insert(slurm.hosts.transport.connect(&login, endpoint).await?);
         // Before any command, since a host that runs none of ours may still run a tenant's.
-        let proof = match context.settings.ssh_certificates {
+        let proof = match context.flags.slurm.ssh_certificates {
             true => Some(
                 forced_command::prove(&*slurm.hosts.transport, &login, endpoint, "doctor")
                     .await

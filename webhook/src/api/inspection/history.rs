@@ -100,7 +100,7 @@ async fn list(context: &Context, namespace: &str, since: Epoch) -> anyhow::Resul
         .map(|gpu| gpu.gres.name.as_str())
         .collect();
     let scope = Scope {
-        installation: &context.installation,
+        installation: &context.jobs.installation,
         namespace,
         gpu_names: &gpu_names,
     };

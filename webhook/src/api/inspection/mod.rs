@@ -23,7 +23,7 @@ use kube::api::PostParams;
 use self::history::Histories;
 use self::throttle::Throttled;
 use crate::context::Context;
-use crate::http::{Rejection, Request, Response, respond_json};
+use runtime::http::{Rejection, Request, Response, respond_json};
 
 /// Between two looks at Slurm for one question, however many callers ask it.
 const PAUSE: Duration = Duration::from_secs(2);

@@ -15,7 +15,7 @@ use kube::Api;
 use kube::api::{ListParams, ObjectMeta};
 
 use crate::context::Context;
-use crate::k8s::NodeMap;
+use runtime::k8s::NodeMap;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 

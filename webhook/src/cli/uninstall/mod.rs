@@ -20,7 +20,7 @@ use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::config::Settings;
+use admission::Settings;
 
 const GROUP: &str = "k8s-slurm-injector.io";
 const AT_ONCE: usize = 8;

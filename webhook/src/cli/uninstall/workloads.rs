@@ -11,13 +11,13 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::Value;
 
 use super::list;
-use crate::config::Settings;
-use crate::k8s::Items;
-use crate::podspec::json;
-use crate::podspec::keys::{Keys, parse_switch};
-use crate::rules::selector::labels_of;
-use crate::rules::spec::PodRule;
-use crate::rules::{Labels, Rule};
+use admission::Settings;
+use admission::podspec::json;
+use admission::podspec::keys::{Keys, parse_switch};
+use admission::rules::selector::labels_of;
+use admission::rules::spec::PodRule;
+use admission::rules::{Labels, Rule};
+use common::k8s::Items;
 
 /// The kinds that can be between pods. Any other shows by its pods.
 const KINDS: [(&str, &str); 5] = [
@@ -136,7 +136,9 @@ mod tests {
     use crate::cli::Cli;
 
     fn named(kind: &str, namespace: &str, mut object: Value) -> Option<String> {
-        let settings = Cli::parse_from(["webhook", "--target-namespaces=^swept$"]).settings;
+        let settings = Cli::parse_from(["webhook", "--target-namespaces=^swept$"])
+            .flags
+            .admission();
         let rule = json!({ "match": { "namespaces": ["ruled"] }, "slurm": { "inject": true } });
         let site = Site {
             settings: &settings,

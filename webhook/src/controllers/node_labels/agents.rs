@@ -12,9 +12,9 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use serde_json::json;
 
-use crate::config::GpuResource;
 use crate::context::Context;
-use crate::k8s::Mirror;
+use admission::GpuResource;
+use runtime::k8s::Mirror;
 
 /// How soon a ConfigMap that was edited or deleted is put right.
 const REFRESH: Duration = Duration::from_secs(60);
@@ -69,7 +69,9 @@ async fn publish_key(context: &Context, agents: &Mirror<AgentPod>) {
 
 /// The DaemonSet owns the ConfigMap, so that both go together.
 async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
-    let key = context.grant_signer().context("there is no key yet")?.public_key();
+    let key = runtime::tls::grant_signer(&context.state)
+        .context("there is no key yet")?
+        .public_key();
     let owners = agent.owner.iter().map(
         |owner| json!({ "apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid }),
     );

@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use self::agents::AgentPod;
 use self::residents::{Labels, Resident};
 use crate::context::Context;
-use crate::k8s::{Mirror, NodeMap};
+use runtime::k8s::{Mirror, NodeMap};
 
 /// For the changes that batch jobs make. Our own grants and stops cause a look at once.
 const REFRESH: Duration = Duration::from_secs(30);

@@ -18,11 +18,11 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use serde_json::{Value, json};
 
-use crate::admission::policy::guard;
-use crate::config::Patterns;
 use crate::context::Context;
-use crate::k8s::Mirror;
-use crate::podspec::json::make_list;
+use admission::Patterns;
+use admission::podspec::json::make_list;
+use admission::policy::guard;
+use runtime::k8s::Mirror;
 
 const MAIN_ENTRY: &str = "inject-slurm-job.d-hayashi.dev";
 /// Ends the names of the entries that we add.
@@ -35,7 +35,7 @@ pub async fn run(context: Arc<Context>) {
     let keep = async {
         let (mut edits, mut bundles) = (mirror.changes(), context.serving.ca_bundle.subscribe());
         let mut rule_sets = context.rules.rule_set.subscribe();
-        let mut flux_crd = context.owns_flux_crd.subscribe();
+        let mut flux_crd = context.miniclusters.owns_flux_crd.subscribe();
         loop {
             // Without the rules, we would take their entries out.
             let rule_set = rule_sets

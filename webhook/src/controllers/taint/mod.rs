@@ -13,7 +13,7 @@ use kube::runtime::watcher;
 
 pub(crate) use self::plan::NodeTaints;
 use crate::context::Context;
-use crate::k8s::{Mirror, NodeMap};
+use runtime::k8s::{Mirror, NodeMap};
 
 const RETRY: Duration = Duration::from_secs(2);
 

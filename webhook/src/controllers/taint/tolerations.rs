@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{RETRY, is_outdated};
 use crate::context::Context;
-use crate::k8s::Mirror;
+use runtime::k8s::Mirror;
 
 /// Never returns.
 pub async fn run(context: &Context) {

@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-use crate::rules::selector::Selector;
-use crate::rules::spec::{Operator, Requirement};
-use crate::rules::who::Who;
+use admission::rules::selector::Selector;
+use admission::rules::spec::{Operator, Requirement};
+use admission::rules::who::Who;
 
 /// The API server's time to compile an expression grows faster than the number of its terms.
 const MOST_TERMS: usize = 48;

@@ -6,8 +6,8 @@ use common::k8s::bypass;
 use serde_json::json;
 
 use super::{Entry, Trigger, not_exempt};
-use crate::config::Settings;
-use crate::rules::selector::Selector;
+use admission::Settings;
+use admission::rules::selector::Selector;
 
 pub fn entries(settings: &Settings) -> Vec<Entry> {
     let has_sys_admin = format!(

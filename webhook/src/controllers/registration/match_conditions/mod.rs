@@ -11,11 +11,11 @@ use common::k8s::bypass::DEVICE_ANNOTATIONS;
 use serde_json::{Value, json};
 
 use self::clause::{Clause, any};
-use crate::admission::STAMP;
-use crate::config::Settings;
-use crate::rules::selector::Selector;
-use crate::rules::spec::Requirement;
-use crate::rules::{Rule, RuleSet};
+use admission::STAMP;
+use admission::Settings;
+use admission::rules::selector::Selector;
+use admission::rules::spec::Requirement;
+use admission::rules::{Rule, RuleSet};
 
 /// CEL cannot see a namespace's labels, so each selector takes entries of its own. Beyond this many they are pooled.
 const MOST_SELECTORS: usize = 8;

@@ -1,0 +1,58 @@
+//! Sends each kind of request to the code that judges it.
+
+use common::api::is_served;
+
+use crate::podspec::keys;
+use crate::{
+    AdmissionInputs, AdmissionRequest, Decision, NamespaceLimits, diff, gang, pod, policy, reapply, success, workload,
+};
+
+/// For a namespace with no LimitRange and no ResourceQuota.
+pub fn decide(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
+    decide_within(&NamespaceLimits::default(), review, inputs)
+}
+
+pub fn decide_within(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
+    let (mut edited, mut warnings) = (review.object.clone(), Vec::new());
+    let result = match (
+        review.kind.kind.as_str(),
+        review.operation.as_str(),
+        review.sub_resource.as_str(),
+    ) {
+        _ if !is_served(&review.namespace, inputs.own_namespace) => Ok(()),
+        ("Pod", "CREATE", "") => pod::admit(&mut edited, review, limits, inputs, &mut warnings),
+        ("Pod", "UPDATE", "ephemeralcontainers") => policy::change(review, inputs)
+            .and_then(|()| pod::admit_ephemeral_containers(&mut edited, &review.old_object, inputs)),
+        ("Pod", "UPDATE", "") => {
+            reapply::keep_our_edits(&mut edited, review, inputs);
+            policy::change(review, inputs)
+        }
+        ("Pod", "UPDATE", "status") => {
+            success::correct(&mut edited, &review.old_object);
+            policy::change(review, inputs)
+        }
+        ("Pod", "UPDATE", _) | ("Binding", "CREATE", _) => policy::change(review, inputs),
+        ("PodRule", "CREATE" | "UPDATE", "") => {
+            warnings.extend(policy::shared_logins(&review.object, inputs));
+            policy::rule(review, inputs)
+        }
+        ("MiniCluster", "CREATE" | "UPDATE", "") => {
+            policy::minicluster(&mut edited, review, inputs);
+            Ok(())
+        }
+        ("LeaderWorkerSet" | "JobSet", ..) => {
+            warnings.extend(gang::waits_for_itself(&review.object));
+            Ok(())
+        }
+        ("Namespace", ..) => {
+            warnings.extend(keys::on_a_namespace(&review.object["metadata"]));
+            Ok(())
+        }
+        (_, "CREATE" | "UPDATE", "") => workload::admit(&mut edited, review, inputs, &mut warnings),
+        _ => Ok(()),
+    };
+    Decision {
+        result: result.map(|()| diff::patch(&review.object, edited)),
+        warnings,
+    }
+}

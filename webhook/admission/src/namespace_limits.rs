@@ -1,0 +1,43 @@
+//! Holds a pod's GPUs to its namespace's LimitRanges and ResourceQuotas, which do not see them.
+
+use std::sync::Arc;
+
+use common::api::request::Request;
+use common::k8s::QuotaScopes;
+use k8s_openapi::api::core::v1::PodSpec;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Denial;
+use crate::podspec::gpu_amounts;
+use crate::settings::Settings;
+use crate::{GpuQuota, LimitRange};
+
+#[derive(Debug, Clone, Default)]
+pub struct NamespaceLimits {
+    pub range: LimitRange,
+    pub quotas: Vec<Arc<GpuQuota>>,
+}
+
+impl NamespaceLimits {
+    /// No replica knows of all the pods that are being admitted, so only the leader can tell what fits beside others.
+    pub(super) fn check(&self, pod: &Value, request: &Request, settings: &Settings) -> Result<(), Denial> {
+        gpu_amounts::check_range(request, &self.range, &settings.gpu_resources).map_err(Denial::Forbidden)?;
+        let Some(gpus) = request.gpus.as_ref().filter(|_| !self.quotas.is_empty()) else {
+            return Ok(());
+        };
+        let (scopes, count) = (
+            QuotaScopes::of(&PodSpec::deserialize(&pod["spec"]).unwrap_or_default()),
+            gpus.gres.count,
+        );
+        for quota in &self.quotas {
+            if let Some(limit) = quota.limits_on(&scopes, gpus).find(|limit| count > limit.hard) {
+                return Err(Denial::Forbidden(format!(
+                    "{}, and the pod asks for {count}: ask for fewer, or have the quota raised",
+                    quota.allows(limit)
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! Keeps pods from the GPUs that Slurm has not granted them. It needs no taint, and touches no pod that asks for no GPU.
+
+use std::collections::BTreeSet;
+
+use common::api::keys::{Key, annotation, node as label};
+use common::k8s::claims::Known;
+use common::k8s::{Node, bypass};
+use serde_json::Value;
+
+use super::inject::affinity;
+use super::{AdmissionInputs, AdmissionRequest, Denial};
+use crate::podspec::json::{self, containers, text};
+use crate::settings::Settings;
+
+/// For a pod or a template that is injected. What `old` had already is let be.
+pub fn check_injected(pod: &Value, old: &Value, claims: &Known, settings: &Settings) -> Result<(), Denial> {
+    let [now, before] = [pod, old].map(|pod| {
+        let mut ways = bypass::of_injected(pod, |name| settings.maps(name));
+        ways.extend(claims.for_gpus(pod));
+        ways
+    });
+    now.difference(&before)
+        .next()
+        .map_or(Ok(()), |way| Err(not_granted(way)))
+}
+
+pub(super) fn not_granted(way: &str) -> Denial {
+    Denial::Forbidden(format!(
+        "{way} could give the pod a GPU that Slurm did not grant: take it out, and ask by resources or {}",
+        Key::Ngpus.qualified()
+    ))
+}
+
+/// For a new pod or a template that is not injected. Tells whether it must keep off the nodes that Slurm knows.
+pub fn check_uninjected(
+    pod: &Value,
+    review: &AdmissionRequest,
+    inputs: &AdmissionInputs<'_>,
+    warnings: &mut Vec<String>,
+) -> Result<Option<String>, Denial> {
+    let Some(way) = ways(pod, review, inputs.settings).pop_first() else {
+        return Ok(None);
+    };
+    if let Some(node) = inputs
+        .nodes
+        .values()
+        .find(|node| node.is_named_by(pod) && is_shared(node, inputs))
+    {
+        return Err(Denial::Forbidden(explain(
+            &way,
+            &format!("so it cannot run on {}", node.name),
+        )));
+    }
+    let why = explain(&way, "so it runs only on a node that Slurm does not know");
+    warnings.push(why.clone());
+    Ok(Some(why))
+}
+
+/// For a new pod that is not injected.
+pub fn admit_uninjected(
+    pod: &mut Value,
+    review: &AdmissionRequest,
+    inputs: &AdmissionInputs<'_>,
+    warnings: &mut Vec<String>,
+) -> Result<(), Denial> {
+    if let Some(why) = check_uninjected(pod, review, inputs, warnings)? {
+        affinity::keep_off_shared_nodes(pod, &review.uid);
+        // Nobody sees the warning for a controller's pod.
+        *json::make(pod, &["metadata", "annotations", annotation::REASON]) = why.into();
+    }
+    let admins = containers(pod).filter(|container| bypass::has_sys_admin(container));
+    let admins = Vec::from_iter(admins.map(|container| text(&container["name"]))).join(",");
+    if !admins.is_empty() && inputs.settings.guards_gpus_in(&review.namespace) {
+        *json::make(pod, &["metadata", "annotations", annotation::SYS_ADMIN]) = admins.into();
+    }
+    Ok(())
+}
+
+/// A pod can gain annotations and ephemeral containers.
+pub fn check_change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+    let (pod, old, settings) = (&review.object, &review.old_object, inputs.settings);
+    if !old["metadata"]["labels"][annotation::STATUS].is_null() {
+        return check_injected(pod, old, &review.claims, settings);
+    }
+    let node = inputs.nodes.get(text(&old["spec"]["nodeName"]));
+    let is_elsewhere = node.map_or(affinity::is_kept_off_shared_nodes(old), |node| !is_shared(node, inputs));
+    match ways(pod, review, settings)
+        .difference(&ways(old, review, settings))
+        .next()
+    {
+        Some(way) if !is_elsewhere => Err(Denial::Forbidden(explain(way, "which it cannot gain here"))),
+        _ => Ok(()),
+    }
+}
+
+fn ways(pod: &Value, review: &AdmissionRequest, settings: &Settings) -> BTreeSet<String> {
+    let is_mirror = !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null();
+    if is_mirror || !settings.guards_gpus_in(&review.namespace) {
+        return BTreeSet::new();
+    }
+    let mut ways = bypass::of_uninjected(pod, |name| settings.maps(name), &settings.device_variables());
+    ways.extend(review.claims.for_gpus(pod));
+    ways
+}
+
+/// The label comes a moment after the node.
+fn is_shared(node: &Node, inputs: &AdmissionInputs<'_>) -> bool {
+    node.labels.contains_key(label::SHARED) || inputs.cluster.is_some_and(|info| node.in_slurm(info).is_some())
+}
+
+fn explain(way: &str, consequence: &str) -> String {
+    format!(
+        "by {way} the pod asks for a GPU outside Slurm, {consequence}: to get one of Slurm's GPUs, make it with the label {}: enabled",
+        Key::Injection.qualified()
+    )
+}

@@ -1,0 +1,134 @@
+//! All the rules, in the order in which they win, and which of them match a pod.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::selector::{View, labels_of};
+use super::who::{Names, User};
+use super::{Creator, Members, Rule, Rules};
+use crate::settings::Settings;
+use common::k8s::Items;
+
+#[derive(Debug, Default)]
+pub struct RuleSet {
+    /// The winner first, each with the members of the OpenShift Groups that it names.
+    pub rules: Vec<Rule>,
+    /// The keys of the labels that any rule sets.
+    owned_labels: BTreeSet<String>,
+}
+
+impl RuleSet {
+    pub fn new(rules: impl IntoIterator<Item = Arc<Rule>>, groups: &Items<Members>) -> Self {
+        let mut rules: Vec<_> = rules.into_iter().map(Arc::unwrap_or_clone).collect();
+        rules.sort_by(|a, b| (Reverse(a.priority), &a.name).cmp(&(Reverse(b.priority), &b.name)));
+        // Shared, since many rules may name one large group.
+        let mut read: HashMap<&str, Arc<Names>> = HashMap::new();
+        for who in rules.iter_mut().flat_map(|rule| &mut rule.who) {
+            for (group, members) in who
+                .groups
+                .iter()
+                .filter_map(|group| groups.get_key_value(group.as_str()))
+            {
+                let names = read
+                    .entry(group)
+                    .or_insert_with(|| Arc::new(members.iter().cloned().collect()));
+                who.group_members.push(names.clone());
+            }
+        }
+        Self {
+            owned_labels: rules.iter().flat_map(|rule| rule.labels.keys()).cloned().collect(),
+            rules,
+        }
+    }
+
+    pub fn reads_namespace_labels(&self) -> bool {
+        self.rules.iter().any(|rule| !rule.namespace_selector.0.is_empty())
+    }
+}
+
+/// The rules that cover one namespace.
+pub struct NamespaceRules<'a> {
+    all: &'a RuleSet,
+    covering: Vec<&'a Rule>,
+}
+
+impl Rules {
+    pub fn of_namespace(&self, name: &str) -> NamespaceRules<'_> {
+        let labels = self.namespaces.get(name).into_iter().flat_map(|labels| labels.iter());
+        let labels: View<'_> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
+        let covers = |rule: &&Rule| {
+            (rule.namespaces.is_empty() || rule.namespaces.contains(name)) && rule.namespace_selector.matches(&labels)
+        };
+        NamespaceRules {
+            all: &self.set,
+            covering: self.set.rules.iter().filter(covers).collect(),
+        }
+    }
+}
+
+impl<'a> NamespaceRules<'a> {
+    /// A rule that sets this label here, for whichever pods.
+    pub fn owner_of(&self, key: &str) -> Option<&'a Rule> {
+        let key = self.all.owned_labels.get(key)?;
+        self.covering.iter().copied().find(|rule| rule.labels.contains_key(key))
+    }
+
+    pub fn asks_who(&self) -> bool {
+        self.covering.iter().any(|rule| rule.asks_who())
+    }
+
+    /// The rules that match, the winner first.
+    ///
+    /// Of the labels that rules own, a rule sees those that the rules before it gave, and never the pod's own.
+    pub fn matching<'l>(&self, mut labels: View<'l>, annotations: &Value, creator: &Creator) -> Vec<&'a Rule>
+    where
+        'a: 'l,
+    {
+        labels.retain(|key, _| self.owner_of(key).is_none());
+        let mut found = Vec::new();
+        for rule in self.covering.iter().copied() {
+            if rule.who.iter().all(|who| who.matches(creator, &labels, annotations))
+                && rule.pod_selector.matches(&labels)
+            {
+                found.push(rule);
+                for (key, value) in &rule.labels {
+                    labels.entry(key).or_insert(value);
+                }
+            }
+        }
+        found
+    }
+
+    /// The pod's Slurm user by the first of its rules that has `runAs`, or why it has none.
+    pub fn slurm_user(
+        &self,
+        rules: &[&Rule],
+        pod: &Value,
+        creator: &Creator,
+        settings: &Settings,
+    ) -> Option<Result<String, String>> {
+        let (rule, run_as) = rules.iter().find_map(|rule| Some((rule, rule.run_as.as_ref()?)))?;
+        let (labels, annotations) = (labels_of(pod), &pod["metadata"]["annotations"]);
+        let user = rule.who.as_ref().map_or(User::Authenticated(creator), |who| {
+            who.user(creator, &labels, annotations)
+        });
+        Some(
+            run_as
+                .map(user, &self.all.rules, &self.covering, settings)
+                .map_err(|why| format!("PodRule {}: {why}", rule.name)),
+        )
+    }
+
+    /// Those of these rules that still exist, the winner first.
+    pub fn by_names<'n>(&self, names: impl Iterator<Item = &'n str>) -> Vec<&'a Rule> {
+        let names: BTreeSet<_> = names.collect();
+        self.all
+            .rules
+            .iter()
+            .filter(|rule| names.contains(rule.name.as_str()))
+            .collect()
+    }
+}

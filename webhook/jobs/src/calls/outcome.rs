@@ -1,0 +1,27 @@
+//! Tells a shim that has had SIGTERM how its pod ended. Only the API server knows that.
+
+use std::time::Duration;
+
+use common::api::Outcome;
+use common::k8s::Pod;
+use tokio::time::{Instant, sleep};
+
+use super::caller::Caller;
+use crate::context::Context;
+use runtime::http::Rejection;
+
+/// The kubelet reports a container's exit at the same time as it stops the shim.
+const TIMEOUT: Duration = Duration::from_millis(400);
+const PAUSE: Duration = Duration::from_millis(30);
+
+pub async fn find(context: &Context, caller: &Caller, mut pod: Pod) -> Result<Option<Outcome>, Rejection> {
+    let deadline = Instant::now() + TIMEOUT;
+    while pod.is_active() && !pod.restarts_always && Instant::now() < deadline {
+        sleep(PAUSE).await;
+        pod = caller.pod(context).await?;
+    }
+    Ok(match &pod.marks.stopped {
+        Some(reason) => Outcome::of_early_stop(reason, common::now()),
+        None => pod.outcome,
+    })
+}

@@ -1,0 +1,31 @@
+//! A pod's job, from its submission to its end.
+
+mod agent_stop;
+pub mod calls;
+mod context;
+mod flags;
+mod grant;
+mod grant_facts;
+mod leader;
+mod notice;
+mod placement;
+mod plan;
+mod poll;
+mod queue;
+mod quota;
+mod reaper;
+mod reconciler;
+pub mod renewal;
+mod status;
+mod stop;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod timeouts;
+mod users;
+
+pub use context::Context;
+pub use flags::JobFlags;
+pub use leader::run;
+use reconciler::Reconciler;
+use stop::Stop;

@@ -1,0 +1,243 @@
+//! Picks the jobs to submit next, and the waiting jobs whose excluded nodes may have changed.
+//!
+//! Jobs that count against the same limits form a line, and are submitted oldest first. Once Slurm has turned one away,
+//! its line is tried only now and then, so that our load does not grow with the number that wait.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use common::Epoch;
+use common::api::keys::node::LABEL_PREFIX;
+use common::api::request::SlurmOption;
+use common::k8s::Pod;
+use common::slurm::Job;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::room::Taken;
+use crate::Reconciler;
+use crate::context::Context;
+use crate::status::StatusUpdate;
+
+/// Small enough for one script to end well within its time limit on a busy controller.
+const BATCH: usize = 100;
+/// For a job that could not be placed. That costs Slurm nothing.
+const RETRY_SECONDS: Epoch = 3;
+/// For all the blocked lines of one login together, unless one of our jobs ends meanwhile.
+const RETRY_BLOCKED_SECONDS: Epoch = 10;
+
+/// The pods of one job, and the job if it is in the queue.
+#[derive(Debug)]
+pub struct Candidate {
+    pub members: Vec<Arc<Pod>>,
+    pub job: Option<Job>,
+}
+
+impl Candidate {
+    pub(super) fn owner(&self) -> &str {
+        self.members.first().and_then(|pod| pod.owner()).unwrap_or_default()
+    }
+
+    pub(super) fn pods(&self) -> Vec<&Pod> {
+        self.members.iter().map(AsRef::as_ref).collect()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Line {
+    /// `user NAME` under `runAs`, else the namespace of an own key, or empty.
+    submitter: String,
+    /// The account, the QOS and the partition.
+    limits: [Option<String>; 3],
+}
+
+impl Line {
+    fn of(pod: &Pod, context: &Context) -> Self {
+        let has_own_key = !matches!(context.slurm.logins.own(&pod.namespace), Ok(None));
+        let option = |option| pod.request.options.get(&option).cloned();
+        Self {
+            submitter: match &pod.request.user {
+                Some(user) => format!("user {user}"),
+                None if has_own_key => pod.namespace.clone(),
+                None => String::new(),
+            },
+            limits: [
+                option(SlurmOption::Account),
+                option(SlurmOption::Qos),
+                pod.request.partition.clone(),
+            ],
+        }
+    }
+}
+
+/// What the last looks found. A new leader starts without, and looks at each candidate once.
+#[derive(Debug, Default)]
+pub struct LastChecks(Mutex<Checks>);
+
+#[derive(Debug, Default)]
+pub(super) struct Checks {
+    pub by_owner: HashMap<String, LastCheck>,
+    pub blocked: BTreeMap<Line, Blocked>,
+    pub taken: Arc<Taken>,
+    /// Changes when a node could have opened or closed to some pod.
+    pub nodes: u64,
+    live_jobs: usize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct LastCheck {
+    /// When it last failed for a reason of its own, which puts it behind the rest of its line.
+    pub failed_at: Option<Epoch>,
+    pub at: Epoch,
+    pub nodes: u64,
+    pub excluded: Option<u64>,
+    pub lacks_room: bool,
+    /// Its job went to another user's login with no error. If it is due again, the site's login has not seen that job.
+    pub was_submitted: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Blocked {
+    pub at: Epoch,
+    /// When a job of the line was last taken, or one behind the first was tried.
+    pub since: Epoch,
+    /// How often one behind the first was tried.
+    pub passed_over: usize,
+    /// Slurm's word, if it is a limit that the whole line waits for.
+    pub limit: Option<String>,
+}
+
+impl LastChecks {
+    pub(super) fn lock(&self) -> MutexGuard<'_, Checks> {
+        self.0.lock()
+    }
+
+    pub(crate) fn without_room(&self) -> HashSet<String> {
+        let checks = self.lock();
+        checks
+            .by_owner
+            .iter()
+            .filter(|(_, check)| check.lacks_room)
+            .map(|(owner, _)| owner.clone())
+            .collect()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Due {
+    /// By submitter.
+    pub submissions: BTreeMap<String, Vec<(Line, Vec<Candidate>)>>,
+    pub exclusions: Vec<Candidate>,
+    pub updates: Vec<(Arc<Pod>, StatusUpdate)>,
+}
+
+pub(super) fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn digest_of_nodes(context: &Context) -> u64 {
+    let (nodes, snapshot) = (context.nodes.now().unwrap_or_default(), context.slurm.cache.last());
+    let of_kubernetes = nodes.values().map(|node| {
+        let labels: Vec<_> = node
+            .labels
+            .iter()
+            .filter(|(name, _)| !name.starts_with(LABEL_PREFIX))
+            .collect();
+        let taints: Vec<_> = node
+            .taints
+            .iter()
+            .map(|taint| (&taint.key, &taint.value, &taint.effect))
+            .collect();
+        digest((&node.name, &node.slurm_name, node.open, labels, taints))
+    });
+    let of_slurm = snapshot
+        .iter()
+        .flat_map(|snapshot| snapshot.info.nodes.values())
+        .map(|node| digest((&node.name, &node.partitions)));
+    digest(of_kubernetes.chain(of_slurm).collect::<Vec<_>>())
+}
+
+pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<Pod>], live_jobs: usize) -> Due {
+    let (context, now, mut due) = (&*reconciler.context, common::now(), Due::default());
+    let checks = &mut *reconciler.placement.lock();
+    checks.taken = Arc::new(Taken::by(pods));
+    checks.nodes = digest((digest_of_nodes(context), &checks.taken));
+    if std::mem::replace(&mut checks.live_jobs, live_jobs) > live_jobs {
+        checks
+            .blocked
+            .values_mut()
+            .for_each(|blocked| blocked.at = blocked.at.min(now - RETRY_BLOCKED_SECONDS));
+    }
+    let owners: HashSet<_> = pods
+        .iter()
+        .filter(|pod| !pod.marks.granted)
+        .filter_map(|pod| pod.owner())
+        .collect();
+    checks.by_owner.retain(|owner, _| owners.contains(owner.as_str()));
+    checks
+        .blocked
+        .retain(|_, blocked| now < blocked.at + 60 * RETRY_BLOCKED_SECONDS);
+
+    candidates.retain(
+        |candidate| match (checks.by_owner.get(candidate.owner()), &candidate.job) {
+            (Some(check), Some(_)) => check.nodes != checks.nodes,
+            (Some(check), None) => {
+                check.nodes != checks.nodes || check.failed_at.is_none_or(|at| now >= at + RETRY_SECONDS)
+            }
+            (None, _) => true,
+        },
+    );
+    let failed_at = |candidate: &Candidate| checks.by_owner.get(candidate.owner())?.failed_at;
+    candidates.sort_by_cached_key(|it| {
+        (
+            failed_at(it),
+            it.members.first().map(|pod| (pod.created, pod.name.clone())),
+        )
+    });
+    let mut lines: BTreeMap<Line, Vec<Candidate>> = BTreeMap::new();
+    for candidate in candidates {
+        match (&candidate.job, candidate.members.first()) {
+            (None, Some(first)) => lines.entry(Line::of(first, context)).or_default().push(candidate),
+            _ => due.exclusions.push(candidate),
+        }
+    }
+    // So that changes which keep coming do not keep the later jobs from their turn.
+    due.exclusions
+        .sort_by_cached_key(|it| checks.by_owner.get(it.owner()).map(|check| check.at));
+    due.exclusions.truncate(10 * BATCH);
+
+    // The blocked line that has waited longest is tried first.
+    let mut lines: Vec<_> = lines.into_iter().collect();
+    lines.sort_by_key(|(line, _)| checks.blocked.get(line).map(|blocked| blocked.at));
+    let recent = checks
+        .blocked
+        .iter()
+        .filter(|(_, blocked)| now < blocked.at + RETRY_BLOCKED_SECONDS);
+    let mut paused: HashSet<_> = recent.map(|(line, _)| line.submitter.clone()).collect();
+    for (line, mut candidates) in lines {
+        let blocked = checks.blocked.get(&line);
+        if let Some(update) = blocked
+            .and_then(|blocked| blocked.limit.as_deref())
+            .map(StatusUpdate::waiting)
+        {
+            let behind = candidates
+                .iter()
+                .filter(|it| failed_at(it).is_none())
+                .flat_map(|it| &it.members);
+            due.updates.extend(
+                behind
+                    .filter(|pod| update.differs_from(pod))
+                    .map(|pod| (pod.clone(), update.clone())),
+            );
+        }
+        if blocked.is_some() && !paused.insert(line.submitter.clone()) {
+            continue;
+        }
+        let batch = due.submissions.entry(line.submitter.clone()).or_default();
+        candidates.truncate(BATCH - batch.iter().map(|(_, line)| line.len()).sum::<usize>());
+        batch.push((line, candidates));
+    }
+    due
+}

@@ -1,0 +1,119 @@
+//! Picks the partition for a gated pod's job, and the nodes that it must avoid.
+
+use std::collections::BTreeMap;
+
+use common::api::request::Request;
+use common::k8s::fit::{Terms, allows, matches_any};
+use common::k8s::{Node, Pod, Size};
+use common::slurm::{self, ClusterInfo};
+
+use super::room::Taken;
+use runtime::k8s::NodeMap;
+
+/// Where a job may run.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Placement {
+    pub partition: String,
+    /// The partition's nodes that the pods could not run on.
+    pub excluded: Vec<String>,
+    /// Whether enough of the rest have room in Kubernetes now.
+    pub has_room: bool,
+}
+
+/// Slurm picks which member gets which node, so each node must suit them all.
+pub fn find(members: &[&Pod], volumes: &[Terms], info: &ClusterInfo, map: &NodeMap<'_>) -> Result<Placement, String> {
+    find_among(members, volumes, info, map, |_| true)
+}
+
+/// Also avoids the nodes with no room, unless that leaves too few.
+pub(super) fn find_with_room(
+    members: &[&Pod],
+    volumes: &[Terms],
+    info: &ClusterInfo,
+    map: &NodeMap<'_>,
+    taken: &Taken,
+) -> Result<Placement, String> {
+    let size = size_on_a_node(members);
+    let anywhere = find(members, volumes, info, map)?;
+    let with_room = find_among(members, volumes, info, map, |node| taken.leaves_room(node, size));
+    // A job that waits cannot change its partition.
+    let with_room = with_room.ok().filter(|found| found.partition == anywhere.partition);
+    Ok(with_room.unwrap_or(Placement {
+        has_room: false,
+        ..anywhere
+    }))
+}
+
+/// The most that the members of any one node take in Kubernetes.
+fn size_on_a_node(members: &[&Pod]) -> Size {
+    let slots = members.first().map(|first| first.layout().slots()).unwrap_or_default();
+    let mut by_node = BTreeMap::<_, Size>::new();
+    for pod in members {
+        let slot = slots.get(pod.marks.rank.unwrap_or(0) as usize);
+        let size = by_node.entry(slot.map(|slot| slot.node)).or_default();
+        *size = *size + pod.size;
+    }
+    by_node.into_values().fold(Size::default(), Size::max)
+}
+
+fn find_among(
+    members: &[&Pod],
+    volumes: &[Terms],
+    info: &ClusterInfo,
+    map: &NodeMap<'_>,
+    has_room: impl Fn(&Node) -> bool,
+) -> Result<Placement, String> {
+    let request = &members.first().ok_or("the gang has no member")?.job_request();
+    let suits = |node: &Node| {
+        members
+            .iter()
+            .filter_map(|pod| pod.gated.as_deref())
+            .all(|constraints| allows(constraints, node))
+            && has_room(node)
+            && volumes.iter().all(|terms| matches_any(terms, node))
+    };
+    let is_open = |node: &slurm::Node| map.in_kubernetes(&node.name).is_some_and(suits);
+    let mut able: Vec<_> = info
+        .nodes
+        .values()
+        .filter(|node| is_open(node) && node.could_serve(request))
+        .collect();
+    // Where no node has the features, Slurm's own refusal says it best.
+    if able.iter().any(|node| node.has_features_for(request)) {
+        able.retain(|node| node.has_features_for(request));
+    }
+    let needed = request.nodes() as usize;
+    let holds = |name: &str| able.iter().filter(|node| node.is_in(name)).count() >= needed;
+    let partition = match &request.partition {
+        Some(names) => names.split(',').any(holds).then(|| names.clone()),
+        None => info
+            .partition_for_request(request, &able)
+            .map(|partition| partition.name.clone()),
+    };
+    let partition = partition.ok_or_else(|| {
+        let (what, advice) = match request.gang {
+            Some(_) => (
+                Request {
+                    gang: None,
+                    ..request.clone()
+                }
+                .to_string(),
+                ". Each node must suit every member of the gang, and gang-pods-per-node sets how many share one",
+            ),
+            None => ("the request".to_owned(), ""),
+        };
+        format!(
+            "no partition has {} that can give {what} and that Kubernetes would allow \
+             (selector, affinity, taints, cordons, readiness, volumes); {} in all{advice}",
+            common::text::count(request.nodes(), "node"),
+            able.len()
+        )
+    })?;
+    let in_partition = |node: &&slurm::Node| partition.split(',').any(|name| node.is_in(name));
+    let excluded = info.nodes.values().filter(in_partition).filter(|node| !is_open(node));
+    Ok(Placement {
+        excluded: excluded.map(|node| node.name.clone()).collect(),
+        partition,
+        has_room: true,
+    })
+}

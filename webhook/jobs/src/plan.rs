@@ -1,0 +1,517 @@
+//! Decides what to do, from the pods and Slurm's queue. No I/O and no clock.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use common::Epoch;
+use common::api::layout::{Layout, Slot};
+use common::api::request::Mode;
+use common::api::{REACTION_SECONDS, StopReason};
+use common::k8s::{Pod, Progress};
+use common::slurm::{ClusterInfo, Config, Job, Phase};
+use common::units::hostlist;
+
+use super::Stop;
+use super::agent_stop::{self, Rest, is_under_agent};
+use super::grant::Grant;
+use super::notice::{self, Warning};
+use super::placement::{Hold, NO_ROOM, gang};
+use super::poll::PollRate;
+use super::queue::Queue;
+use super::status::StatusUpdate;
+use runtime::k8s::NodeMap;
+
+/// Of `KillWait`, what is kept for the urgent stop of a pod that may have finished by itself.
+const URGENT_STOP: Epoch = 16;
+/// Of [`REACTION_SECONDS`], what the kubelet needs. A stop that is later than the rest cannot give the whole grace period.
+pub(super) const KUBELET_DELAY: Epoch = 3;
+/// For how long after one of our jobs has ended Slurm is likely to start the next.
+const HANDOVER: Epoch = 3;
+/// How late a kubelet may be in telling that a pod is done, once the keeper has seen its last process go.
+const LATE_STATUS: Epoch = 120;
+/// Without word from Slurm, a pod is stopped this long after its time limit.
+const OVERTIME: Epoch = 6;
+/// For how long a new job may wait for Slurm's first look, 3 s by default, before its pod is told that it waits.
+const FIRST_SCHEDULING: Epoch = 5;
+/// The oldest that a listing should be while one of its jobs needs watching.
+const WATCHED_AGE: Epoch = 8;
+
+pub struct PlanInputs<'a> {
+    pub now: Epoch,
+    /// Read before the queue was, so that a job on a pod's record is in the queue unless it is gone.
+    pub pods: &'a [Arc<Pod>],
+    pub queue: &'a Queue,
+    /// The Slurm user that submits for a namespace, or why there is none.
+    pub users: &'a HashMap<String, Result<String, String>>,
+    pub nodes: &'a NodeMap<'a>,
+    pub stop_on_suspend: bool,
+    pub placement_seconds: Epoch,
+    pub info: &'a ClusterInfo,
+    /// Nothing until a new leader has read it. No pod is stopped on a guess at it while its job may still run.
+    pub config: Option<&'a Config>,
+    /// The owners of the jobs that no node has room for in Kubernetes.
+    pub without_room: &'a HashSet<String>,
+}
+
+impl PlanInputs<'_> {
+    /// For a job that has ended. Taking an unknown one for 0 would delete pods that have time to save.
+    pub(super) fn kill_wait_seconds(&self) -> Epoch {
+        self.config
+            .map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |config| config.kill_wait_seconds)
+    }
+
+    pub(super) fn over_time_seconds(&self, pod: &Pod) -> Option<Epoch> {
+        Some(
+            self.config?
+                .over_time_seconds(self.info, pod.marks.partition.as_deref()),
+        )
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Update(Arc<Pod>, StatusUpdate),
+    Grant(Grant),
+    Stop(Arc<Pod>, Stop),
+    /// Nothing once the warning no longer holds, as when the time limit is raised.
+    Warn(Arc<Pod>, Option<Warning>),
+    WarnAndStop(Arc<Pod>, Warning, Stop),
+    /// Slurm has told why a pod was stopped.
+    Explain(Arc<Pod>, Stop),
+    /// For its controller to replace.
+    Delete(Arc<Pod>),
+    /// Sends a gated pod to this Kubernetes node.
+    Pin(Arc<Pod>, StatusUpdate, String),
+    AssignRank {
+        pod: Arc<Pod>,
+        gang_id: String,
+        rank: u32,
+        layout: Arc<Layout>,
+    },
+    /// Rank 0 has a new address.
+    SetMaster(Arc<Pod>, String),
+    /// These pods are ready for their one job, which is waiting if it is given.
+    Queue(Vec<Arc<Pod>>, Option<Job>),
+    /// Keeps a job from starting, or lets it again.
+    Hold(Job, bool),
+    /// As a singleton, a job that was renamed would wait for every other of its new name.
+    DropDependency(Job),
+}
+
+#[derive(Debug, Default)]
+pub struct JobPlan {
+    pub steps: Vec<Step>,
+    pub poll_rate: PollRate,
+}
+
+pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
+    let mut plan = JobPlan::default();
+    let mut by_job: BTreeMap<(&str, &str), Vec<&Arc<Pod>>> = BTreeMap::new();
+    for pod in inputs.pods {
+        if let Some(owner) = pod.owner() {
+            by_job.entry((&pod.namespace, owner)).or_default().push(pod);
+        }
+        match agent_stop::rest(pod, inputs) {
+            Rest::Nothing => {}
+            Rest::Wait => plan.poll_rate = PollRate::Waiting,
+            Rest::Take(stop) => plan.steps.push(Step::Stop(pod.clone(), stop)),
+        }
+    }
+    plan.steps.extend(gang::assign_ranks(inputs.pods));
+    for ((namespace, owner), members) in by_job {
+        JobPods {
+            inputs,
+            members: &members,
+            plan: &mut plan,
+        }
+        .plan(namespace, owner);
+    }
+    let has_just_ended = |job: &Job| job.is_over() && inputs.now < inputs.queue.seen_in_this_phase(job) + HANDOVER;
+    if plan.poll_rate == PollRate::Waiting && inputs.queue.groups().flatten().any(has_just_ended) {
+        plan.poll_rate = PollRate::Imminent;
+    }
+    plan
+}
+
+/// What Slurm now says of a pod that was stopped on its shim's word, if that is more than "cancelled or ended".
+fn explanation(pod: &Pod, job: &Job) -> Option<Stop> {
+    let is_unexplained = pod.marks.reason.as_ref()? == &StopReason::Ended.describe(job.id);
+    let ending = job.ending(false, false).filter(|_| is_unexplained)?;
+    let says_more = job.failure().is_some() || ending != StopReason::Ended;
+    says_more.then(|| Stop::after(job, ending))
+}
+
+/// The pods of one job: a single pod, or a gang.
+struct JobPods<'a> {
+    inputs: &'a PlanInputs<'a>,
+    members: &'a [&'a Arc<Pod>],
+    plan: &'a mut JobPlan,
+}
+
+impl<'a> JobPods<'a> {
+    fn active(&self) -> impl Iterator<Item = &'a Arc<Pod>> + Clone + use<'a> {
+        self.members.iter().copied().filter(|pod| pod.is_active())
+    }
+
+    /// How many members it lacks.
+    fn missing(&self) -> usize {
+        let size = self.members.first().map_or(0, |pod| pod.layout().size() as usize);
+        size.saturating_sub(self.active().count())
+    }
+
+    fn has_started(&self) -> bool {
+        self.members.iter().any(|pod| pod.marks.granted)
+    }
+
+    fn poll_at(&mut self, poll_rate: PollRate) {
+        self.plan.poll_rate = self.plan.poll_rate.max(poll_rate);
+    }
+
+    fn update(&mut self, pod: &Arc<Pod>, update: StatusUpdate) {
+        if update.differs_from(pod) {
+            self.plan.steps.push(Step::Update(pod.clone(), update));
+        }
+    }
+
+    fn set_reason(&mut self, why: &str) {
+        self.active()
+            .for_each(|pod| self.update(pod, StatusUpdate::waiting(why)));
+    }
+
+    fn stop_all(&mut self, stop: &Stop) {
+        self.plan
+            .steps
+            .extend(self.active().map(|pod| Step::Stop(pod.clone(), stop.clone())));
+    }
+
+    /// While the job completes, an agent has seen its end too.
+    fn stop_all_after(&mut self, job: &Job, stop: &Stop) {
+        for pod in self.active() {
+            let stop = match job.is_completing() && is_under_agent(pod, self.inputs) {
+                true => stop.clone().left_to_agent(),
+                false => stop.clone(),
+            };
+            self.plan.steps.push(Step::Stop(pod.clone(), stop));
+        }
+    }
+
+    fn plan(&mut self, namespace: &str, owner: &str) {
+        let recorded = self.members.iter().find_map(|pod| pod.marks.job);
+        let user = match (
+            self.members.iter().find_map(|pod| pod.slurm_user()),
+            self.inputs.users.get(namespace),
+        ) {
+            (Some(user), _) | (None, Some(Ok(user))) => user,
+            (None, Some(Err(why))) => return self.set_reason(why),
+            (None, None) => return,
+        };
+        if self.active().any(|pod| notice::needs_watching(pod, self.inputs)) {
+            let is_overdue = self
+                .inputs
+                .queue
+                .listed_at(user)
+                .is_none_or(|at| self.inputs.now >= at + WATCHED_AGE);
+            self.poll_at(if is_overdue {
+                PollRate::Waiting
+            } else {
+                PollRate::Watching
+            });
+        }
+        if self.inputs.queue.is_stale(user) {
+            let waits = self.active().any(|pod| pod.awaits_slurm());
+            return self.poll_at(if waits { PollRate::Waiting } else { PollRate::Steady });
+        }
+        let runs_as = self.members.iter().any(|pod| pod.request.user.is_some());
+        match (self.inputs.queue.jobs_of(user, owner), recorded) {
+            // squeue also fails for a user who does not exist, and the check before the submission tells which it is.
+            (Err(_), None) if runs_as => self.without_job(),
+            (Err(why), _) => self.unable_to_ask(why, recorded),
+            (Ok(jobs), _) if let Some(job) = jobs.iter().find(|job| recorded.is_none_or(|id| id == job.id)) => {
+                self.with_job(job);
+            }
+            (Ok(_), Some(id)) => self.stop_all(&Stop::ended(StopReason::Gone, id)),
+            (Ok(_), None) => self.without_job(),
+        }
+    }
+
+    /// "Could not ask" is not "gone". Only the clock can end a job now.
+    fn unable_to_ask(&mut self, why: &str, recorded: Option<u32>) {
+        for pod in self.active() {
+            let limit = pod.marks.end.zip(self.inputs.over_time_seconds(pod));
+            match recorded {
+                Some(id)
+                    if pod.marks.granted
+                        && limit.is_some_and(|(end, over)| self.inputs.now >= end + over + OVERTIME) =>
+                {
+                    self.plan
+                        .steps
+                        .push(Step::Stop(pod.clone(), Stop::ended(StopReason::TimeLimit, id)));
+                }
+                // Any other pod has a shim to say so.
+                None if pod.gated.is_some() => {
+                    self.update(pod, StatusUpdate::waiting(&format!("cannot ask Slurm: {why}")))
+                }
+                _ => {}
+            }
+            self.poll_at(if pod.marks.granted {
+                PollRate::Steady
+            } else {
+                PollRate::Waiting
+            });
+        }
+    }
+
+    fn without_job(&mut self) {
+        let Some(first) = self.active().next() else { return };
+        if first.request.mode != Mode::Slurm {
+            let is_on_slurms_node = first
+                .node
+                .as_ref()
+                .is_some_and(|node| self.inputs.nodes.in_slurm(node).is_some());
+            // A shim that has tried leaves a reason, and the job to us.
+            let is_ours = first.request.user.is_some() || first.marks.reason.is_some();
+            return match (is_on_slurms_node, is_ours) {
+                (true, false) => self.poll_at(PollRate::Imminent),
+                (true, true) if first.progress == Progress::Waiting => {
+                    self.plan.steps.push(Step::Queue(vec![first.clone()], None))
+                }
+                _ => {}
+            };
+        }
+        match (gang::other_gates(first), self.missing()) {
+            (Some(why), _) => self.set_reason(&why),
+            (None, 0) => self
+                .plan
+                .steps
+                .push(Step::Queue(self.active().cloned().collect(), None)),
+            (None, missing) => self.set_reason(&gang::incomplete(first, missing)),
+        }
+    }
+
+    fn with_job(&mut self, job: &Job) {
+        for pod in self
+            .members
+            .iter()
+            .filter(|pod| !pod.is_active() && pod.marks.job == Some(job.id))
+        {
+            match explanation(pod, job) {
+                Some(stop) => self.plan.steps.push(Step::Explain((*pod).clone(), stop)),
+                None => self.update(pod, StatusUpdate::of(job)),
+            }
+        }
+        let Some(first) = self.active().next() else { return };
+        if let Some(ending) = job.ending(self.has_started(), self.inputs.stop_on_suspend) {
+            return self.after_the_end(job, ending, first);
+        }
+        match job.phase() {
+            Phase::Running => self.while_running(job, &first.layout()),
+            Phase::Waiting => self.while_waiting(job, first),
+            _ => {
+                self.active().for_each(|pod| self.update(pod, StatusUpdate::of(job)));
+                self.poll_at(if self.has_started() {
+                    PollRate::Steady
+                } else {
+                    PollRate::Waiting
+                });
+            }
+        }
+    }
+
+    /// A pod that has done its work cancels its job before the API server hears that it is done, and a stop would
+    /// turn its success into a failure. Any other cancellation its shim reports, unless it is cut off.
+    fn after_the_end(&mut self, job: &Job, ending: StopReason, first: &Pod) {
+        let stop = match job.failure() {
+            // The next job would fail in the same way.
+            Some(failure) if self.members.iter().all(|pod| pod.progress == Progress::Waiting) => {
+                Stop::refused(failure).of(job)
+            }
+            _ => Stop::after(job, ending),
+        };
+        let may_be_done = matches!(ending, StopReason::Cancelled | StopReason::Ended)
+            && first.marks.granted
+            && first.shim_runs
+            && !first.restarts_always
+            && first.request.gang.is_none();
+        let seen = self.inputs.queue.seen_in_this_phase(job);
+        let ended = self.inputs.queue.ended_at(job);
+        let is_late = first.marks.granted && seen - ended > REACTION_SECONDS - KUBELET_DELAY;
+        // While the job completes, the keeper lingers, so the pod still has processes.
+        let (at, stop) = match (may_be_done, job.is_completing()) {
+            (true, true) => (
+                (ended + self.inputs.kill_wait_seconds() - URGENT_STOP).max(seen + KUBELET_DELAY),
+                stop.urgent(),
+            ),
+            (true, false) => (seen + LATE_STATUS, stop),
+            (false, true) if is_late => return self.stop_all_after(job, &stop.urgent()),
+            (false, _) => return self.stop_all_after(job, &stop),
+        };
+        if self.inputs.now >= at {
+            self.stop_all_after(job, &stop);
+        } else if job.is_completing() {
+            self.poll_at(PollRate::Waiting);
+        }
+    }
+
+    fn while_waiting(&mut self, job: &Job, first: &Pod) {
+        let (missing, mut update) = (self.missing(), StatusUpdate::of(job));
+        let lacks_room = self.inputs.without_room.contains(&job.name.owner);
+        // A job that cannot be used yet stays in the queue, and must not take nodes meanwhile.
+        let (hold, must_hold) = (Hold::on(job, self.members), missing > 0 || lacks_room);
+        let change = hold.change(must_hold);
+        self.plan.steps.extend(change.map(|held| Step::Hold(job.clone(), held)));
+        update.held = hold.needs_mark(must_hold);
+        match (update.held, missing) {
+            (false, _) => {}
+            (true, 1..) => update.reason = Some(gang::incomplete(first, missing)),
+            (true, 0) if lacks_room => update.reason = Some(NO_ROOM.to_owned()),
+            // It is about to be released, which is no news.
+            (true, 0) => update.reason.clone_from(&first.marks.reason),
+        }
+        if job.renamed && job.reason.as_deref() == Some("Dependency") {
+            self.plan.steps.push(Step::DropDependency(job.clone()));
+        }
+        if missing == 0 && first.gated.is_some() {
+            self.plan
+                .steps
+                .push(Step::Queue(self.active().cloned().collect(), Some(job.clone())));
+        }
+        // Each write to a pod is work for the API server and the kubelet, and this one the grant would soon replace.
+        let is_brief = first.gated.is_none()
+            && first.marks.job.is_none()
+            && first.marks.reason.is_none()
+            && matches!(update.reason.as_deref(), None | Some("Priority"))
+            && self.inputs.now < self.inputs.queue.seen_in_this_phase(job) + FIRST_SCHEDULING;
+        if !is_brief {
+            self.active().for_each(|pod| self.update(pod, update.clone()));
+        }
+        self.poll_at(if job.reason.is_none() {
+            PollRate::Imminent
+        } else {
+            PollRate::Waiting
+        });
+    }
+
+    fn while_running(&mut self, job: &Job, layout: &Layout) {
+        let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
+        if let Some(reason) = notice::early_stop(self.active(), job, self.inputs) {
+            let inputs = self.inputs;
+            let stop = |pod: &Arc<Pod>| {
+                let stop = notice::stop(pod, job, reason, inputs);
+                match notice::warning(pod, job, inputs) {
+                    Some(warning) if pod.marks.warning.as_ref() != Some(&warning.message) => {
+                        Step::WarnAndStop(pod.clone(), warning, stop)
+                    }
+                    _ => Step::Stop(pod.clone(), stop),
+                }
+            };
+            return self.plan.steps.extend(self.active().map(stop));
+        }
+        // Its owner can take nodes from a job that runs, and Slurm then hands them on at once.
+        if self.has_started() && (1..layout.nodes() as usize).contains(&nodes.len()) {
+            return self.stop_all(&Stop::ended(StopReason::NodeFailure, job.id).of(job));
+        }
+        let (master, mut slots) = (self.master(), None);
+        for pod in self.active() {
+            if pod.marks.granted {
+                self.update(pod, StatusUpdate::of(job));
+                let warning = notice::warning(pod, job, self.inputs);
+                if warning.as_ref().map(|warning| &warning.message) != pod.marks.warning.as_ref() {
+                    self.plan.steps.push(Step::Warn(pod.clone(), warning));
+                }
+                let moved = master.filter(|master| pod.marks.master.as_deref().is_some_and(|old| old != *master));
+                self.plan
+                    .steps
+                    .extend(moved.map(|master| Step::SetMaster(pod.clone(), master.to_owned())));
+                continue;
+            }
+            self.poll_at(PollRate::Imminent);
+            // No step can run yet. A gated pod can be on its way to its node meanwhile.
+            if job.is_in_prolog() && pod.node.is_some() {
+                self.update(pod, StatusUpdate::of(job));
+                continue;
+            }
+            let slot = slots
+                .get_or_insert_with(|| layout.slots())
+                .get(pod.marks.rank.unwrap_or(0) as usize);
+            let slot = slot.copied().unwrap_or_default();
+            match self.next_step(pod, job, nodes.get(slot.node).map_or("", String::as_str), slot, master) {
+                Ok(Some(step)) => self.plan.steps.push(step),
+                Ok(None) if pod.marks.state.as_ref() != Some(&job.state) => self.update(pod, StatusUpdate::of(job)),
+                Ok(None) => {}
+                Err(stop) if self.has_started() => self.plan.steps.push(Step::Stop(pod.clone(), stop.of(job))),
+                Err(stop) => return self.stop_all(&stop.of(job)),
+            }
+        }
+    }
+
+    /// Rank 0's address, once the gang may start. For a single pod it is empty.
+    fn master(&self) -> Option<&'a str> {
+        if self.members.iter().all(|pod| pod.request.gang.is_none()) {
+            return Some("");
+        }
+        let ready = self.has_started() || (self.missing() == 0 && self.active().all(|pod| pod.ip.is_some()));
+        match self.active().find(|pod| pod.marks.rank == Some(0)) {
+            Some(first) => first.ip.as_deref().filter(|_| ready),
+            None => self.members.iter().find_map(|pod| pod.marks.master.as_deref()),
+        }
+    }
+
+    /// The way of a pod whose job runs: to its node, then to its grant.
+    fn next_step(
+        &self,
+        pod: &Arc<Pod>,
+        job: &Job,
+        node: &str,
+        slot: Slot,
+        master: Option<&str>,
+    ) -> Result<Option<Step>, Stop> {
+        let PlanInputs {
+            now,
+            nodes,
+            queue,
+            placement_seconds,
+            ..
+        } = self.inputs;
+        let since = pod
+            .marks
+            .pinned_at
+            .unwrap_or_else(|| queue.seen_in_this_phase(job).max(pod.created));
+        let late = *now >= since + placement_seconds;
+        let released = |why: String| Stop::unplaceable(format!("{why}, so Slurm job {} was released", job.id));
+        if !self.has_started() && self.missing() > 0 {
+            // A member that could not be placed takes the others with it. One that was deleted may be replaced.
+            let failed = self.members.iter().find(|member| member.marks.stopped.is_some());
+            return match failed {
+                Some(member) => Err(released(format!("Pod {} of the gang could not start", member.name))),
+                None if late => Err(released("The gang lost a member as it started".into())),
+                None => Ok(None),
+            };
+        }
+        let Some(bound_to) = &pod.node else {
+            return match nodes.in_kubernetes(node) {
+                Some(target) if pod.gated.is_some() => {
+                    Ok(Some(Step::Pin(pod.clone(), StatusUpdate::of(job), target.name.clone())))
+                }
+                _ if late => Err(released(format!(
+                    "Kubernetes did not place the pod on {node} in {placement_seconds} s"
+                ))),
+                _ => Ok(None),
+            };
+        };
+        match nodes.in_slurm(bound_to) {
+            Some(slurm_node) if slurm_node.name != node => {
+                Err(released(format!("The pod is on {bound_to} and its job on {node}")))
+            }
+            Some(_) => Ok(master.map(|master| {
+                Step::Grant(Grant {
+                    pod: pod.clone(),
+                    job: job.clone(),
+                    node: node.to_owned(),
+                    slot,
+                    master: master.to_owned(),
+                })
+            })),
+            None => Ok(None),
+        }
+    }
+}

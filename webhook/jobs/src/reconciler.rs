@@ -1,0 +1,187 @@
+//! Writes the leader's decisions to pods and to Slurm.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use common::Epoch;
+use common::api::keys::annotation;
+use common::clock::timestamp;
+use common::k8s::Pod;
+use common::slurm::Job;
+use common::slurm::reply::Answers;
+use common::slurm::script::Script;
+use k8s_openapi::api::core::v1::ResourceQuota;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::{Notify, Semaphore};
+
+use super::notice::Warning;
+use super::status::StatusUpdate;
+use super::{Stop, placement};
+use crate::context::Context;
+use admission::{GpuQuota, Ledger};
+use runtime::k8s::{EventType, Mirror};
+use runtime::slurm::SshLogin;
+
+pub struct Reconciler {
+    pub context: Arc<Context>,
+    pub pods: Mirror<Pod>,
+    /// When each orphaned job was last told to end.
+    pub reaped: Mutex<HashMap<u32, Epoch>>,
+    /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
+    pub own_accounts: Mutex<Vec<SshLogin>>,
+    pub placement: placement::LastChecks,
+    /// The queue or a quota has changed by our own doing, and no pod shows that yet.
+    pub(super) submitted: Notify,
+    /// Grants that wait here leave the connections' queue short for other work.
+    pub(super) grant_turns: Semaphore,
+    pub(super) grant_retry_turn: Semaphore,
+}
+
+impl Reconciler {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self {
+            context,
+            pods: Mirror::default(),
+            reaped: Mutex::default(),
+            own_accounts: Mutex::default(),
+            placement: placement::LastChecks::default(),
+            submitted: Notify::new(),
+            grant_turns: Semaphore::new(2),
+            grant_retry_turn: Semaphore::new(1),
+        }
+    }
+
+    /// Patches a pod, and waits until the next plan will see that.
+    pub async fn write(&self, pod: &Pod, annotations: Value, spec: Value) -> anyhow::Result<()> {
+        self.settle(pod, pod.patch(&self.context.client, annotations, spec).await)
+            .await
+    }
+
+    pub async fn stop(&self, pod: &Pod, stop: &Stop) -> anyhow::Result<()> {
+        let stop = match stop.is_for_placement() {
+            true => &stop
+                .clone()
+                .because(placement::scheduler_message(&self.context, pod).await),
+            false => stop,
+        };
+        self.context.slurm.cache.refresh_nodes();
+        self.settle(pod, stop.apply(&self.context, pod).await).await
+    }
+
+    pub(super) async fn explain(&self, pod: &Pod, stop: &Stop) -> anyhow::Result<()> {
+        self.settle(pod, stop.explain(&self.context, pod).await).await
+    }
+
+    pub(super) async fn warn(&self, pod: &Pod, warning: Option<Warning>) -> anyhow::Result<()> {
+        let message = warning.as_ref().map(|warning| &warning.message);
+        self.write(pod, json!({ annotation::WARNING: message }), json!({}))
+            .await?;
+        if let Some(Warning { event_reason, message }) = warning {
+            self.context
+                .events
+                .publish(pod.reference(), EventType::Warning, event_reason, &message);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn delete(&self, pod: &Pod) -> anyhow::Result<()> {
+        tracing::info!(
+            pod.namespace,
+            pod.name,
+            "Deleting a refused pod, so that its controller tries again"
+        );
+        self.settle(pod, super::stop::delete(&self.context, pod, None).await)
+            .await
+    }
+
+    async fn settle(&self, pod: &Pod, written: kube::Result<impl kube::Resource>) -> anyhow::Result<()> {
+        match written {
+            Err(kube::Error::Api(status)) if status.is_not_found() => {}
+            written => {
+                let written = written.with_context(|| format!("cannot write to pod {}/{}", pod.namespace, pod.name))?;
+                self.pods.catch_up_with(&written).await;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn pin(&self, pod: &Pod, update: &StatusUpdate, node: &str) -> anyhow::Result<()> {
+        let mut annotations = update.annotations();
+        annotations.extend([
+            (annotation::PINNED.into(), json!(node)),
+            (annotation::PINNED_AT.into(), json!(timestamp(common::now()))),
+        ]);
+        self.write(pod, annotations.into(), placement::pin(pod, node)).await?;
+        self.context.events.publish(
+            pod.reference(),
+            EventType::Normal,
+            "SlurmPlaced",
+            &format!("Slurm picked node {node}"),
+        );
+        Ok(())
+    }
+
+    /// Writes to quotas, and waits until the next plan will see that.
+    pub(super) async fn record(&self, ledgers: Vec<(Arc<GpuQuota>, Ledger)>) -> anyhow::Result<()> {
+        for (quota, ledger) in ledgers {
+            let GpuQuota { namespace, name, .. } = &*quota;
+            let api = Api::<ResourceQuota>::namespaced(self.context.client.clone(), namespace);
+            let patch = Patch::Merge(quota.patch(&ledger));
+            match api.patch_metadata(name, &PatchParams::default(), &patch).await {
+                Ok(written) => self.context.quotas.catch_up_with(&written).await,
+                // It has changed or gone, and the next plan counts again.
+                Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => return Ok(()),
+                Err(error) => return Err(error).context(format!("cannot write to ResourceQuota {namespace}/{name}")),
+            }
+        }
+        self.submitted.notify_one();
+        Ok(())
+    }
+
+    pub async fn hold(&self, job: &Job, held: bool) -> anyhow::Result<()> {
+        let command = ["scontrol", if held { "uhold" } else { "release" }, &job.id.to_string()];
+        self.run_as(&job.user, self.context.slurm.script().ask("hold", command))
+            .await
+    }
+
+    /// `setting` is `NAME=VALUE`.
+    pub(super) async fn update_job(&self, job: &Job, setting: &str) -> anyhow::Result<()> {
+        let command = ["scontrol", "update", &format!("JobId={}", job.id), setting];
+        self.run_as(&job.user, self.context.slurm.script().ask("update", command))
+            .await
+    }
+
+    /// Runs commands that only a job's owner may, and fails if any of them does.
+    pub async fn run_as(&self, user: &str, script: Script) -> anyhow::Result<()> {
+        let answers = self.ask_as(user, script).await?;
+        let results = answers.0.iter().try_for_each(|answer| answer.result().map(drop));
+        results.map_err(anyhow::Error::msg)
+    }
+
+    /// With whichever key or certificate lets us in as that user.
+    pub(super) async fn ask_as(&self, user: &str, script: Script) -> anyhow::Result<Answers> {
+        let slurm = &self.context.slurm;
+        let logins: Vec<_> = slurm
+            .logins
+            .site()
+            .into_iter()
+            .chain(self.own_accounts.lock().clone())
+            .collect();
+        let mut failure = anyhow::anyhow!("no Secret has a key of user {user} any more");
+        for login in logins.iter().filter(|login| login.user == user) {
+            match slurm.pool(login).run_urgent(script.clone()).await {
+                Ok(answers) => return Ok(answers),
+                Err(error) => failure = error.into(),
+            }
+        }
+        match slurm.owners.is_known(user) {
+            true => Ok(slurm.owners.run(user, script, Duration::MAX).await?),
+            false => Err(failure),
+        }
+    }
+}

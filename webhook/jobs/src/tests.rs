@@ -1,0 +1,510 @@
+//! The plan and the reaper in the corners that the lab cannot hold still.
+
+use std::slice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use common::Epoch;
+use common::api::StopReason;
+use common::api::keys::node::AGENT;
+use common::api::request::{CappedGrace, Gang, Mode};
+use common::k8s::{Annotations, Node, Pod, PodState};
+use common::slurm::{ClusterInfo, Config, Job, JobName};
+
+use super::Stop;
+use super::plan::{PlanInputs, Step, plan};
+use super::poll::{shortest_pause, steady_period};
+use super::queue::Queue;
+use super::reaper::orphans;
+use common::k8s::Items;
+use runtime::k8s::NodeMap;
+
+fn job(id: u32, state: &str) -> Job {
+    Job {
+        id,
+        name: JobName::new("a", "site", "uid"),
+        renamed: false,
+        user: "k8s".into(),
+        state: state.into(),
+        reason: None,
+        nodes: "node[1-2]".into(),
+        start: None,
+        end: None,
+        preempted: false,
+    }
+}
+
+fn bound() -> Pod {
+    Pod {
+        name: "a".into(),
+        uid: "uid".into(),
+        node: Some("node1".into()),
+        ..Pod::default()
+    }
+}
+
+fn granted() -> Pod {
+    Pod {
+        marks: Annotations {
+            job: Some(7),
+            granted: true,
+            end: Some(1000),
+            ..Annotations::default()
+        },
+        ..bound()
+    }
+}
+
+fn member(rank: u32, ip: Option<&str>) -> Pod {
+    let mut pod = Pod {
+        name: format!("m{rank}"),
+        node: Some(format!("node{}", rank + 1)),
+        ip: ip.map(Into::into),
+        ..bound()
+    };
+    (pod.request.mode, pod.request.gang) = (
+        Mode::Slurm,
+        Some(Gang {
+            name: "g".into(),
+            size: 2,
+        }),
+    );
+    pod.marks = Annotations {
+        gang_id: Some("uid".into()),
+        rank: Some(rank),
+        pinned_at: Some(0),
+        ..Annotations::default()
+    };
+    pod
+}
+
+/// The queue as it was first seen at time 0.
+fn queue(jobs: Result<&[Job], &str>) -> Queue {
+    Queue::default().next([("k8s".into(), jobs.map(<[Job]>::to_vec).map_err(Into::into))], 0)
+}
+
+fn planned(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
+    let config = Config {
+        kill_wait_seconds: 30,
+        ..Config::default()
+    };
+    planned_with(Some(&config), pods, jobs, now)
+}
+
+/// A leader that has not read the configuration has not read Slurm's nodes either.
+fn planned_with(config: Option<&Config>, pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<Step> {
+    let listed = ["node1", "node2"].map(|n| format!("NodeName={n} CPUTot=1 RealMemory=1 State=IDLE\n"));
+    let info = config.map_or_else(ClusterInfo::default, |_| ClusterInfo::parse(&listed.concat(), ""));
+    let nodes: Items<Node> = ["node1", "node2"]
+        .map(|name| {
+            (
+                name.into(),
+                Arc::new(Node {
+                    name: name.into(),
+                    labels: [(AGENT.into(), "true".into())].into(),
+                    ..Node::default()
+                }),
+            )
+        })
+        .into();
+    let inputs = PlanInputs {
+        now,
+        pods: &pods.iter().cloned().map(Arc::new).collect::<Vec<_>>(),
+        queue: &queue(jobs),
+        users: &[(String::new(), Ok("k8s".into()))].into(),
+        nodes: &NodeMap::new(&nodes, &info),
+        stop_on_suspend: true,
+        placement_seconds: 60,
+        info: &info,
+        config,
+        without_room: &[].into(),
+    };
+    plan(&inputs).steps
+}
+
+/// The steps that change a pod's fate, in words.
+fn steps(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<String> {
+    let words = |step| match step {
+        Step::Grant(grant) => Some(format!(
+            "grant {} job {} {}",
+            grant.pod.name, grant.job.id, grant.master
+        )),
+        Step::Stop(pod, stop) => Some(format!("stop {} {}", pod.name, stop.reason)),
+        _ => None,
+    };
+    planned(pods, jobs, now)
+        .into_iter()
+        .filter_map(words)
+        .map(|words| words.trim().to_owned())
+        .collect()
+}
+
+#[test]
+fn a_leader_that_has_yet_to_read_the_configuration_stops_no_pod_for_its_time() {
+    let pods = [Pod {
+        grace_seconds: 5,
+        ..granted()
+    }];
+    let near_its_end = Job {
+        start: Some(0),
+        end: Some(1000),
+        ..job(7, "RUNNING")
+    };
+    for (jobs, now) in [(Ok(slice::from_ref(&near_its_end)), 995), (Err("down"), 1100)] {
+        let steps = planned_with(None, &pods, jobs, now);
+        assert!(
+            !steps
+                .iter()
+                .any(|step| matches!(step, Step::Stop(..) | Step::WarnAndStop(..))),
+            "{steps:?}"
+        );
+    }
+}
+
+#[test]
+fn could_not_ask_stops_a_pod_only_past_its_time_limit() {
+    assert!(steps(&[granted()], Err("no answer"), 1000).is_empty());
+    assert_eq!(steps(&[granted()], Err("no answer"), 1006), ["stop a TimeLimit"]);
+    assert_eq!(steps(&[granted()], Ok(&[]), 0), ["stop a Gone"]);
+}
+
+#[test]
+fn a_pod_that_has_just_cancelled_its_own_job_is_not_failed_for_that() {
+    let cancelled = [job(7, "COMPLETING")];
+    let watched = || Pod {
+        shim_runs: true,
+        ..granted()
+    };
+    assert!(steps(&[watched()], Ok(&cancelled), 13).is_empty());
+    assert!(
+        steps(
+            &[Pod {
+                life: PodState::Ending,
+                ..watched()
+            }],
+            Ok(&cancelled),
+            99
+        )
+        .is_empty()
+    );
+    assert_eq!(steps(&[watched()], Ok(&cancelled), 14), ["stop a Ended"]);
+    assert_eq!(steps(&[granted()], Ok(&cancelled), 0), ["stop a Ended"]);
+    assert_eq!(steps(&[granted()], Ok(&[job(7, "PREEMPTED")]), 0), ["stop a Preempted"]);
+}
+
+#[test]
+fn a_kubelet_that_is_late_with_its_status_costs_a_finished_pod_nothing() {
+    let (unreported, released) = (
+        [Pod {
+            shim_runs: true,
+            ..granted()
+        }],
+        [job(7, "CANCELLED")],
+    );
+    assert!(steps(&unreported, Ok(&released), 119).is_empty());
+    assert_eq!(steps(&unreported, Ok(&released), 120), ["stop a Cancelled"]);
+}
+
+#[test]
+fn a_job_in_its_prolog_is_not_granted_yet_and_its_pod_says_so() {
+    let in_prolog = Job {
+        reason: Some("Prolog".into()),
+        ..job(7, "RUNNING")
+    };
+    let planned = planned(&[bound()], Ok(&[in_prolog]), 0);
+    assert!(matches!(&planned[..], [Step::Update(_, update)] if update.reason.as_deref() == Some("Prolog")));
+}
+
+#[test]
+fn a_second_job_never_stands_in_for_the_first() {
+    let jobs = [job(7, "TIMEOUT"), job(8, "RUNNING")];
+    assert_eq!(steps(&[bound()], Ok(&jobs), 0), ["stop a TimeLimit"]);
+    let orphans = orphans(&[Arc::new(granted())], &queue(Ok(&jobs)));
+    assert_eq!(
+        orphans
+            .iter()
+            .map(|orphan| (orphan.job.id, orphan.is_duplicate))
+            .collect::<Vec<_>>(),
+        [(8, true)]
+    );
+}
+
+#[test]
+fn a_job_on_another_node_is_no_grant() {
+    assert_eq!(
+        steps(
+            &[Pod {
+                node: Some("node2".into()),
+                ..bound()
+            }],
+            Ok(&[job(7, "RUNNING")]),
+            0
+        ),
+        ["stop a Unplaceable"]
+    );
+}
+
+#[test]
+fn a_pod_that_is_on_its_way_out_keeps_its_job_until_it_has_finished() {
+    let count = |life| orphans(&[Arc::new(Pod { life, ..granted() })], &queue(Ok(&[job(7, "RUNNING")]))).len();
+    assert_eq!(
+        [PodState::Live, PodState::Ending, PodState::Finished].map(count),
+        [0, 0, 1]
+    );
+}
+
+#[test]
+fn a_gang_is_granted_whole_or_stopped_whole() {
+    let running = [job(7, "RUNNING")];
+    assert!(steps(&[member(0, Some("a")), member(1, None)], Ok(&running), 0).is_empty());
+    assert_eq!(
+        steps(&[member(0, Some("a")), member(1, Some("b"))], Ok(&running), 0),
+        ["grant m0 job 7 a", "grant m1 job 7 a"]
+    );
+    let unplaced = [
+        member(0, Some("a")),
+        Pod {
+            node: None,
+            ..member(1, None)
+        },
+    ];
+    assert_eq!(
+        steps(&unplaced, Ok(&running), 60),
+        ["stop m0 Unplaceable", "stop m1 Unplaceable"]
+    );
+}
+
+#[test]
+fn a_pod_that_was_bound_while_it_was_being_failed_is_stopped_again() {
+    let stopped = || Pod {
+        marks: Annotations {
+            stopped: Some("Ended".into()),
+            ..Annotations::default()
+        },
+        ..bound()
+    };
+    assert_eq!(steps(&[stopped()], Ok(&[]), 0), ["stop a Ended"]);
+    assert!(
+        steps(
+            &[Pod {
+                out_of_time: true,
+                ..stopped()
+            }],
+            Ok(&[]),
+            0
+        )
+        .is_empty()
+    );
+}
+
+#[test]
+fn a_wait_for_slurms_first_look_is_not_written_to_the_pod() {
+    let is_noted = |reason: Option<&str>, now| {
+        let waiting = [Job {
+            reason: reason.map(Into::into),
+            ..job(7, "PENDING")
+        }];
+        planned(&[bound()], Ok(&waiting), now)
+            .iter()
+            .any(|step| matches!(step, Step::Update(..)))
+    };
+    assert!(!is_noted(None, 4) && !is_noted(Some("Priority"), 4));
+    assert!(is_noted(None, 5) && is_noted(Some("Priority"), 5) && is_noted(Some("Resources"), 0));
+}
+
+#[test]
+fn a_crowd_of_starting_pods_is_looked_after_in_batches_and_a_long_queue_slows_no_start() {
+    let millis = |pod: Pod, count| {
+        let pod = Arc::new(pod);
+        shortest_pause(&vec![pod; count]).as_millis()
+    };
+    assert_eq!([1, 10, 100].map(|count| millis(bound(), count)), [200, 500, 1000]);
+    let queued = Pod {
+        marks: Annotations {
+            reason: Some("Resources".into()),
+            ..Annotations::default()
+        },
+        ..bound()
+    };
+    assert_eq!([millis(queued, 100), millis(granted(), 100)], [200, 200]);
+}
+
+#[test]
+fn a_quiet_queue_is_read_less_often_as_far_as_kill_wait_allows() {
+    let seconds = |(quiet_for, kill_wait)| steady_period(Duration::from_secs(quiet_for), kill_wait).as_secs();
+    assert_eq!(
+        [(0, 30), (99, 30), (99, 300), (99, 22), (99, 5)].map(seconds),
+        [7, 18, 18, 10, 7]
+    );
+}
+
+#[test]
+fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
+    let preempted = [Job {
+        preempted: true,
+        ..job(7, "COMPLETING")
+    }];
+    let stop = |pod: &Pod, jobs: &[Job], now| {
+        planned(std::slice::from_ref(pod), Ok(jobs), now)
+            .into_iter()
+            .find_map(|step| match step {
+                Step::Stop(_, stop) => Some(stop),
+                _ => None,
+            })
+    };
+    let whole = Stop::after(&preempted[0], StopReason::Preempted);
+    assert_eq!(
+        stop(&granted(), &preempted, 0),
+        Some(whole.clone()),
+        "its grant is not signed"
+    );
+    let mut pod = Pod {
+        has_signed_grant: true,
+        grace_seconds: 20,
+        ..granted()
+    };
+    assert_eq!(stop(&pod, &preempted, 0), Some(whole.left_to_agent()));
+
+    (pod.marks.stopped, pod.marks.user) = (Some("Preempted".into()), Some("k8s".into()));
+    let rest = Stop::unfinished(&pod).unwrap();
+    assert_eq!(stop(&pod, &preempted, 23), None);
+    let by_a_new_leader = planned_with(None, slice::from_ref(&pod), Ok(&preempted), 23);
+    assert!(!by_a_new_leader.iter().any(|step| matches!(step, Step::Stop(..))));
+    assert_eq!(stop(&pod, &preempted, 24), Some(rest.clone().urgent()));
+    assert_eq!(stop(&pod, &[job(7, "PREEMPTED")], 1), Some(rest.clone()));
+    let without_agent = Pod {
+        node: Some("unlabelled".into()),
+        ..pod.clone()
+    };
+    assert_eq!(
+        [7, 8, 19, 20].map(|now| stop(&without_agent, &preempted, now)),
+        [Some(rest.clone()), None, None, Some(rest.clone().urgent())],
+        "a deadline is set only while the whole grace period fits"
+    );
+    assert_eq!(
+        stop(
+            &Pod {
+                life: PodState::Ending,
+                ..pod
+            },
+            &preempted,
+            1
+        ),
+        Some(rest)
+    );
+}
+
+#[test]
+fn a_new_leader_leaves_a_checkpoint_to_the_agent_whether_or_not_slurm_answers() {
+    let mut pod = Pod {
+        has_signed_grant: true,
+        ..granted()
+    };
+    (pod.marks.stopped, pod.marks.user) = (Some("TimeLimit".into()), Some("k8s".into()));
+    for jobs in [Ok(&[job(7, "RUNNING")][..]), Err("no login host answers")] {
+        let steps = planned_with(None, slice::from_ref(&pod), jobs, 0);
+        assert!(!steps.iter().any(|step| matches!(step, Step::Stop(..))), "{steps:?}");
+    }
+}
+
+/// What a pod that asked for this grace period is told at each time, by a job that runs from 0 to 1000.
+fn notices(asked: u32, has_agent: bool, preempted: bool, times: &[Epoch]) -> Vec<String> {
+    let mut pod = Pod {
+        has_signed_grant: has_agent,
+        grace_seconds: 20,
+        ..granted()
+    };
+    pod.request.grace = (asked != 30).then_some(CappedGrace { asked, cap: 20 });
+    let job = Job {
+        start: Some(0),
+        end: (!preempted).then_some(1000),
+        preempted,
+        ..job(7, "RUNNING")
+    };
+    let word = |step| match step {
+        Step::Warn(_, warning) => Some(warning?.event_reason.to_owned()),
+        Step::Stop(_, stop) | Step::WarnAndStop(_, _, stop) => Some(stop.reason.to_string()),
+        _ => None,
+    };
+    let at = |now: &Epoch| {
+        planned(slice::from_ref(&pod), Ok(slice::from_ref(&job)), *now)
+            .into_iter()
+            .filter_map(word)
+            .collect()
+    };
+    times.iter().map(at).collect()
+}
+
+#[test]
+fn only_a_pod_that_asked_for_time_and_can_have_it_is_stopped_early() {
+    let (near, preempting) = ("SlurmTimeLimitWarning", "SlurmPreemptionWarning");
+    assert_eq!(
+        notices(50, true, false, &[649, 650, 943, 944]),
+        ["", near, near, "TimeLimit"]
+    );
+    assert_eq!(notices(86_400, true, false, &[249, 499, 500]), ["", near, "TimeLimit"]);
+    assert_eq!(notices(50, true, true, &[1]), ["Preempted"]);
+    for (asked, has_agent) in [(30, true), (50, false)] {
+        assert_eq!(notices(asked, has_agent, false, &[699, 700, 999]), ["", near, near]);
+        assert_eq!(notices(asked, has_agent, true, &[1]), [preempting]);
+    }
+}
+
+#[test]
+fn a_gang_stops_when_its_job_has_lost_a_node() {
+    let members = [0, 1].map(|rank| {
+        let mut pod = member(rank, Some("10.0.0.1"));
+        (pod.marks.job, pod.marks.granted) = (Some(7), true);
+        pod
+    });
+    let shrunk = Job {
+        nodes: "node1".into(),
+        ..job(7, "RUNNING")
+    };
+    assert_eq!(steps(&members, Ok(&[job(7, "RUNNING")]), 1), [""; 0]);
+    assert_eq!(
+        steps(&members, Ok(&[shrunk]), 1),
+        ["stop m0 NodeFailure", "stop m1 NodeFailure"]
+    );
+}
+
+#[test]
+fn only_a_hold_that_we_have_marked_is_released_and_no_other_is_taken_over() {
+    // Whether the job is held or released, and whether its pods are left with our mark.
+    let outcome = |members: u32, held: bool, pods_reason: &str, slurms_reason: &str| {
+        let pods = Vec::from_iter((0..members).map(|rank| {
+            let mut pod = member(rank, None);
+            (pod.marks.job, pod.marks.held, pod.marks.reason) = (Some(7), held, Some(pods_reason.into()));
+            pod
+        }));
+        let waiting = Job {
+            reason: Some(slurms_reason.into()),
+            ..job(7, "PENDING")
+        };
+        let steps = planned(&pods, Ok(&[waiting]), 0);
+        let change = steps.iter().find_map(|step| match step {
+            Step::Hold(_, held) => Some(*held),
+            _ => None,
+        });
+        (
+            change,
+            steps
+                .iter()
+                .any(|step| matches!(step, Step::Update(_, update) if update.held)),
+        )
+    };
+    for members in [1, 2] {
+        assert_eq!(outcome(members, false, "Resources", "JobHeldUser"), (None, false));
+        assert_eq!(outcome(members, true, "Resources", "JobHeldAdmin"), (None, false));
+    }
+    assert_eq!(outcome(1, false, "Resources", "Resources"), (None, true));
+    assert_eq!(outcome(1, true, "Resources", "Resources"), (Some(true), true));
+    assert_eq!(outcome(2, true, "Resources", "JobHeldUser"), (Some(false), true));
+    assert_eq!(outcome(2, true, "Resources", "Resources"), (None, false));
+    for of_the_last_release in ["gang g waits for 1 more pod of 2", super::placement::NO_ROOM] {
+        assert_eq!(
+            outcome(2, false, of_the_last_release, "JobHeldUser"),
+            (Some(false), true)
+        );
+    }
+}

@@ -1,0 +1,13 @@
+//! Talks to the API server: watched copies of objects, the lease, Events, and the replicas' shared Secret.
+
+mod events;
+pub mod leader;
+mod mirror;
+mod node_map;
+mod state;
+
+pub use events::{EventType, Events};
+pub use mirror::Mirror;
+pub use mirror::WatchBackoff;
+pub use node_map::NodeMap;
+pub use state::{Entries, State, entries};
