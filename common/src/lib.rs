@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod backoff;
+pub mod budget;
 pub mod callers;
 pub mod clock;
 #[cfg(feature = "k8s")]

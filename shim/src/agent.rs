@@ -68,14 +68,4 @@ impl AgentLink {
         while self.hear().await? != News::Recorded {}
         Some(())
     }
-
-    /// Returns when the app has gone, or the agent has. Tells whether it was the app.
-    pub async fn wait_for_stop(&mut self) -> bool {
-        loop {
-            match self.hear().await {
-                Some(News::Attached | News::Signalled | News::Recorded | News::Stopping) => {}
-                last => return last == Some(News::Stopped),
-            }
-        }
-    }
 }

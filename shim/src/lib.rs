@@ -7,6 +7,7 @@ mod link;
 mod minicluster;
 mod pod;
 mod poll;
+mod session;
 mod sidecar;
 mod tracker;
 mod user_log;
@@ -68,8 +69,8 @@ async fn run_sidecar() -> anyhow::Result<()> {
     let ip = variable(env::WEBHOOK_IP).ok().and_then(|ip| ip.parse().ok());
     let webhook = webhook::Https::new(variable(env::WEBHOOK)?, ip, &variable(env::AUTHORITY)?)?;
     let volumes = Box::new(pod::Mounted::default());
-    let sidecar = Sidecar::new(Arc::new(webhook), Arc::new(ssh::Tcp), volumes)?;
-    sidecar.run(&request, termination).await
+    let sidecar = Sidecar::new(&request, Arc::new(webhook), Arc::new(ssh::Tcp), volumes)?;
+    sidecar.run(termination).await
 }
 
 /// Resolves on SIGTERM or SIGINT. As process 1 of its container, the shim would otherwise ignore both.

@@ -11,6 +11,7 @@ use common::api::Outcome;
 use common::api::protocol::{
     CREDENTIALS_PATH, CredentialsRequest, CredentialsResponse, OUTCOME_PATH, REPORT_PATH, Report,
 };
+use common::backoff::Backoff;
 use common::text::one_line;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::StatusCode;
@@ -21,6 +22,8 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
+
+use crate::user_log::UserLog;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -45,6 +48,14 @@ impl dyn Webhook {
     /// Nothing if the pod did not end by itself, or the webhook cannot tell.
     pub(crate) async fn outcome(&self) -> Option<Outcome> {
         serde_json::from_slice(&self.post(OUTCOME_PATH, Vec::new()).await.and_then(success).ok()?).ok()?
+    }
+
+    pub(crate) async fn report_until_heard(&self, report: &Report, longest_pause: Duration) {
+        let (mut backoff, mut log) = (Backoff::up_to(longest_pause), UserLog::default());
+        while let Err(error) = self.report(report).await {
+            log.warn_once(&format!("{error:#}"));
+            backoff.wait().await;
+        }
     }
 
     /// A report that Slurm does not bear out has been heard too, and is not worth repeating.

@@ -1,20 +1,24 @@
 //! Decides what the shim does next, from what it has heard. No I/O and no clock.
 
+mod ending;
+mod step;
+
 use common::Epoch;
 use common::api::agent::News;
-use common::api::protocol::Report;
+use common::api::protocol::{Report, WRONG_GPUS};
 use common::api::{Outcome, StopReason};
+use common::budget::Budget;
 use common::slurm::reply::{Answer, Message};
 use common::slurm::script::SessionCommand;
 use common::slurm::{Job, sbatch};
 
+use self::ending::{Ending, Held};
+pub use self::step::{Action, Input};
 use crate::pod::{Annotations, Record};
 use crate::user_log;
 
 /// After a signal Slurm's state can lag, so we ask this many times, a second apart.
 const QUERIES_AFTER_A_SIGNAL: u8 = 3;
-/// Past the time limit, a pod runs only while its tether or Slurm keeps saying that the job does.
-const OVERTIME_SECONDS: Epoch = 6;
 const ATTACH_SECONDS: Epoch = 60;
 /// For how long the node's agent may look for the keeper before a tether is started.
 const AGENT_SECONDS: Epoch = 3;
@@ -22,57 +26,6 @@ const AGENT_SECONDS: Epoch = 3;
 const UNSEEN_SECONDS: Epoch = 30;
 /// For how long a session waits for the grant. It saves a login at the start, and costs the login host four tasks.
 const IDLE_SESSION_SECONDS: Epoch = 30;
-
-#[derive(Debug)]
-pub enum Input {
-    Opened {
-        may_submit: bool,
-        stop_on_suspend: bool,
-    },
-    Closed,
-    /// The partition's `OverTimeLimit`, which comes with the credentials, whether or not a login succeeds.
-    OverTime(Epoch),
-    /// The webhook submits the job, and gives no credentials before the grant.
-    Postponed,
-    Heard(Message),
-    /// Nothing when the node's agent has gone.
-    Agent(Option<News>),
-    /// Comes at least once a second, connected or not.
-    Tick(Annotations),
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Action {
-    Send(SessionCommand),
-    Log(String),
-    Save(Record),
-    /// Slurm has answered.
-    Recovered,
-    /// Drop the session and start another.
-    Reopen(String),
-    /// Drop the session, and leave the job to the leader, which submits for all who wait and in order.
-    HandOver {
-        why: String,
-        report: Report,
-    },
-    /// Drop the session until it is needed.
-    HangUp,
-    /// Start a session after either.
-    Dial,
-    /// Tell the webhook, and go on.
-    Report(Report),
-    OpenGate,
-    /// Tell the keeper. An agent also takes it as the word to stop the app.
-    Record(Outcome),
-    End(End),
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct End {
-    pub why: String,
-    /// Nothing if the webhook has stopped a pod that never started.
-    pub report: Option<Report>,
-}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 enum LinkState {
@@ -116,32 +69,40 @@ pub struct JobTracker {
     last_answer: Epoch,
     last_query: Epoch,
     queries_owed: u8,
+    is_gang: bool,
+    is_recorded: bool,
+    /// It takes every input once there is no job to track.
+    ending: Option<Ending>,
 }
 
 impl JobTracker {
-    pub fn new(record: Record, now: Epoch) -> Self {
+    pub fn new(record: Record, is_gang: bool, now: Epoch) -> Self {
         Self {
             record,
+            is_gang,
             last_answer: now,
             ..Self::default()
         }
     }
 
-    pub fn record(&self) -> Record {
-        self.record
+    pub fn is_tracking(&self) -> bool {
+        self.ending.is_none()
     }
 
-    pub fn stopped(&mut self, at: Epoch) -> Record {
-        self.record.stopped_at.get_or_insert(at);
-        self.record
+    pub fn is_done(&self) -> bool {
+        self.ending.as_ref().is_some_and(Ending::is_done)
+    }
+
+    pub fn hears_agent(&self) -> bool {
+        self.ending.as_ref().is_none_or(Ending::hears_agent)
+    }
+
+    pub fn gate_is_open(&self) -> bool {
+        self.gate_is_open
     }
 
     fn is_granted(&self) -> bool {
         self.annotations.granted.is_some()
-    }
-
-    pub fn has_hung_up_in_the_queue(&self) -> bool {
-        self.link == LinkState::HungUp && !self.record.started
     }
 
     pub fn has_agent(&self) -> bool {
@@ -153,6 +114,9 @@ impl JobTracker {
     }
 
     pub fn step(&mut self, input: Input, now: Epoch) -> Vec<Action> {
+        if let Some(ending) = &mut self.ending {
+            return ending.step(input, now);
+        }
         let mut actions = match input {
             Input::Opened {
                 may_submit,
@@ -181,6 +145,17 @@ impl JobTracker {
             Input::Heard(message) => self.hear(message, now),
             Input::Agent(news) => self.hear_agent(news, now),
             Input::Tick(annotations) => self.see(annotations, now),
+            Input::NoJob(why) => {
+                self.ending = Some(Ending::without_a_job());
+                vec![Action::Log(format!("{why}.")), Action::OpenGate]
+            }
+            Input::WrongGpus(job) => self.stop(WRONG_GPUS, Some(Report::WrongGpus { job }), now),
+            Input::Terminated => self.cease_tracking().step(input, now),
+            Input::Recorded(is_recorded) => {
+                self.is_recorded = is_recorded;
+                vec![]
+            }
+            Input::Delivered(_) | Input::TimerFired | Input::Cancelled => vec![],
         };
         actions.extend(self.advance(now));
         actions
@@ -199,7 +174,7 @@ impl JobTracker {
                 }
                 vec![]
             }
-            Message::Ended => vec![self.end(StopReason::Ended.describe(self.job()), None)],
+            Message::Ended => self.end(&StopReason::Ended.describe(self.job()), None, now),
             Message::Attached { blind } => {
                 self.link = LinkState::Attached;
                 [Action::Recovered]
@@ -217,9 +192,7 @@ impl JobTracker {
             }
             Message::Answer(answer) => match (answer.tag.as_str(), answer.result()) {
                 ("jobs", Ok(list)) => self.read_jobs(&Job::parse_list(list), now),
-                ("release", Ok(_)) => {
-                    vec![self.end("The pod's sandbox was restarted, which released its job".into(), None)]
-                }
+                ("release", Ok(_)) => self.end("The pod's sandbox was restarted, which released its job", None, now),
                 ("jobs", Err(_)) if self.link == LinkState::Attached => vec![],
                 ("jobs" | "release", Err(why)) => vec![Action::Reopen(format!("cannot ask Slurm: {why}"))],
                 _ => {
@@ -249,12 +222,9 @@ impl JobTracker {
             (Some(News::Attached), _) => (self.agent, self.last_answer) = (AgentState::Attached, now),
             (Some(News::Signalled), _) => self.queries_owed = QUERIES_AFTER_A_SIGNAL,
             (Some(News::Stopping | News::Stopped), _) => {
-                return vec![Action::End(End {
-                    why: ended,
-                    report: Some(Report::Stopping { job: self.job() }),
-                })];
+                return self.stop(&ended, Some(Report::Stopping { job: self.job() }), now);
             }
-            (Some(News::Ended), _) => return vec![self.end(ended, None)],
+            (Some(News::Ended), _) => return self.end(&ended, None, now),
             (Some(News::Recorded), _) => {}
         }
         vec![]
@@ -264,10 +234,10 @@ impl JobTracker {
         self.last_answer = now;
         let id = self.record.job.or(self.annotations.job);
         let Some(job) = jobs.iter().find(|job| id.is_none_or(|id| id == job.id)) else {
-            return vec![match id {
-                Some(id) => self.end(StopReason::Gone.describe(id), Some(StopReason::Gone)),
+            return match id {
+                Some(id) => self.end(&StopReason::Gone.describe(id), Some(StopReason::Gone), now),
                 None => self.without_a_job(),
-            }];
+            };
         };
         let mut actions = vec![];
         if self.annotations.granted.is_none() {
@@ -287,7 +257,7 @@ impl JobTracker {
             (Some(ending), _) => {
                 let why = job.failure().unwrap_or_else(|| ending.describe(job.id));
                 // `Ended` says too little to be the last word.
-                actions.push(self.end(why, Some(ending).filter(|ending| *ending != StopReason::Ended)));
+                actions.extend(self.end(&why, Some(ending).filter(|ending| *ending != StopReason::Ended), now));
             }
             (None, LinkState::Detached) => {
                 actions.push(Action::Reopen(format!("the heartbeat of job {} broke off", job.id)))
@@ -298,20 +268,20 @@ impl JobTracker {
         actions
     }
 
-    fn without_a_job(&mut self) -> Action {
+    fn without_a_job(&mut self) -> Vec<Action> {
         let Some(answer) = &self.sbatch else {
-            return Action::Reopen("the job is not in the queue yet".into());
+            return vec![Action::Reopen("the job is not in the queue yet".into())];
         };
-        let (why, report) = match (sbatch::refusal(answer), answer.result()) {
-            (Some(words), _) => (format!("Slurm refused the job: {words}"), Report::Deferred(words)),
-            (None, Err(why)) => (format!("Slurm does not take the job now: {why}"), Report::Deferred(why)),
-            (None, Ok(_)) => {
-                let why = "squeue does not show the job that sbatch took";
-                return Action::Reopen(why.into());
-            }
+        let (what, words) = match (sbatch::refusal(answer), answer.result()) {
+            (Some(words), _) => ("refused the job", words),
+            (None, Err(why)) => ("does not take the job now", why),
+            (None, Ok(_)) => return vec![Action::Reopen("squeue does not show the job that sbatch took".into())],
         };
         self.link = LinkState::HungUp;
-        Action::HandOver { why, report }
+        vec![
+            Action::Log(format!("Slurm {what}: {words}.")),
+            Action::HandOver(Report::Deferred(words)),
+        ]
     }
 
     fn see(&mut self, annotations: Annotations, now: Epoch) -> Vec<Action> {
@@ -345,12 +315,14 @@ impl JobTracker {
             .time_limit
             .map(|limit| limit.saturating_add(self.record.over_time_seconds));
         let overtime = limit.filter(|limit| self.record.started && now >= *limit);
-        if overtime.is_some_and(|limit| now - limit.max(self.last_answer) >= OVERTIME_SECONDS) {
-            let why = StopReason::TimeLimit.describe(self.job());
-            actions.push(self.end(
-                format!("{why}, and Slurm cannot be asked for more"),
-                Some(StopReason::TimeLimit),
-            ));
+        // Past its time limit, a pod runs only while its tether or Slurm keeps saying that the job does.
+        if overtime.is_some_and(|limit| now - limit.max(self.last_answer) >= Budget::OVERTIME) {
+            let why = format!(
+                "{}, and Slurm cannot be asked for more",
+                StopReason::TimeLimit.describe(self.job())
+            );
+            actions.extend(self.end(&why, Some(StopReason::TimeLimit), now));
+            return actions;
         }
         let pause = if self.queries_owed > 0 {
             Some(1)
@@ -371,14 +343,14 @@ impl JobTracker {
         actions
     }
 
-    fn see_stop(&self, is_new: bool, now: Epoch) -> Vec<Action> {
+    fn see_stop(&mut self, is_new: bool, now: Epoch) -> Vec<Action> {
         let why = self.annotations.reason.clone();
         let early = self.annotations.early_stop.filter(|_| is_new && self.record.started);
         let end = match self.agent {
             // The webhook may have left the app to the agent, and must hear if that fails.
-            AgentState::Attached => None,
-            _ if self.record.started => Some(self.end(why, None)),
-            _ => Some(Action::End(End { why, report: None })),
+            AgentState::Attached => vec![],
+            _ if self.record.started => self.end(&why, None, now),
+            _ => self.stop(&why, None, now),
         };
         let record = early.map(|outcome| Action::Record(Outcome { at: now, ..outcome }));
         record.into_iter().chain(end).collect()
@@ -386,7 +358,7 @@ impl JobTracker {
 
     /// The gate opens only when the kubelet has seen the grant and the keeper is known to be on the node.
     fn advance(&mut self, now: Epoch) -> Vec<Action> {
-        if !self.is_granted() || self.annotations.stopped {
+        if !self.is_tracking() || !self.is_granted() || self.annotations.stopped {
             return vec![];
         }
         match (self.agent, self.link) {
@@ -445,15 +417,25 @@ impl JobTracker {
         self.record.job.or(self.annotations.job).unwrap_or_default()
     }
 
-    fn end(&self, why: String, reason: Option<StopReason>) -> Action {
-        let reason = reason.map(|reason| reason.to_string());
-        Action::End(End {
-            why,
-            report: Some(Report::Ending {
-                job: self.job(),
-                reason,
-            }),
-        })
+    fn end(&mut self, why: &str, reason: Option<StopReason>, now: Epoch) -> Vec<Action> {
+        let (job, reason) = (self.job(), reason.map(|reason| reason.to_string()));
+        self.stop(why, Some(Report::Ending { job, reason }), now)
+    }
+
+    fn stop(&mut self, why: &str, report: Option<Report>, now: Epoch) -> Vec<Action> {
+        self.cease_tracking().stop(why, report, now)
+    }
+
+    fn cease_tracking(&mut self) -> &mut Ending {
+        let held = Held {
+            record: self.record,
+            job: self.job(),
+            is_gang: self.is_gang,
+            reaches_keeper: self.has_agent() || self.has_tether(),
+            is_recorded: self.is_recorded,
+            in_the_queue: self.link == LinkState::HungUp && !self.record.started,
+        };
+        self.ending.insert(Ending::new(held))
     }
 }
 

@@ -31,7 +31,7 @@ fn granted() -> Input {
 }
 
 fn holding() -> JobTracker {
-    let mut tracker = JobTracker::new(Record::default(), 0);
+    let mut tracker = JobTracker::new(Record::default(), false, 0);
     assert_eq!(tracker.step(OPENED, 0), [Action::Send(SessionCommand::Submit)]);
     assert!(!tracker.step(listed("RUNNING"), 0).contains(&Action::OpenGate));
     assert_eq!(tracker.step(granted(), 0), [Action::Send(SessionCommand::Attach)]);
@@ -44,18 +44,15 @@ fn holding() -> JobTracker {
 }
 
 fn ending(actions: &[Action]) -> Option<&str> {
-    actions.iter().find_map(|action| {
-        if let Action::End(end) = action {
-            Some(end.why.as_str())
-        } else {
-            None
-        }
+    actions.iter().find_map(|action| match action {
+        Action::Log(line) => line.strip_suffix(". Stopping the pod."),
+        _ => None,
     })
 }
 
 #[test]
 fn a_shim_with_a_job_on_record_never_submits() {
-    let mut restarted = JobTracker::new(holding().record(), 0);
+    let mut restarted = JobTracker::new(holding().record, false, 0);
     assert_eq!(restarted.step(OPENED, 0), [Action::Send(SessionCommand::Query)]);
     assert_eq!(
         ending(&restarted.step(answer("jobs", 0, "x\n"), 0)),
@@ -126,7 +123,7 @@ fn over_time_limit_counts_while_slurm_cannot_be_asked_also_after_a_restart() {
             ..Annotations::default()
         })
     };
-    for mut tracker in [tracker, JobTracker::new(record, 2)] {
+    for mut tracker in [tracker, JobTracker::new(record, false, 2)] {
         assert_eq!(tracker.step(tick(), LIMIT + 599), []);
         assert!(ending(&tracker.step(tick(), LIMIT + 606)).is_some());
     }
@@ -137,8 +134,9 @@ fn a_shim_that_starts_after_the_release_fails_the_pod() {
     let mut tracker = JobTracker::new(
         Record {
             released: true,
-            ..holding().record()
+            ..holding().record
         },
+        false,
         0,
     );
     assert_eq!(tracker.step(granted(), 0), []);
@@ -148,7 +146,7 @@ fn a_shim_that_starts_after_the_release_fails_the_pod() {
 
 #[test]
 fn a_job_that_was_made_counts_whatever_sbatch_said() {
-    let mut tracker = JobTracker::new(Record::default(), 0);
+    let mut tracker = JobTracker::new(Record::default(), false, 0);
     tracker.step(OPENED, 0);
     tracker.step(
         answer("sbatch a", 1, "Batch job submission failed: Invalid something"),
@@ -163,7 +161,7 @@ fn a_job_that_was_made_counts_whatever_sbatch_said() {
 
 #[test]
 fn a_long_wait_for_the_grant_keeps_no_session() {
-    let mut tracker = JobTracker::new(Record::default(), 0);
+    let mut tracker = JobTracker::new(Record::default(), false, 0);
     let queued = || {
         Input::Tick(Annotations {
             job: Some(42),
@@ -185,7 +183,7 @@ fn a_long_wait_for_the_grant_keeps_no_session() {
 
 #[test]
 fn the_session_stays_and_asks_again_while_the_leader_does_not_see_the_job() {
-    let mut tracker = JobTracker::new(Record::default(), 0);
+    let mut tracker = JobTracker::new(Record::default(), false, 0);
     tracker.step(OPENED, 0);
     tracker.step(listed("PENDING"), 0);
     assert_eq!(
@@ -199,7 +197,7 @@ fn the_session_stays_and_asks_again_while_the_leader_does_not_see_the_job() {
 
 #[test]
 fn a_reason_is_told_once() {
-    let mut tracker = JobTracker::new(Record::default(), 0);
+    let mut tracker = JobTracker::new(Record::default(), false, 0);
     let waiting = || {
         Input::Tick(Annotations {
             state: "PENDING".into(),
@@ -217,7 +215,7 @@ fn agent(news: News) -> Input {
 
 /// The sidecar tells of an agent before it tells of the grant.
 fn waiting_for_the_agent() -> JobTracker {
-    let mut tracker = JobTracker::new(Record::default(), 0);
+    let mut tracker = JobTracker::new(Record::default(), false, 0);
     tracker.step(OPENED, 0);
     tracker.step(listed("RUNNING"), 0);
     tracker.step(agent(News::Waiting), 0);
@@ -288,9 +286,9 @@ fn past_the_time_limit_the_agents_word_is_enough() {
 fn an_agent_opens_no_gate_after_the_release() {
     let released = Record {
         released: true,
-        ..holding().record()
+        ..holding().record
     };
-    let mut tracker = JobTracker::new(released, 0);
+    let mut tracker = JobTracker::new(released, false, 0);
     tracker.step(granted(), 0);
     assert_eq!(tracker.step(agent(News::Attached), 0), []);
 }
@@ -307,11 +305,5 @@ fn a_stop_that_was_left_to_an_agent_which_then_dies_is_reported() {
     assert_eq!(tracker.step(stopped(), 1), []);
     tracker.step(Input::Agent(None), 2);
     let actions = tracker.step(stopped(), 2);
-    assert!(matches!(
-        &actions[..],
-        [Action::End(End {
-            report: Some(Report::Ending { .. }),
-            ..
-        })]
-    ));
+    assert!(actions.contains(&Action::Deliver(Report::Ending { job: 42, reason: None })));
 }

@@ -162,9 +162,9 @@ impl Sandbox {
             Arc::new(Service::of(&self.pod)),
             self.pod.cluster.login_host(Some(&self.pod)),
         );
-        let sidecar = Sidecar::new(webhook, host, Box::new(Mounted(self.volumes.clone()))).unwrap();
+        let sidecar = Sidecar::new(&request, webhook, host, Box::new(Mounted(self.volumes.clone()))).unwrap();
         let (sigterm, terminated) = oneshot::channel();
-        let run = async move { sidecar.run(&request, async { _ = terminated.await }).await.unwrap() };
+        let run = async move { sidecar.run(async { _ = terminated.await }).await.unwrap() };
         self.shim = Some(Shim {
             task: tokio::spawn(run.in_current_span()),
             sigterm: Some(sigterm),
