@@ -64,15 +64,15 @@ struct Row {
 impl Row {
     fn of(whole: &core::Pod, now: Epoch) -> Option<Self> {
         let pod = Pod::read(whole.clone())?;
-        let (marks, finished) = (&pod.marks, pod.life == PodState::Finished);
+        let (annotations, finished) = (&pod.annotations, pod.life == PodState::Finished);
         // The shim ends a job by cancelling it, so Slurm's word would mislead about a pod that has done its work.
-        let state = match (&marks.stopped, pods::phase(whole), &marks.state) {
+        let state = match (&annotations.stopped, pods::phase(whole), &annotations.state) {
             (Some(word), ..) => word,
             _ if whole.metadata.deletion_timestamp.is_some() => "Ending",
             (_, "Succeeded", _) => "Completed",
             (_, "Failed", _) => "Failed",
             _ if pod.life == PodState::Ending => "Ending",
-            (.., Some(state)) => state,
+            (.., Some(state)) => state.as_ref(),
             (_, "Running", None) => "NoJob",
             _ => "Unqueued",
         };
@@ -85,26 +85,27 @@ impl Row {
                 .map(str::to_owned)
         };
         let variable = |name: &str| pods::annotation(whole, &format!("{}{name}", annotation::ENV));
-        let start = marks.start.filter(|_| marks.granted);
+        let start = annotations.start.filter(|_| annotations.granted);
         let until = if finished { pods::finished_at(whole) } else { Some(now) };
         let indexes = variable("SLURM_JOB_GPUS").and_then(common::units::hostlist::indexes);
         Some(Self {
-            reason: marks
+            reason: annotations
                 .reason
                 .clone()
-                .filter(|_| !finished || marks.stopped.is_some())
+                .map(|it| it.message)
+                .filter(|_| !finished || annotations.stopped.is_some())
                 .or_else(by_kubernetes),
             gpus: pod.request.gpu_count(),
             gpu_indexes: indexes.unwrap_or_default(),
-            user: marks.user.clone(),
+            user: annotations.user.clone(),
             partition: variable("SLURM_JOB_PARTITION")
                 .map(str::to_owned)
                 .or(pod.request.partition.clone()),
             seconds_used: start.zip(until).map(|(start, until)| (until - start).max(0)),
             start: start.and_then(timestamp),
-            estimated_start: marks.start.filter(|_| state == "PENDING").and_then(timestamp),
-            end: marks.end.filter(|_| pod.is_active()).and_then(timestamp),
-            job: marks.job,
+            estimated_start: annotations.start.filter(|_| state == "PENDING").and_then(timestamp),
+            end: annotations.end.filter(|_| pod.is_active()).and_then(timestamp),
+            job: annotations.job,
             state: state.to_owned(),
             namespace: pod.namespace,
             name: pod.name,

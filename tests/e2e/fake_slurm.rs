@@ -107,7 +107,8 @@ impl Both {
     #[track_caller]
     fn await_state(&self, job: &Submission, state: &str, reason: Option<&str>) {
         let [real, fake] = [0, 1].map(|side| {
-            let fits = |found: &Job| found.state == state && reason.is_none_or(|_| found.reason.as_deref() == reason);
+            let fits =
+                |found: &Job| found.state.as_ref() == state && reason.is_none_or(|_| found.reason.as_deref() == reason);
             let found = until(
                 &format!("side {side} shows {state}"),
                 || self.find(side, job),
@@ -285,7 +286,7 @@ fn a_session_says_the_same_from_submit_to_the_jobs_end() {
     let id = until(
         "the fake's job runs",
         || both.find(1, &job),
-        |jobs| jobs[0].state == "RUNNING",
+        |jobs| jobs[0].state.as_ref() == "RUNNING",
     )[0]
     .id;
     let slurm = &mut *both.fake.borrow_mut();

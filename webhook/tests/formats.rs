@@ -43,7 +43,12 @@ fn a_pod_of_0_1_is_read_whole() {
     let pod = Pod::read(from_value(pod).unwrap()).unwrap();
     assert_eq!(to_value(&pod.request).unwrap(), request);
     assert_eq!(
-        (pod.marks.job, pod.marks.end, pod.marks.rank, pod.marks.granted),
+        (
+            pod.annotations.job,
+            pod.annotations.end,
+            pod.annotations.rank,
+            pod.annotations.granted
+        ),
         (Some(7), Some(60), Some(1), true)
     );
     assert_eq!(pod.job_name("site"), JobName::parse("run.k8s-site.id"));

@@ -111,6 +111,8 @@ pub mod annotation {
     pub const JOB_ID: &str = "k8s-slurm-injector/jobid";
     pub const STATE: &str = "k8s-slurm-injector/state";
     pub const REASON: &str = "k8s-slurm-injector/reason";
+    /// A [`ReasonCode`](crate::api::ReasonCode). Programs read this, and not the words in `REASON`.
+    pub const REASON_CODE: &str = "k8s-slurm-injector/reason-code";
     /// `true` while the hold on its job is ours. Slurm does not record whose it is.
     pub const HELD: &str = "k8s-slurm-injector/held";
     /// The Slurm user that owns the job.
@@ -153,6 +155,7 @@ pub mod annotation {
             JOB_ID,
             STATE,
             REASON,
+            REASON_CODE,
             HELD,
             USER,
             START,
@@ -182,8 +185,6 @@ pub mod quota {
     pub const USED: &str = "k8s-slurm-injector/used";
     /// Of those jobs, the ones that are yet to be submitted or released: the UIDs in their names, with commas.
     pub const RESERVED: &str = "k8s-slurm-injector/reserved";
-    /// How the reason of a pod that waits for a quota starts.
-    pub const REASON: &str = "the ResourceQuota";
 }
 
 /// Labels and annotations on nodes.

@@ -8,11 +8,13 @@ pub mod layout;
 pub mod minicluster;
 mod outcome;
 pub mod protocol;
+mod reason;
 pub mod request;
 pub mod stop_note;
 mod stop_reason;
 
 pub use outcome::{Cause, Outcome};
+pub use reason::{Reason, ReasonCode};
 pub use stop_reason::StopReason;
 
 /// The name of the Deployment, the Service and the lease, and the start of every other name of ours.

@@ -13,7 +13,7 @@ pub fn long_grace(pod: &Pod, kill_wait_seconds: Epoch, is_under_agent: bool) -> 
     // The default is no sign that the app saves anything, and it would lose time by an early stop.
     let is_long = asked != DEFAULT_GRACE_SECONDS && asked > kill_wait_seconds - REACTION_SECONDS;
     let can_have = pod.request.grace.is_none() || is_under_agent;
-    (pod.marks.granted && is_long && can_have).then_some(asked)
+    (pod.annotations.granted && is_long && can_have).then_some(asked)
 }
 
 /// For a job that Slurm ends at `end`, after `length`. Half of that is left for work, whatever the pod asked for.

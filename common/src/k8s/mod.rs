@@ -1,7 +1,9 @@
 //! Pods and nodes, as the webhook and the plugin read them.
 
+mod annotations;
 pub mod bypass;
 pub mod claims;
+mod constraints;
 pub mod early_stop;
 pub mod fit;
 pub mod json;
@@ -15,9 +17,11 @@ mod restart;
 mod size;
 pub mod submission;
 
+pub use annotations::Annotations;
+pub use constraints::Constraints;
 pub use node::Node;
 pub use origin::Origin;
-pub use pod::{Annotations, Constraints, Pod, PodState};
+pub use pod::{Pod, PodState};
 pub use progress::Progress;
 pub use quota_scopes::QuotaScopes;
 pub use restart::is_sidecar;

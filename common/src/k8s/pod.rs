@@ -1,20 +1,18 @@
 //! An injected pod, cut down to what decisions about its job need.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::core::v1::{NodeSelectorTerm, ObjectReference, PodSpec, Toleration};
+use k8s_openapi::api::core::v1::{ObjectReference, PodSpec};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::{Origin, Progress, QuotaScopes, Size, outcome};
+use super::{Annotations, Constraints, Origin, Progress, QuotaScopes, Size, outcome};
 use crate::api::Outcome;
-use crate::api::agent::GRANT_FILE;
-use crate::api::keys::{GATE, annotation};
+use crate::api::keys::annotation;
 use crate::api::layout::Layout;
-use crate::api::protocol::{POD_VOLUME, SHIM_CONTAINER, WAIT_CONTAINER, env};
+use crate::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER, env};
 use crate::api::request::Request;
 use crate::slurm::JobName;
 use crate::{Epoch, api};
@@ -33,8 +31,7 @@ pub struct Pod {
     pub uid: String,
     pub created: Epoch,
     pub request: Request,
-    /// Our annotations. The name is from the first release, whose users read this field.
-    pub marks: Annotations,
+    pub annotations: Annotations,
     pub life: PodState,
     pub progress: Progress,
     /// Present once its containers have done their work, unless it was deleted.
@@ -56,11 +53,11 @@ pub struct Pod {
     /// The names in its `initContainers` that follow ours.
     pub init_containers: Vec<String>,
     pub grace_seconds: u64,
-    /// An agent on its node can read its grant. A pod that an earlier release injected or granted has none.
+    /// An agent on its node can read its grant.
     pub has_signed_grant: bool,
     pub shim_runs: bool,
-    /// Its `activeDeadlineSeconds` is as short as it can be.
-    pub out_of_time: bool,
+    /// Its `activeDeadlineSeconds` is 1, which is how we have the kubelet stop it.
+    pub has_stop_deadline: bool,
     /// Present for as long as our gate is.
     pub gated: Option<Box<Constraints>>,
 }
@@ -72,66 +69,6 @@ pub enum PodState {
     /// Deleted, or its containers have done their work. It may still have processes.
     Ending,
     Finished,
-}
-
-/// What limits the nodes that a pod can run on.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Constraints {
-    pub other_gates: Vec<String>,
-    pub selector: BTreeMap<String, String>,
-    pub terms: Vec<NodeSelectorTerm>,
-    pub tolerations: Vec<Toleration>,
-    pub claims: Vec<String>,
-}
-
-/// Our annotations: see [`annotation`].
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Annotations {
-    pub job: Option<u32>,
-    pub user: Option<String>,
-    pub state: Option<String>,
-    pub reason: Option<String>,
-    pub start: Option<Epoch>,
-    pub end: Option<Epoch>,
-    pub granted: bool,
-    pub held: bool,
-    pub warning: Option<String>,
-    pub stopped: Option<String>,
-    pub pinned_at: Option<Epoch>,
-    pub gang_id: Option<String>,
-    pub rank: Option<u32>,
-    pub layout: Option<Box<Layout>>,
-    pub master: Option<String>,
-    /// The job's, once it is granted.
-    pub partition: Option<String>,
-}
-
-impl Annotations {
-    fn read(annotations: &BTreeMap<String, String>) -> Self {
-        let text = |name: &str| annotations.get(name).cloned();
-        let number = |name: &str| annotations.get(name)?.parse().ok();
-        let time = |name: &str| annotations.get(name)?.parse().ok().map(jiff::Timestamp::as_second);
-        Self {
-            job: number(annotation::JOB_ID),
-            user: text(annotation::USER),
-            state: text(annotation::STATE),
-            reason: text(annotation::REASON),
-            start: time(annotation::START),
-            end: time(annotation::END),
-            granted: annotations.contains_key(annotation::GRANTED),
-            held: annotations.contains_key(annotation::HELD),
-            warning: text(annotation::WARNING),
-            stopped: text(annotation::STOPPED),
-            pinned_at: time(annotation::PINNED_AT),
-            gang_id: text(annotation::GANG_ID),
-            rank: number(annotation::RANK),
-            layout: annotations
-                .get(annotation::GANG_LAYOUT)
-                .and_then(|json| serde_json::from_str(json).ok()),
-            master: text(&format!("{}MASTER_ADDR", annotation::ENV)),
-            partition: text(&format!("{}SLURM_JOB_PARTITION", annotation::ENV)),
-        }
-    }
 }
 
 impl Pod {
@@ -189,14 +126,14 @@ impl Pod {
                 .rank
                 .or_else(|| INDEX_LABELS.iter().find_map(|label| labels.get(*label)?.parse().ok())),
             request,
-            marks: Annotations::read(&annotations),
+            annotations: Annotations::read(&annotations),
             apps: spec.containers.iter().map(|app| app.name.clone()).collect(),
             init_containers: after_ours.skip(1).cloned().collect(),
             grace_seconds: grace_seconds.try_into().unwrap_or_default(),
-            has_signed_grant: annotations.contains_key(annotation::SIGNED_GRANT) && projects_grant(&spec),
+            has_signed_grant: annotations.contains_key(annotation::SIGNED_GRANT),
             life,
             shim_runs,
-            out_of_time: spec.active_deadline_seconds == Some(1),
+            has_stop_deadline: spec.active_deadline_seconds == Some(1),
             node: spec.node_name.clone(),
             ip: status.pod_ip,
             controller: controller.map(|owner| owner.uid),
@@ -206,19 +143,19 @@ impl Pod {
         })
     }
 
-    /// What ends the name of its job. A gang's member has none until the gang is whole.
-    pub fn owner(&self) -> Option<&str> {
+    /// The end of its job's name: its UID, or its gang's id. A gang's member has none until the gang is whole.
+    pub fn job_key(&self) -> Option<&str> {
         if self.request.gang.is_some() {
-            self.marks.gang_id.as_deref()
+            self.annotations.gang_id.as_deref()
         } else {
             Some(&self.uid)
         }
     }
 
-    /// For a pod that has an `owner`. The first release's members have no annotation, and are all alike.
+    /// Where none is recorded, as for a single pod or a gang that is not whole, all members are taken to be like this one.
     pub fn layout(&self) -> Cow<'_, Layout> {
         let alike = || Cow::Owned(Layout::of_alike(&self.request, self.request.gang_size()));
-        self.marks.layout.as_deref().map_or_else(alike, Cow::Borrowed)
+        self.annotations.layout.as_deref().map_or_else(alike, Cow::Borrowed)
     }
 
     /// What its job asks for on each node.
@@ -228,7 +165,7 @@ impl Pod {
 
     /// Its job's owner, if it has a job or a rule has named one.
     pub fn slurm_user(&self) -> Option<&String> {
-        self.marks.user.as_ref().or(self.request.user.as_ref())
+        self.annotations.user.as_ref().or(self.request.user.as_ref())
     }
 
     /// The name that people see: the gang's or the pod's.
@@ -240,7 +177,7 @@ impl Pod {
         Some(JobName::new(
             self.request.name.as_deref().unwrap_or(self.title()),
             installation,
-            self.owner()?,
+            self.job_key()?,
         ))
     }
 
@@ -253,17 +190,17 @@ impl Pod {
 
     /// Whether it may have processes that need the job, now or later.
     pub fn needs_its_job(&self) -> bool {
-        self.life != PodState::Finished && (self.marks.granted || self.is_active())
+        self.life != PodState::Finished && (self.annotations.granted || self.is_active())
     }
 
     pub fn is_active(&self) -> bool {
-        self.life == PodState::Live && self.marks.stopped.is_none()
+        self.life == PodState::Live && self.annotations.stopped.is_none()
     }
 
-    /// Whether its job is yet to start, or is about to be submitted. One that has a reason and no job waits for us.
+    /// Whether its job is yet to start, or is about to be submitted. Not so with a reason and no job: then we keep it back.
     pub fn awaits_slurm(&self) -> bool {
-        let is_due = self.marks.reason.is_none() && (self.node.is_some() || self.gated.is_some());
-        self.is_active() && !self.marks.granted && (self.marks.job.is_some() || is_due)
+        let is_due = self.annotations.reason.is_none() && (self.node.is_some() || self.gated.is_some());
+        self.is_active() && !self.annotations.granted && (self.annotations.job.is_some() || is_due)
     }
 
     pub fn reference(&self) -> ObjectReference {
@@ -307,35 +244,4 @@ fn shim_variable<'a>(spec: &'a PodSpec, name: &str) -> Option<&'a str> {
         .find(|variable| variable.name == name)?
         .value
         .as_deref()
-}
-
-fn projects_grant(spec: &PodSpec) -> bool {
-    let ours = spec.volumes.iter().flatten().filter(|volume| volume.name == POD_VOLUME);
-    let sources = ours.filter_map(|volume| volume.projected.as_ref()?.sources.as_ref());
-    let files = sources
-        .flatten()
-        .filter_map(|source| source.downward_api.as_ref()?.items.as_ref());
-    files.flatten().any(|file| file.path == GRANT_FILE)
-}
-
-impl Constraints {
-    fn read(pod_name: &str, spec: PodSpec) -> Option<Self> {
-        let gates = spec.scheduling_gates?.into_iter().map(|gate| gate.name);
-        let (ours, other_gates): (Vec<_>, _) = gates.partition(|gate| gate == GATE);
-        let affinity = spec.affinity.and_then(|affinity| affinity.node_affinity);
-        let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution);
-        let claim = |volume: core::Volume| match volume.ephemeral {
-            Some(_) => Some(format!("{pod_name}-{}", volume.name)),
-            None => volume.persistent_volume_claim.map(|source| source.claim_name),
-        };
-        (!ours.is_empty()).then(|| Self {
-            other_gates,
-            selector: spec.node_selector.unwrap_or_default(),
-            terms: required
-                .map(|selector| selector.node_selector_terms)
-                .unwrap_or_default(),
-            tolerations: spec.tolerations.unwrap_or_default(),
-            claims: spec.volumes.into_iter().flatten().filter_map(claim).collect(),
-        })
-    }
 }

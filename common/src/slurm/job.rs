@@ -53,8 +53,7 @@ pub struct Job {
     /// Slurm calls it something else now.
     pub renamed: bool,
     pub user: String,
-    /// Slurm's word.
-    pub state: String,
+    pub state: JobState,
     pub reason: Option<String>,
     /// A host list.
     pub nodes: String,
@@ -63,8 +62,36 @@ pub struct Job {
     pub preempted: bool,
 }
 
+/// Slurm's word for a job's state. It reads and prints as `squeue` writes it.
+#[derive(Debug, Clone, PartialEq, Eq, strum::AsRefStr, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum JobState {
+    Pending,
+    Configuring,
+    Running,
+    Suspended,
+    Completing,
+    Completed,
+    Failed,
+    OutOfMemory,
+    StageOut,
+    Revoked,
+    Cancelled,
+    Preempted,
+    Timeout,
+    Deadline,
+    NodeFail,
+    BootFail,
+    Requeued,
+    RequeueHold,
+    SpecialExit,
+    #[strum(default, transparent)]
+    Unknown(String),
+}
+
+/// What a job's state means for its pod.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+pub enum JobPhase {
     Waiting,
     Running,
     Suspended,
@@ -96,7 +123,7 @@ impl Job {
         let name = names.split('/').find_map(JobName::parse)?;
         Some(Self {
             id,
-            state: state?.to_owned(),
+            state: state?.into(),
             user: user?.to_owned(),
             start: start?.parse().ok(),
             end: end?.parse().ok(),
@@ -110,31 +137,32 @@ impl Job {
         })
     }
 
-    pub fn phase(&self) -> Phase {
-        let ending = match self.state.as_str() {
-            "PENDING" | "CONFIGURING" => return Phase::Waiting,
-            "RUNNING" => return Phase::Running,
-            "SUSPENDED" => return Phase::Suspended,
-            "PREEMPTED" => StopReason::Preempted,
-            "COMPLETING" if self.preempted => StopReason::Preempted,
-            "COMPLETING" if self.reason.as_deref() == Some("TimeLimit") => StopReason::TimeLimit,
-            "TIMEOUT" | "DEADLINE" => StopReason::TimeLimit,
-            "CANCELLED" => StopReason::Cancelled,
-            "NODE_FAIL" | "BOOT_FAIL" => StopReason::NodeFailure,
-            "REQUEUED" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => StopReason::Requeued,
-            "COMPLETING" | "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" | "STAGE_OUT" | "REVOKED" => StopReason::Ended,
-            _ => return Phase::Other,
+    pub fn phase(&self) -> JobPhase {
+        use JobState::*;
+        let ending = match self.state {
+            Pending | Configuring => return JobPhase::Waiting,
+            Running => return JobPhase::Running,
+            Suspended => return JobPhase::Suspended,
+            Preempted => StopReason::Preempted,
+            Completing if self.preempted => StopReason::Preempted,
+            Completing if self.reason.as_deref() == Some("TimeLimit") => StopReason::TimeLimit,
+            Timeout | Deadline => StopReason::TimeLimit,
+            Cancelled => StopReason::Cancelled,
+            NodeFail | BootFail => StopReason::NodeFailure,
+            Requeued | RequeueHold | SpecialExit => StopReason::Requeued,
+            Completing | Completed | Failed | OutOfMemory | StageOut | Revoked => StopReason::Ended,
+            Unknown(_) => return JobPhase::Other,
         };
-        Phase::Over(ending)
+        JobPhase::Over(ending)
     }
 
     pub fn is_over(&self) -> bool {
-        matches!(self.phase(), Phase::Over(_))
+        matches!(self.phase(), JobPhase::Over(_))
     }
 
     /// It is over, and Slurm waits for its processes before it gives the devices away.
     pub fn is_completing(&self) -> bool {
-        self.state == "COMPLETING"
+        self.state == JobState::Completing
     }
 
     /// Slurm has given it its nodes, and they are not ready for its steps yet.
@@ -144,15 +172,15 @@ impl Job {
 
     /// What went wrong, if it was the job itself that failed.
     pub fn failure(&self) -> Option<String> {
+        use JobState::{Completing, Failed, OutOfMemory};
         let Self { id, nodes, state, .. } = self;
-        match (state.as_str(), self.reason.as_deref()) {
-            ("FAILED" | "COMPLETING", Some("NonZeroExitCode")) => Some(format!(
+        match (state, self.reason.as_deref()) {
+            (Failed | Completing, Some("NonZeroExitCode")) => Some(format!(
                 "Slurm job {id} failed (NonZeroExitCode): its batch script needs sh, coreutils and a writable /tmp on {}",
                 if nodes.is_empty() { "its nodes" } else { nodes }
             )),
-            ("FAILED" | "OUT_OF_MEMORY", reason)
-            | ("COMPLETING", reason @ Some("JobLaunchFailure" | "RaisedSignal")) => {
-                Some(format!("Slurm job {id} failed ({})", reason.unwrap_or(state)))
+            (Failed | OutOfMemory, reason) | (Completing, reason @ Some("JobLaunchFailure" | "RaisedSignal")) => {
+                Some(format!("Slurm job {id} failed ({})", reason.unwrap_or(state.as_ref())))
             }
             _ => None,
         }
@@ -161,10 +189,10 @@ impl Job {
     /// Why the job's pod must stop, if it must. The shim and the webhook both go by this.
     pub fn ending(&self, granted: bool, stop_on_suspend: bool) -> Option<StopReason> {
         match self.phase() {
-            Phase::Over(ending) => Some(ending),
+            JobPhase::Over(ending) => Some(ending),
             // Under gang scheduling a job can start suspended, and has only to wait.
-            Phase::Suspended if granted && stop_on_suspend => Some(StopReason::Suspended),
-            Phase::Waiting if granted && self.state == "PENDING" => Some(StopReason::Requeued),
+            JobPhase::Suspended if granted && stop_on_suspend => Some(StopReason::Suspended),
+            JobPhase::Waiting if granted && self.state == JobState::Pending => Some(StopReason::Requeued),
             _ => None,
         }
     }
@@ -196,16 +224,19 @@ mod tests {
     fn a_completing_job_says_how_it_ended_where_slurm_does() {
         assert_eq!(
             job("COMPLETING", "99", "None").phase(),
-            Phase::Over(StopReason::Preempted)
+            JobPhase::Over(StopReason::Preempted)
         );
         assert_eq!(
             job("COMPLETING", "N/A", "TimeLimit").phase(),
-            Phase::Over(StopReason::TimeLimit)
+            JobPhase::Over(StopReason::TimeLimit)
         );
-        assert_eq!(job("COMPLETED", "N/A", "None").phase(), Phase::Over(StopReason::Ended));
+        assert_eq!(
+            job("COMPLETED", "N/A", "None").phase(),
+            JobPhase::Over(StopReason::Ended)
+        );
         assert_eq!(
             job("TIMEOUT", "N/A", "None").phase(),
-            Phase::Over(StopReason::TimeLimit)
+            JobPhase::Over(StopReason::TimeLimit)
         );
     }
 
@@ -243,7 +274,10 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_state_stops_no_pod() {
+    fn an_unknown_state_keeps_its_word_and_stops_no_pod() {
+        for word in ["LEVITATING", "OUT_OF_MEMORY"] {
+            assert_eq!(job(word, "N/A", "None").state.to_string(), word);
+        }
         assert_eq!(job("LEVITATING", "N/A", "None").ending(true, true), None);
         assert_eq!(job("SUSPENDED", "N/A", "None").ending(true, false), None);
         assert_eq!(

@@ -16,7 +16,7 @@ mod user;
 
 pub use allocation::Allocation;
 pub use cluster::{ClusterInfo, Config, Node, NodeIndex};
-pub use job::{Job, JobName, Phase};
+pub use job::{Job, JobName, JobPhase, JobState};
 pub use occupancy::{Gpu, Holder, Occupancy};
 pub use partition::{DefaultMemory, Partition};
 pub use terms::Terms;

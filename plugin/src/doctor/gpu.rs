@@ -2,8 +2,9 @@
 
 use common::api::inspection::Checkup;
 use common::api::keys::annotation;
-use common::api::protocol::{Devices, UNIDENTIFIED_GPUS};
+use common::api::protocol::Devices;
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
+use common::api::{Reason, ReasonCode};
 use common::text::count;
 use k8s_openapi::api::core::v1::Pod;
 
@@ -25,10 +26,9 @@ pub fn refused(why: &str) -> Option<Finding> {
 /// Nothing if the pod did not get as far as its container.
 pub fn judge(pod: &Pod, log: Option<&str>, checkup: &Checkup) -> Option<Finding> {
     let node = pod.spec.as_ref()?.node_name.as_deref()?;
-    let reason = pods::annotation(pod, annotation::REASON).unwrap_or_default();
-    if let Some((problem, fix)) = reason
-        .split_once(": ")
-        .filter(|_| reason.starts_with(UNIDENTIFIED_GPUS))
+    if let Some(reason) = pod.metadata.annotations.as_ref().and_then(Reason::read)
+        && reason.code == ReasonCode::UnidentifiedGpus
+        && let Some((problem, fix)) = reason.message.split_once(": ")
     {
         return Some(Finding::fail(
             format!("no pod with a GPU starts. {problem}"),

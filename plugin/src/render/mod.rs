@@ -142,7 +142,7 @@ async fn dry_run(cluster: &Cluster, url: &str, object: &Value) -> anyhow::Result
 /// The webhook's own line. Words in capitals stand for what is known only when the job is submitted.
 fn sbatch(pod: &Value) -> Option<Vec<String>> {
     let mut pod = Pod::read(serde_json::from_value(pod.clone()).ok()?)?;
-    (pod.uid, pod.marks.gang_id) = ("UID".into(), Some("UID".into()));
+    (pod.uid, pod.annotations.gang_id) = ("UID".into(), Some("UID".into()));
     let nodes = match pod.request.mode {
         Mode::Slurm => Nodes::AnyBut(vec!["UNFIT_NODES".into()]),
         _ => Nodes::Exactly(pod.request.node.clone().or(pod.node.clone()).unwrap_or("NODE".into())),

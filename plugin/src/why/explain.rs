@@ -1,13 +1,14 @@
 //! From a pod, its Events and its shim's log to an explanation. No I/O and no clock.
 
-use common::api::{RENEWAL_EVENT, StopReason};
+use common::api::{RENEWAL_EVENT, Reason, ReasonCode, StopReason};
 use std::fmt;
 
 use common::Epoch;
-use common::api::keys::{Key, PREFIX, SLURM_BRIDGE, annotation, quota};
+use common::api::keys::{Key, PREFIX, SLURM_BRIDGE, annotation};
 use common::api::protocol::WAIT_CONTAINER;
 use common::clock::timestamp;
 use common::k8s::{Pod, PodState};
+use common::slurm::JobState;
 use common::text::one_line;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::core::v1::{ContainerStatus, Event};
@@ -102,7 +103,7 @@ pub fn explain(inputs: &WhyInputs) -> Option<Explanation> {
         .without_its_gpus()
         .or_else(|| case.ended())
         .unwrap_or_else(|| case.with_network_policy(case.running().unwrap_or_else(|| case.waiting())));
-    if let Some(job) = pod.marks.job {
+    if let Some(job) = pod.annotations.job {
         explanation.advice = explanation
             .advice
             .map(|advice| advice.replace(" JOB`", &format!(" {job}`")));
@@ -283,7 +284,7 @@ impl Case<'_> {
         );
         let advice = "An administrator should run `kubectl slurm doctor`: the GPU Operator needs --gpu-device-prefix";
         self.pod
-            .marks
+            .annotations
             .stopped
             .is_none()
             .then(|| Explanation::new(summary).with([why]).with(self.grant()).advise(advice))
@@ -291,13 +292,16 @@ impl Case<'_> {
 
     fn ended(&self) -> Option<Explanation> {
         let Self { name, whole, pod, .. } = self;
-        if let Some(word) = &pod.marks.stopped {
-            let verb = if pod.marks.granted {
+        if let Some(word) = &pod.annotations.stopped {
+            let verb = if pod.annotations.granted {
                 "was stopped"
             } else {
                 "will never start"
             };
-            let summary = format!("Pod {name} {verb}: {}", pod.marks.reason.as_ref().unwrap_or(word));
+            let summary = format!(
+                "Pod {name} {verb}: {}",
+                pod.annotations.reason.as_ref().map_or(word, |it| &it.message)
+            );
             return Some(
                 Explanation::new(summary)
                     .with(self.grant())
@@ -333,20 +337,23 @@ impl Case<'_> {
     }
 
     fn running(&self) -> Option<Explanation> {
-        let (name, marks) = (self.name, &self.pod.marks);
+        let (name, annotations) = (self.name, &self.pod.annotations);
         let has_started = pods::phase(self.whole) == "Running";
-        if !marks.granted {
-            let why = marks.reason.as_ref().filter(|_| has_started && marks.job.is_none())?;
-            return Some(Explanation::new(format!("Pod {name} runs: {why}")));
+        if !annotations.granted {
+            let why = annotations
+                .reason
+                .as_ref()
+                .filter(|_| has_started && annotations.job.is_none())?;
+            return Some(Explanation::new(format!("Pod {name} runs: {}", why.message)));
         }
         let stuck: Vec<_> = self.theirs().filter_map(cannot_start).collect();
-        let summary = match marks.state.as_deref() {
-            Some("SUSPENDED") => format!("Pod {name} runs on, though Slurm has suspended its job"),
+        let summary = match annotations.state {
+            Some(JobState::Suspended) => format!("Pod {name} runs on, though Slurm has suspended its job"),
             _ if !stuck.is_empty() => format!("Pod {name} has its job and cannot use it"),
             _ if has_started => format!("Pod {name} is running"),
             _ => format!("Pod {name} has its job, and its containers are starting"),
         };
-        let left = marks
+        let left = annotations
             .end
             .map(|end| end - self.inputs.now)
             .filter(|left| *left < NO_ESTIMATE);
@@ -355,7 +362,7 @@ impl Case<'_> {
             .with(stuck)
             .with(self.grant())
             .with(
-                marks
+                annotations
                     .warning
                     .clone()
                     .or(left.map(|left| format!("Its time limit runs out in {}", span(left)))),
@@ -369,7 +376,7 @@ impl Case<'_> {
     }
 
     fn waiting(&self) -> Explanation {
-        let (name, pod, marks) = (self.name, self.pod, &self.pod.marks);
+        let (name, pod, annotations) = (self.name, self.pod, &self.pod.annotations);
         let shim_stuck = pods::containers(self.whole)
             .filter(|container| pods::is_ours(container))
             .find_map(cannot_start);
@@ -380,14 +387,15 @@ impl Case<'_> {
             Explanation::new(format!("Pod {name} waits for its shim"))
                 .with([why])
                 .advise(DOCTOR)
-        } else if let (Some(job), Some("PENDING")) = (marks.job, marks.state.as_deref()) {
+        } else if let (Some(job), Some(JobState::Pending)) = (annotations.job, &annotations.state) {
             self.in_the_queue(job)
         } else if let Some(problem) = self.shim_problem() {
             Explanation::new(format!("Pod {name} waits for its shim to get through to Slurm"))
                 .with([problem])
                 .advise(DOCTOR)
-        } else if let Some(why) = &marks.reason {
-            Explanation::new(format!("Pod {name} waits: {why}")).advise(why.starts_with(quota::REASON).then_some(QUOTA))
+        } else if let Some(Reason { code, message }) = &annotations.reason {
+            Explanation::new(format!("Pod {name} waits: {message}"))
+                .advise((*code == ReasonCode::Quota).then_some(QUOTA))
         } else if let Some(warning) = self.kubelet_warning() {
             Explanation::new(format!("Pod {name} waits for its node to set it up: {warning}"))
         } else if let Some(scheduler) =
@@ -402,8 +410,8 @@ impl Case<'_> {
                 "Pod {name} waits for the scheduler {scheduler} to pick its node"
             ))
             .advise(advice)
-        } else if let Some(job) = marks.job {
-            let state = marks.state.as_deref().unwrap_or("submitted");
+        } else if let Some(job) = annotations.job {
+            let state = annotations.state.as_ref().map_or("submitted", JobState::as_ref);
             let whom = if pod.request.gang.is_some() {
                 "its whole gang"
             } else {
@@ -425,7 +433,7 @@ impl Case<'_> {
     }
 
     fn in_the_queue(&self, job: u32) -> Explanation {
-        let (name, marks) = (self.name, &self.pod.marks);
+        let (name, annotations) = (self.name, &self.pod.annotations);
         let place = self
             .pod
             .node
@@ -433,16 +441,18 @@ impl Case<'_> {
             .map(|node| format!(" for {node}"))
             .unwrap_or_default();
         let queued = format!("Pod {name} waits in Slurm's queue{place}, as job {job}");
-        let (summary, advice) = match marks.reason.as_deref() {
+        let (summary, advice) = match &annotations.reason {
             None => (format!("{queued}. Slurm has not looked at it yet"), None),
-            // Our own reasons start in lower case.
-            Some(ours) if ours.starts_with(char::is_lowercase) => (format!("{queued}: {ours}"), None),
+            Some(ours) if ours.code != ReasonCode::Slurm => (format!("{queued}: {}", ours.message), None),
             Some(reason) => {
-                let (because, advice) = reasons::of_waiting(reason);
+                let (because, advice) = reasons::of_waiting(&reason.message);
                 (format!("{queued}, because {because}"), advice)
             }
         };
-        let estimate = match marks.start.map(|start| (start - self.inputs.now, timestamp(start))) {
+        let estimate = match annotations
+            .start
+            .map(|start| (start - self.inputs.now, timestamp(start)))
+        {
             Some((wait @ ..NO_ESTIMATE, Some(at))) => format!("Slurm expects it to start in {}, at {at}", span(wait)),
             Some(_) => "Slurm cannot tell when it will start, since a job ahead of it has no time limit".to_owned(),
             None => "Slurm has no estimate of its start yet".to_owned(),

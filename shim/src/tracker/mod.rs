@@ -280,7 +280,7 @@ impl JobTracker {
                 Action::Log(format!("The job is {}.", job.id)),
             ]);
         }
-        if job.state == "RUNNING" {
+        if job.state == common::slurm::JobState::Running {
             self.time_limit = job.end;
         }
         match (job.ending(self.record.started, self.stop_on_suspend), self.link) {

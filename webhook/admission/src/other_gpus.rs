@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use common::api::ReasonCode;
 use common::api::keys::{Key, annotation, node as label};
 use common::k8s::claims::Known;
 use common::k8s::{Node, bypass};
@@ -67,6 +68,8 @@ pub fn admit_uninjected(
         affinity::keep_off_shared_nodes(pod, &review.uid);
         // Nobody sees the warning for a controller's pod.
         *json::make(pod, &["metadata", "annotations", annotation::REASON]) = why.into();
+        *json::make(pod, &["metadata", "annotations", annotation::REASON_CODE]) =
+            ReasonCode::KeptOffSharedNodes.to_string().into();
     }
     let admins = containers(pod).filter(|container| bypass::has_sys_admin(container));
     let admins = Vec::from_iter(admins.map(|container| text(&container["name"]))).join(",");

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use common::api::keys::quota::{REASON, RESERVED, USED};
+use common::api::keys::quota::{RESERVED, USED};
 use common::api::request::Gpus;
 use common::k8s::QuotaScopes;
 use common::units::Gres;
@@ -106,7 +106,10 @@ impl GpuQuota {
 
     /// The start of each message about one of its limits.
     pub fn allows(&self, limit: &GpuLimit) -> String {
-        format!("{REASON} {} allows {} of {}", self.name, limit.hard, limit.resource)
+        format!(
+            "the ResourceQuota {} allows {} of {}",
+            self.name, limit.hard, limit.resource
+        )
     }
 
     /// A merge patch that fails if the quota has changed, as when a plain pod has just been counted.

@@ -4,10 +4,11 @@ use common::Epoch;
 use common::api::agent::KILL_MARGIN_SECONDS;
 use common::api::{REACTION_SECONDS, StopReason};
 use common::k8s::{Pod, PodState};
-use common::slurm::{Job, Phase};
+use common::slurm::{Job, JobPhase, JobState};
 
 use super::Stop;
-use super::plan::{KUBELET_DELAY, PlanInputs};
+use super::inputs::PlanInputs;
+use super::plan::KUBELET_DELAY;
 use super::stop::{Method, URGENT_GRACE_SECONDS};
 
 /// After the agent's time to kill, for a gang's keeper to learn of the end and for the shim to report.
@@ -55,7 +56,7 @@ pub fn rest(pod: &Pod, inputs: &PlanInputs<'_>) -> Rest {
 /// For a stop that an agent began so many seconds ago, and left. Where a deadline is too late, the pod is deleted with
 /// the rest of its grace period.
 pub fn resume(stop: Stop, pod: &Pod, seconds: Epoch, kill_wait: Epoch) -> Stop {
-    let is_early = can_be_early(&stop) && pod.marks.state.as_deref() == Some("RUNNING");
+    let is_early = can_be_early(&stop) && pod.annotations.state == Some(JobState::Running);
     if is_early || deadline_fits(pod, seconds + GANG_DELAY, kill_wait) {
         return stop;
     }
@@ -83,7 +84,10 @@ fn grace_seconds(pod: &Pod) -> Epoch {
 }
 
 fn jobs_of<'a>(pod: &Pod, inputs: &PlanInputs<'a>) -> Option<&'a [Job]> {
-    inputs.queue.jobs_of(pod.marks.user.as_ref()?, pod.owner()?).ok()
+    inputs
+        .queue
+        .jobs_of(pod.annotations.user.as_ref()?, pod.job_key()?)
+        .ok()
 }
 
 fn completes_since(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
@@ -93,8 +97,12 @@ fn completes_since(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
 
 /// Whether it was stopped early, and its job is not known to have ended since. An old listing tells nothing.
 fn is_saving(pod: &Pod, stop: &Stop, inputs: &PlanInputs<'_>) -> bool {
-    let may_run = jobs_of(pod, inputs).is_none_or(|jobs| jobs.iter().any(|job| job.phase() == Phase::Running));
-    let is_stale = pod.marks.user.as_ref().is_some_and(|user| inputs.queue.is_stale(user));
+    let may_run = jobs_of(pod, inputs).is_none_or(|jobs| jobs.iter().any(|job| job.phase() == JobPhase::Running));
+    let is_stale = pod
+        .annotations
+        .user
+        .as_ref()
+        .is_some_and(|user| inputs.queue.is_stale(user));
     may_run && (is_stale || can_be_early(stop))
 }
 
@@ -123,7 +131,7 @@ mod tests {
         assert_eq!(resumed(&pod, 5), (Method::Deadline, None));
         assert_eq!(resumed(&pod, 6), (Method::Delete, Some(14)));
         assert_eq!(resumed(&pod, 19), (Method::Delete, Some(3)));
-        pod.marks.state = Some("RUNNING".into());
+        pod.annotations.state = Some("RUNNING".into());
         assert_eq!(resumed(&pod, 100), (Method::Deadline, None));
     }
 }

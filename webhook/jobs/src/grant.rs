@@ -67,7 +67,11 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
                 slurm.cache.refresh_nodes();
                 Ok(())
             }
-            Err(GrantError::Permanent(why)) => reconciler.stop(&grant.pod, &Stop::refused(why).of(&grant.job)).await,
+            Err(GrantError::Permanent(why)) => {
+                reconciler
+                    .stop(&grant.pod, &Stop::refused_for(why).of(&grant.job))
+                    .await
+            }
             Err(GrantError::Transient(why)) => {
                 let update = StatusUpdate {
                     reason: Some(why),
@@ -97,7 +101,7 @@ impl Grant {
         let layout = self.pod.layout();
         request.gang.iter_mut().for_each(|gang| gang.size = layout.size());
         let (request, whole) = (&request, allocation);
-        let memory = layout.memory_of(self.pod.marks.rank.unwrap_or(0) as usize, whole.memory_mib);
+        let memory = layout.memory_of(self.pod.annotations.rank.unwrap_or(0) as usize, whole.memory_mib);
         let allocation = &if layout.is_plain() {
             whole.clone()
         } else {
@@ -151,7 +155,7 @@ impl Grant {
                 slice(0, gpus.gres.count).join(",")
             );
         }
-        let rank = self.pod.marks.rank.unwrap_or(0);
+        let rank = self.pod.annotations.rank.unwrap_or(0);
         let granted = GrantedJob {
             request,
             job,

@@ -7,7 +7,7 @@ use common::Epoch;
 use common::api::keys::Key;
 use common::api::protocol::UNIDENTIFIED_GPUS;
 use common::api::request::{Gpus, Request};
-use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
+use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE, Reason, ReasonCode};
 use common::gpus::driver::Vendor;
 use common::gpus::{Numbering, Probe, Unidentified};
 use common::slurm::reply::Answers;
@@ -21,7 +21,6 @@ use super::grant::Grant;
 use runtime::slurm::Slurm;
 use runtime::slurm::owners::{OwnerError, RECHECK};
 
-const CANNOT_READ: &str = "cannot read what job";
 /// The oldest login that still shows that a user consents. A job that starts at once needs no second one.
 const CONSENT: Duration = Duration::from_secs(10);
 /// For how long a running job waits for its owner's login. sshd also refuses one while it cannot read the user's home.
@@ -29,13 +28,20 @@ const REFUSED_SECONDS: Epoch = 120;
 
 #[derive(Debug, PartialEq)]
 pub enum GrantError {
-    Transient(String),
-    Permanent(String),
+    Transient(Reason),
+    Permanent(Reason),
 }
 
 impl GrantError {
     pub fn unreadable(job: &Job, why: impl std::fmt::Display) -> Self {
-        Self::Transient(format!("{CANNOT_READ} {} holds: {why}", job.id))
+        Self::Transient(Reason::new(
+            ReasonCode::GrantUnreadable,
+            format!("cannot read what job {} holds: {why}", job.id),
+        ))
+    }
+
+    fn refused(why: String) -> Self {
+        Self::Permanent(Reason::new(ReasonCode::Stopped, why))
     }
 }
 
@@ -92,8 +98,8 @@ pub async fn gather(reconciler: &Reconciler, grants: &[Grant]) -> anyhow::Result
     };
     facts.answers = {
         // Nodes that keep timing out must leave a turn to the others.
-        let mut reasons = grants.iter().flat_map(|grant| &grant.pod.marks.reason);
-        let _retry_turn = match reasons.any(|why| why.starts_with(CANNOT_READ)) {
+        let mut reasons = grants.iter().flat_map(|grant| &grant.pod.annotations.reason);
+        let _retry_turn = match reasons.any(|why| why.code == ReasonCode::GrantUnreadable) {
             true => Some(reconciler.grant_retry_turn.acquire().await),
             false => None,
         };
@@ -171,7 +177,12 @@ impl Facts {
             return Ok(named);
         };
         let unreadable = |why: String| GrantError::unreadable(job, why);
-        let refuse = |why: Unidentified| GrantError::Permanent(format!("{UNIDENTIFIED_GPUS} on {name}: {why}"));
+        let refuse = |why: Unidentified| {
+            GrantError::Permanent(Reason::new(
+                ReasonCode::UnidentifiedGpus,
+                format!("{UNIDENTIFIED_GPUS} on {name}: {why}"),
+            ))
+        };
         let indexes = allocation.indexes(&gpus.gres);
         if (indexes.len() as u64) < grant.slot.first_gpu.saturating_add(gpus.gres.count) {
             return Err(refuse(Unidentified::NoFiles));
@@ -210,9 +221,12 @@ impl Facts {
             Some(error @ OwnerError::NotEnrolled(_))
                 if job.start.is_some_and(|at| common::now() < at + REFUSED_SECONDS) =>
             {
-                return Err(GrantError::Transient(error.to_string()));
+                return Err(GrantError::Transient(Reason::new(
+                    ReasonCode::NoLogin,
+                    error.to_string(),
+                )));
             }
-            Some(error) => return Err(GrantError::Permanent(error.to_string())),
+            Some(error) => return Err(GrantError::refused(error.to_string())),
             None => {}
         }
         let shown = self.answers.get(&format!("job {}", job.id)).map_err(unreadable)?;
@@ -234,7 +248,7 @@ impl Facts {
                 .breach(request);
         }
         match breach {
-            Some(breach) => Err(GrantError::Permanent(format!(
+            Some(breach) => Err(GrantError::refused(format!(
                 "Slurm job {} is not the one that was asked for: {breach}",
                 job.id
             ))),

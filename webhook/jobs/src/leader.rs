@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::k8s::{Pod, PodState};
-use common::slurm::{ClusterInfo, Phase};
+use common::slurm::{ClusterInfo, JobPhase};
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::runtime::watcher;
@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep};
 use crate::Reconciler;
 use crate::context::Context;
 use crate::flags::OnSuspend;
-use crate::plan::{self, PlanInputs};
+use crate::inputs::PlanInputs;
+use crate::plan;
 use crate::poll::{FAST_POLLING, PollRate, WAITING_PERIOD, WATCHING_PERIOD, shortest_pause, steady_period};
 use crate::queue::{Periods, Queue};
 use crate::tasks::Tasks;
@@ -132,7 +133,7 @@ fn act(
     tasks.apply(steps, pods, queue.live().count());
     let owners = &context.slurm.owners;
     // A job that waits has no keeper to end it.
-    let waiting = queue.live().filter(|job| job.phase() == Phase::Waiting);
+    let waiting = queue.live().filter(|job| job.phase() == JobPhase::Waiting);
     waiting.for_each(|job| owners.keep_connection(&job.user));
     let mut orphans = reaper::orphans(pods, queue);
     orphans.retain(|orphan| !owners.is_shut_out(&orphan.job.user));
@@ -154,11 +155,11 @@ fn act(
 fn publish_metrics(pods: &[Arc<Pod>], queue: &Queue) {
     let (mut jobs, mut gpus) = (HashMap::from([("PENDING", 0), ("RUNNING", 0)]), HashMap::new());
     for job in queue.live() {
-        *jobs.entry(&job.state).or_default() += 1;
+        *jobs.entry(job.state.as_ref()).or_default() += 1;
     }
     for pod in pods
         .iter()
-        .filter(|pod| pod.marks.granted && pod.life != PodState::Finished)
+        .filter(|pod| pod.annotations.granted && pod.life != PodState::Finished)
     {
         *gpus.entry(pod.namespace.as_str()).or_default() += i64::try_from(pod.request.gpu_count()).unwrap_or(0);
     }

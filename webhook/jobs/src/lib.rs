@@ -6,6 +6,7 @@ mod context;
 mod flags;
 mod grant;
 mod grant_facts;
+mod inputs;
 mod leader;
 mod notice;
 mod placement;
@@ -17,6 +18,7 @@ mod reaper;
 mod reconciler;
 pub mod renewal;
 mod status;
+mod step;
 mod stop;
 mod tasks;
 #[cfg(test)]

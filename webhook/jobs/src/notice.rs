@@ -10,7 +10,7 @@ use common::slurm::{Job, Partition};
 
 use super::Stop;
 use super::agent_stop::is_under_agent;
-use super::plan::PlanInputs;
+use super::inputs::PlanInputs;
 
 /// How long before the stop a pod is warned of its time limit.
 const WARNING_SECONDS: Epoch = 300;
@@ -33,7 +33,7 @@ fn time_limit(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<(Epoch, E
 
 /// A job that was suspended keeps its time of preemption when it runs on.
 fn is_in_grace_time(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> bool {
-    let suspends = |it: &Partition| it.suspends && pod.marks.partition.as_ref() == Some(&it.name);
+    let suspends = |it: &Partition| it.suspends && pod.annotations.partition.as_ref() == Some(&it.name);
     job.preempted && !inputs.info.partitions.iter().any(suspends)
 }
 
@@ -61,7 +61,7 @@ pub fn warning(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<Warning>
 pub fn needs_watching(pod: &Pod, inputs: &PlanInputs<'_>) -> bool {
     long_grace(pod, inputs).is_some_and(|grace| {
         let is_near = |end: Epoch| inputs.now >= end.saturating_sub(grace).saturating_sub(WARNING_SECONDS);
-        inputs.config.is_some_and(|config| config.can_preempt) || pod.marks.end.is_some_and(is_near)
+        inputs.config.is_some_and(|config| config.can_preempt) || pod.annotations.end.is_some_and(is_near)
     })
 }
 

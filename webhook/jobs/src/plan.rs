@@ -1,25 +1,25 @@
 //! Decides what to do, from the pods and Slurm's queue. No I/O and no clock.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use common::Epoch;
 use common::api::layout::{Layout, Slot};
 use common::api::request::Mode;
-use common::api::{REACTION_SECONDS, StopReason};
+use common::api::{REACTION_SECONDS, Reason, ReasonCode, StopReason};
 use common::k8s::{Pod, Progress};
-use common::slurm::{ClusterInfo, Config, Job, Phase};
+use common::slurm::{Job, JobPhase};
 use common::units::hostlist;
 
 use super::Stop;
 use super::agent_stop::{self, Rest, is_under_agent};
 use super::grant::Grant;
-use super::notice::{self, Warning};
-use super::placement::{Hold, NO_ROOM, gang};
+use super::inputs::PlanInputs;
+use super::notice;
+use super::placement::{Hold, NoRoom, gang};
 use super::poll::PollRate;
-use super::queue::Queue;
 use super::status::StatusUpdate;
-use runtime::k8s::NodeMap;
+use super::step::Step;
 
 /// Of `KillWait`, what is kept for the urgent stop of a pod that may have finished by itself.
 const URGENT_STOP: Epoch = 16;
@@ -36,68 +36,6 @@ const FIRST_SCHEDULING: Epoch = 5;
 /// The oldest that a listing should be while one of its jobs needs watching.
 const WATCHED_AGE: Epoch = 8;
 
-pub struct PlanInputs<'a> {
-    pub now: Epoch,
-    /// Read before the queue was, so that a job on a pod's record is in the queue unless it is gone.
-    pub pods: &'a [Arc<Pod>],
-    pub queue: &'a Queue,
-    /// The Slurm user that submits for a namespace, or why there is none.
-    pub users: &'a HashMap<String, Result<String, String>>,
-    pub nodes: &'a NodeMap<'a>,
-    pub stop_on_suspend: bool,
-    pub placement_seconds: Epoch,
-    pub info: &'a ClusterInfo,
-    /// Nothing until a new leader has read it. No pod is stopped on a guess at it while its job may still run.
-    pub config: Option<&'a Config>,
-    /// The owners of the jobs that no node has room for in Kubernetes.
-    pub without_room: &'a HashSet<String>,
-}
-
-impl PlanInputs<'_> {
-    /// For a job that has ended. Taking an unknown one for 0 would delete pods that have time to save.
-    pub(super) fn kill_wait_seconds(&self) -> Epoch {
-        self.config
-            .map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |config| config.kill_wait_seconds)
-    }
-
-    pub(super) fn over_time_seconds(&self, pod: &Pod) -> Option<Epoch> {
-        Some(
-            self.config?
-                .over_time_seconds(self.info, pod.marks.partition.as_deref()),
-        )
-    }
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Step {
-    Update(Arc<Pod>, StatusUpdate),
-    Grant(Grant),
-    Stop(Arc<Pod>, Stop),
-    /// Nothing once the warning no longer holds, as when the time limit is raised.
-    Warn(Arc<Pod>, Option<Warning>),
-    WarnAndStop(Arc<Pod>, Warning, Stop),
-    /// Slurm has told why a pod was stopped.
-    Explain(Arc<Pod>, Stop),
-    /// For its controller to replace.
-    Delete(Arc<Pod>),
-    /// Sends a gated pod to this Kubernetes node.
-    Pin(Arc<Pod>, StatusUpdate, String),
-    AssignRank {
-        pod: Arc<Pod>,
-        gang_id: String,
-        rank: u32,
-        layout: Arc<Layout>,
-    },
-    /// Rank 0 has a new address.
-    SetMaster(Arc<Pod>, String),
-    /// These pods are ready for their one job, which is waiting if it is given.
-    Queue(Vec<Arc<Pod>>, Option<Job>),
-    /// Keeps a job from starting, or lets it again.
-    Hold(Job, bool),
-    /// As a singleton, a job that was renamed would wait for every other of its new name.
-    DropDependency(Job),
-}
-
 #[derive(Debug, Default)]
 pub struct JobPlan {
     pub steps: Vec<Step>,
@@ -108,7 +46,7 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
     let mut plan = JobPlan::default();
     let mut by_job: BTreeMap<(&str, &str), Vec<&Arc<Pod>>> = BTreeMap::new();
     for pod in inputs.pods {
-        if let Some(owner) = pod.owner() {
+        if let Some(owner) = pod.job_key() {
             by_job.entry((&pod.namespace, owner)).or_default().push(pod);
         }
         match agent_stop::rest(pod, inputs) {
@@ -135,7 +73,7 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
 
 /// What Slurm now says of a pod that was stopped on its shim's word, if that is more than "cancelled or ended".
 fn explanation(pod: &Pod, job: &Job) -> Option<Stop> {
-    let is_unexplained = pod.marks.reason.as_ref()? == &StopReason::Ended.describe(job.id);
+    let is_unexplained = pod.annotations.reason.as_ref()?.message == StopReason::Ended.describe(job.id);
     let ending = job.ending(false, false).filter(|_| is_unexplained)?;
     let says_more = job.failure().is_some() || ending != StopReason::Ended;
     says_more.then(|| Stop::after(job, ending))
@@ -160,7 +98,7 @@ impl<'a> JobPods<'a> {
     }
 
     fn has_started(&self) -> bool {
-        self.members.iter().any(|pod| pod.marks.granted)
+        self.members.iter().any(|pod| pod.annotations.granted)
     }
 
     fn poll_at(&mut self, poll_rate: PollRate) {
@@ -173,9 +111,9 @@ impl<'a> JobPods<'a> {
         }
     }
 
-    fn set_reason(&mut self, why: &str) {
+    fn set_reason(&mut self, why: Reason) {
         self.active()
-            .for_each(|pod| self.update(pod, StatusUpdate::waiting(why)));
+            .for_each(|pod| self.update(pod, StatusUpdate::waiting(why.clone())));
     }
 
     fn stop_all(&mut self, stop: &Stop) {
@@ -196,13 +134,13 @@ impl<'a> JobPods<'a> {
     }
 
     fn plan(&mut self, namespace: &str, owner: &str) {
-        let recorded = self.members.iter().find_map(|pod| pod.marks.job);
+        let recorded = self.members.iter().find_map(|pod| pod.annotations.job);
         let user = match (
             self.members.iter().find_map(|pod| pod.slurm_user()),
             self.inputs.users.get(namespace),
         ) {
             (Some(user), _) | (None, Some(Ok(user))) => user,
-            (None, Some(Err(why))) => return self.set_reason(why),
+            (None, Some(Err(why))) => return self.set_reason(Reason::new(ReasonCode::NoLogin, why)),
             (None, None) => return,
         };
         if self.active().any(|pod| notice::needs_watching(pod, self.inputs)) {
@@ -237,10 +175,10 @@ impl<'a> JobPods<'a> {
     /// "Could not ask" is not "gone". Only the clock can end a job now.
     fn unable_to_ask(&mut self, why: &str, recorded: Option<u32>) {
         for pod in self.active() {
-            let limit = pod.marks.end.zip(self.inputs.over_time_seconds(pod));
+            let limit = pod.annotations.end.zip(self.inputs.over_time_seconds(pod));
             match recorded {
                 Some(id)
-                    if pod.marks.granted
+                    if pod.annotations.granted
                         && limit.is_some_and(|(end, over)| self.inputs.now >= end + over + OVERTIME) =>
                 {
                     self.plan
@@ -248,12 +186,16 @@ impl<'a> JobPods<'a> {
                         .push(Step::Stop(pod.clone(), Stop::ended(StopReason::TimeLimit, id)));
                 }
                 // Any other pod has a shim to say so.
-                None if pod.gated.is_some() => {
-                    self.update(pod, StatusUpdate::waiting(&format!("cannot ask Slurm: {why}")))
-                }
+                None if pod.gated.is_some() => self.update(
+                    pod,
+                    StatusUpdate::waiting(Reason::new(
+                        ReasonCode::QueueUnreadable,
+                        format!("cannot ask Slurm: {why}"),
+                    )),
+                ),
                 _ => {}
             }
-            self.poll_at(if pod.marks.granted {
+            self.poll_at(if pod.annotations.granted {
                 PollRate::Steady
             } else {
                 PollRate::Waiting
@@ -268,8 +210,8 @@ impl<'a> JobPods<'a> {
                 .node
                 .as_ref()
                 .is_some_and(|node| self.inputs.nodes.in_slurm(node).is_some());
-            // A shim that has tried leaves a reason, and the job to us.
-            let is_ours = first.request.user.is_some() || first.marks.reason.is_some();
+            // A reason with no job means that the shim could not or may not submit, so the leader does.
+            let is_ours = first.request.user.is_some() || first.annotations.reason.is_some();
             return match (is_on_slurms_node, is_ours) {
                 (true, false) => self.poll_at(PollRate::Imminent),
                 (true, true) if first.progress == Progress::Waiting => {
@@ -279,12 +221,12 @@ impl<'a> JobPods<'a> {
             };
         }
         match (gang::other_gates(first), self.missing()) {
-            (Some(why), _) => self.set_reason(&why),
+            (Some(why), _) => self.set_reason(why),
             (None, 0) => self
                 .plan
                 .steps
                 .push(Step::Queue(self.active().cloned().collect(), None)),
-            (None, missing) => self.set_reason(&gang::incomplete(first, missing)),
+            (None, missing) => self.set_reason(gang::incomplete(first, missing)),
         }
     }
 
@@ -292,7 +234,7 @@ impl<'a> JobPods<'a> {
         for pod in self
             .members
             .iter()
-            .filter(|pod| !pod.is_active() && pod.marks.job == Some(job.id))
+            .filter(|pod| !pod.is_active() && pod.annotations.job == Some(job.id))
         {
             match explanation(pod, job) {
                 Some(stop) => self.plan.steps.push(Step::Explain((*pod).clone(), stop)),
@@ -304,8 +246,8 @@ impl<'a> JobPods<'a> {
             return self.after_the_end(job, ending, first);
         }
         match job.phase() {
-            Phase::Running => self.while_running(job, &first.layout()),
-            Phase::Waiting => self.while_waiting(job, first),
+            JobPhase::Running => self.while_running(job, &first.layout()),
+            JobPhase::Waiting => self.while_waiting(job, first),
             _ => {
                 self.active().for_each(|pod| self.update(pod, StatusUpdate::of(job)));
                 self.poll_at(if self.has_started() {
@@ -328,13 +270,13 @@ impl<'a> JobPods<'a> {
             _ => Stop::after(job, ending),
         };
         let may_be_done = matches!(ending, StopReason::Cancelled | StopReason::Ended)
-            && first.marks.granted
+            && first.annotations.granted
             && first.shim_runs
             && !first.restarts_always
             && first.request.gang.is_none();
         let seen = self.inputs.queue.seen_in_this_phase(job);
         let ended = self.inputs.queue.ended_at(job);
-        let is_late = first.marks.granted && seen - ended > REACTION_SECONDS - KUBELET_DELAY;
+        let is_late = first.annotations.granted && seen - ended > REACTION_SECONDS - KUBELET_DELAY;
         // While the job completes, the keeper lingers, so the pod still has processes.
         let (at, stop) = match (may_be_done, job.is_completing()) {
             (true, true) => (
@@ -363,9 +305,9 @@ impl<'a> JobPods<'a> {
         match (update.held, missing) {
             (false, _) => {}
             (true, 1..) => update.reason = Some(gang::incomplete(first, missing)),
-            (true, 0) if lacks_room => update.reason = Some(NO_ROOM.to_owned()),
+            (true, 0) if lacks_room => update.reason = Some(NoRoom.into()),
             // It is about to be released, which is no news.
-            (true, 0) => update.reason.clone_from(&first.marks.reason),
+            (true, 0) => update.reason.clone_from(&first.annotations.reason),
         }
         if job.renamed && job.reason.as_deref() == Some("Dependency") {
             self.plan.steps.push(Step::DropDependency(job.clone()));
@@ -377,9 +319,10 @@ impl<'a> JobPods<'a> {
         }
         // Each write to a pod is work for the API server and the kubelet, and this one the grant would soon replace.
         let is_brief = first.gated.is_none()
-            && first.marks.job.is_none()
-            && first.marks.reason.is_none()
-            && matches!(update.reason.as_deref(), None | Some("Priority"))
+            && first.annotations.job.is_none()
+            && first.annotations.reason.is_none()
+            && !update.held
+            && matches!(job.reason.as_deref(), None | Some("Priority"))
             && self.inputs.now < self.inputs.queue.seen_in_this_phase(job) + FIRST_SCHEDULING;
         if !is_brief {
             self.active().for_each(|pod| self.update(pod, update.clone()));
@@ -398,7 +341,7 @@ impl<'a> JobPods<'a> {
             let stop = |pod: &Arc<Pod>| {
                 let stop = notice::stop(pod, job, reason, inputs);
                 match notice::warning(pod, job, inputs) {
-                    Some(warning) if pod.marks.warning.as_ref() != Some(&warning.message) => {
+                    Some(warning) if pod.annotations.warning.as_ref() != Some(&warning.message) => {
                         Step::WarnAndStop(pod.clone(), warning, stop)
                     }
                     _ => Step::Stop(pod.clone(), stop),
@@ -412,13 +355,13 @@ impl<'a> JobPods<'a> {
         }
         let (master, mut slots) = (self.master(), None);
         for pod in self.active() {
-            if pod.marks.granted {
+            if pod.annotations.granted {
                 self.update(pod, StatusUpdate::of(job));
                 let warning = notice::warning(pod, job, self.inputs);
-                if warning.as_ref().map(|warning| &warning.message) != pod.marks.warning.as_ref() {
+                if warning.as_ref().map(|warning| &warning.message) != pod.annotations.warning.as_ref() {
                     self.plan.steps.push(Step::Warn(pod.clone(), warning));
                 }
-                let moved = master.filter(|master| pod.marks.master.as_deref().is_some_and(|old| old != *master));
+                let moved = master.filter(|master| pod.annotations.master.as_deref().is_some_and(|old| old != *master));
                 self.plan
                     .steps
                     .extend(moved.map(|master| Step::SetMaster(pod.clone(), master.to_owned())));
@@ -432,11 +375,13 @@ impl<'a> JobPods<'a> {
             }
             let slot = slots
                 .get_or_insert_with(|| layout.slots())
-                .get(pod.marks.rank.unwrap_or(0) as usize);
+                .get(pod.annotations.rank.unwrap_or(0) as usize);
             let slot = slot.copied().unwrap_or_default();
             match self.next_step(pod, job, nodes.get(slot.node).map_or("", String::as_str), slot, master) {
                 Ok(Some(step)) => self.plan.steps.push(step),
-                Ok(None) if pod.marks.state.as_ref() != Some(&job.state) => self.update(pod, StatusUpdate::of(job)),
+                Ok(None) if pod.annotations.state.as_ref() != Some(&job.state) => {
+                    self.update(pod, StatusUpdate::of(job))
+                }
                 Ok(None) => {}
                 Err(stop) if self.has_started() => self.plan.steps.push(Step::Stop(pod.clone(), stop.of(job))),
                 Err(stop) => return self.stop_all(&stop.of(job)),
@@ -450,9 +395,9 @@ impl<'a> JobPods<'a> {
             return Some("");
         }
         let ready = self.has_started() || (self.missing() == 0 && self.active().all(|pod| pod.ip.is_some()));
-        match self.active().find(|pod| pod.marks.rank == Some(0)) {
+        match self.active().find(|pod| pod.annotations.rank == Some(0)) {
             Some(first) => first.ip.as_deref().filter(|_| ready),
-            None => self.members.iter().find_map(|pod| pod.marks.master.as_deref()),
+            None => self.members.iter().find_map(|pod| pod.annotations.master.as_deref()),
         }
     }
 
@@ -473,14 +418,14 @@ impl<'a> JobPods<'a> {
             ..
         } = self.inputs;
         let since = pod
-            .marks
+            .annotations
             .pinned_at
             .unwrap_or_else(|| queue.seen_in_this_phase(job).max(pod.created));
         let late = *now >= since + placement_seconds;
         let released = |why: String| Stop::unplaceable(format!("{why}, so Slurm job {} was released", job.id));
         if !self.has_started() && self.missing() > 0 {
             // A member that could not be placed takes the others with it. One that was deleted may be replaced.
-            let failed = self.members.iter().find(|member| member.marks.stopped.is_some());
+            let failed = self.members.iter().find(|member| member.annotations.stopped.is_some());
             return match failed {
                 Some(member) => Err(released(format!("Pod {} of the gang could not start", member.name))),
                 None if late => Err(released("The gang lost a member as it started".into())),

@@ -38,12 +38,13 @@ pub fn steady_period(quiet_for: Duration, kill_wait_seconds: Epoch) -> Duration 
 
 /// Poll fast for one start, and slow down to read the grants of many in batches.
 pub fn shortest_pause(pods: &[Arc<Pod>]) -> Duration {
-    let is_starting =
-        |pod: &&Arc<Pod>| pod.is_active() && pod.node.is_some() && !pod.marks.granted && pod.marks.reason.is_none();
+    let is_starting = |pod: &&Arc<Pod>| {
+        pod.is_active() && pod.node.is_some() && !pod.annotations.granted && pod.annotations.reason.is_none()
+    };
     let starting = pods
         .iter()
         .filter(is_starting)
-        .filter(|pod| pod.marks.rank.unwrap_or(0) == 0);
+        .filter(|pod| pod.annotations.rank.unwrap_or(0) == 0);
     PAUSE_FOR_EACH_START
         .saturating_mul(u32::try_from(starting.count()).unwrap_or(u32::MAX))
         .clamp(SHORTEST_PAUSE, WAITING_PERIOD)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use common::Epoch;
-use common::slurm::Job;
+use common::slurm::{Job, JobState};
 
 use crate::context::Context;
 
@@ -34,7 +34,7 @@ struct Listing {
 /// A job's state, and when we first saw it. Slurm's own times are by another clock.
 #[derive(Debug)]
 struct Seen {
-    state: String,
+    state: JobState,
     since: Epoch,
     /// The time of the listing before, if that had the job in another state.
     changed_after: Option<Epoch>,

@@ -7,7 +7,7 @@ use common::api::keys::annotation;
 use common::k8s::Pod;
 use common::slurm::keeper::{OLD_RELEASE_SIGNAL, RELEASE_SIGNAL};
 use common::slurm::script::Script;
-use common::slurm::{Job, Phase};
+use common::slurm::{Job, JobPhase};
 use k8s_openapi::api::core::v1 as core;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
@@ -26,9 +26,9 @@ pub struct Orphan {
 pub fn orphans(pods: &[Arc<Pod>], queue: &Queue) -> Vec<Orphan> {
     let mut needed: HashMap<&str, Option<u32>> = HashMap::new();
     for pod in pods.iter().filter(|pod| pod.needs_its_job()) {
-        if let Some(owner) = pod.owner() {
+        if let Some(owner) = pod.job_key() {
             let recorded = needed.entry(owner).or_default();
-            *recorded = recorded.or(pod.marks.job);
+            *recorded = recorded.or(pod.annotations.job);
         }
     }
     let mut orphans = Vec::new();
@@ -72,7 +72,7 @@ pub async fn reap(reconciler: &Reconciler, mut orphans: Vec<Orphan>, known: Hash
 /// `KillWait`, so a running job is only told to end, which its keeper does once they are gone.
 fn end(script: Script, Orphan { job, is_duplicate }: &Orphan, was_told: bool) -> Script {
     let id = job.id.to_string();
-    if *is_duplicate || job.phase() != Phase::Running {
+    if *is_duplicate || job.phase() != JobPhase::Running {
         return script.ask("end", ["scancel", &id]);
     }
     // A keeper of the first release needs the old signal. A new keeper would pass that on to the app, unless it has had

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use common::Epoch;
 use common::api::keys::annotation;
-use common::api::{REACTION_SECONDS, StopReason};
+use common::api::{REACTION_SECONDS, Reason, ReasonCode, StopReason};
 use common::backoff::Backoff;
 use common::k8s::Pod;
-use common::slurm::Job;
+use common::slurm::{Job, JobState};
 use common::text::one_line;
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{DeleteParams, PartialObjectMeta, Patch, PatchParams, Preconditions};
@@ -29,8 +29,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 pub struct Stop {
     pub reason: StopReason,
     pub message: String,
+    code: ReasonCode,
     /// The job's id and state, where they may not be on the pod yet.
-    job: Option<(u32, String)>,
+    job: Option<(u32, JobState)>,
     urgent: bool,
     left_to_agent: bool,
     /// For a deletion, in place of the pod's own.
@@ -53,6 +54,7 @@ impl Stop {
         Self {
             reason,
             message: one_line(&message),
+            code: ReasonCode::Stopped,
             job: None,
             urgent: false,
             left_to_agent: false,
@@ -109,6 +111,13 @@ impl Stop {
         Self::new(StopReason::Refused, why)
     }
 
+    pub fn refused_for(Reason { code, message }: Reason) -> Self {
+        Self {
+            code,
+            ..Self::refused(message)
+        }
+    }
+
     pub fn refused_by_slurm(words: &str) -> Self {
         Self::refused(format!("Slurm refused the job: {words}"))
     }
@@ -132,12 +141,15 @@ impl Stop {
     /// The stop of a pod that is marked as stopped, if a step of it remains.
     pub fn unfinished(pod: &Pod) -> Option<Self> {
         // A later release may have written a reason that we do not know.
-        let reason = pod.marks.stopped.as_ref()?.parse().unwrap_or(StopReason::Ended);
-        let stop = Self::new(reason, pod.marks.reason.clone().unwrap_or_default());
+        let reason = pod.annotations.stopped.as_ref()?.parse().unwrap_or(StopReason::Ended);
+        let stop = Self::new(
+            reason,
+            pod.annotations.reason.clone().map(|it| it.message).unwrap_or_default(),
+        );
         match stop.method(pod) {
             Method::Delete | Method::Fail => Some(stop),
             // A pod that we failed just as it was bound comes back to life, since its kubelet writes the phase too.
-            Method::Deadline => (!pod.out_of_time).then_some(stop),
+            Method::Deadline => (!pod.has_stop_deadline).then_some(stop),
             Method::Park => None,
         }
     }
@@ -153,7 +165,7 @@ impl Stop {
         match pod.restarts_always {
             _ if self.urgent => Method::Delete,
             // One that has its grant could still start its containers.
-            true if controlled && is_refused && !pod.marks.granted => Method::Park,
+            true if controlled && is_refused && !pod.annotations.granted => Method::Park,
             true if controlled || (bound && self.is_disruption()) => Method::Delete,
             _ if bound => Method::Deadline,
             _ => Method::Fail,
@@ -163,7 +175,7 @@ impl Stop {
     /// Returns the pod as it was marked. It is safe to repeat.
     pub async fn apply(&self, context: &Context, pod: &Pod) -> kube::Result<PartialObjectMeta<core::Pod>> {
         let marked = self.apply_unannounced(context, pod).await?;
-        if pod.marks.stopped.is_none() {
+        if pod.annotations.stopped.is_none() {
             self.announce(context, pod);
         }
         Ok(marked)
@@ -178,7 +190,7 @@ impl Stop {
         // A shim that hangs up on a slow API server drops this call. The pod may be marked by then, and no retry would
         // announce it.
         let if_dropped = scopeguard::guard((), |()| {
-            if pod.marks.stopped.is_none() {
+            if pod.annotations.stopped.is_none() {
                 self.announce(context, pod);
             }
         });
@@ -215,7 +227,7 @@ impl Stop {
         match self.method(pod) {
             Method::Delete => Duration::ZERO,
             // Slurm waits for no process that our write would stop.
-            _ if !pod.marks.granted || self.left_to_agent => seconds(kill_wait_seconds).max(RETRY_TIME),
+            _ if !pod.annotations.granted || self.left_to_agent => seconds(kill_wait_seconds).max(RETRY_TIME),
             _ => {
                 seconds(kill_wait_seconds - REACTION_SECONDS).saturating_sub(Duration::from_secs(pod.grace_seconds))
                     + RETRY_TIME
@@ -224,7 +236,7 @@ impl Stop {
     }
 
     async fn take_steps(&self, context: &Context, pod: &Pod) -> kube::Result<PartialObjectMeta<core::Pod>> {
-        let (method, is_new) = (self.method(pod), pod.marks.stopped.is_none());
+        let (method, is_new) = (self.method(pod), pod.annotations.stopped.is_none());
         // First, so that a Job's podFailurePolicy finds it on the failed pod.
         if is_new {
             self.set_condition(context, pod).await?;
@@ -274,10 +286,11 @@ impl Stop {
     }
 
     fn annotations(&self) -> Value {
-        let mut annotations = json!({ annotation::STOPPED: self.reason.to_string(), annotation::REASON: self.message });
+        let mut annotations = Value::from(Reason::patch(Some(&Reason::new(self.code, &self.message))));
+        annotations[annotation::STOPPED] = self.reason.to_string().into();
         if let Some((id, state)) = &self.job {
             annotations[annotation::JOB_ID] = id.to_string().into();
-            annotations[annotation::STATE] = state.as_str().into();
+            annotations[annotation::STATE] = state.as_ref().into();
         }
         annotations
     }

@@ -13,12 +13,12 @@ use tokio::task::{Id, JoinSet};
 use super::Reconciler;
 use super::grant::{self, Grant};
 use super::placement::{self, Candidate};
-use super::plan::Step;
 use super::poll::PollRate;
 use super::queue::Queue;
 use super::quota::{self, QuotaInputs};
 use super::reaper::{self, Orphan};
 use super::status::StatusUpdate;
+use super::step::Step;
 
 /// Status updates can wait for the next plan, so only this many are written at once.
 const UPDATES_AT_ONCE: usize = 8;
@@ -189,7 +189,7 @@ impl Tasks {
         if self.taken.contains(&Claim::Holds) {
             return;
         }
-        let members = pods.iter().filter(|pod| pod.owner() == Some(&job.name.owner));
+        let members = pods.iter().filter(|pod| pod.job_key() == Some(&job.name.owner));
         let reconciler = self.reconciler.clone();
         self.start([claim(members), vec![Claim::Holds]].concat(), async move {
             reconciler.hold(&job, held).await?;

@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::Epoch;
-use common::api::StopReason;
 use common::api::keys::node::AGENT;
 use common::api::request::{CappedGrace, Gang, Mode};
+use common::api::{Reason, ReasonCode, StopReason};
 use common::k8s::{Annotations, Node, Pod, PodState};
 use common::slurm::{ClusterInfo, Config, Job, JobName};
 
 use super::Stop;
-use super::plan::{PlanInputs, Step, plan};
+use super::inputs::PlanInputs;
+use super::plan::plan;
 use super::poll::{shortest_pause, steady_period};
 use super::queue::Queue;
 use super::reaper::orphans;
+use super::step::Step;
 use common::k8s::Items;
 use runtime::k8s::NodeMap;
 
@@ -45,7 +47,7 @@ fn bound() -> Pod {
 
 fn granted() -> Pod {
     Pod {
-        marks: Annotations {
+        annotations: Annotations {
             job: Some(7),
             granted: true,
             end: Some(1000),
@@ -69,7 +71,7 @@ fn member(rank: u32, ip: Option<&str>) -> Pod {
             size: 2,
         }),
     );
-    pod.marks = Annotations {
+    pod.annotations = Annotations {
         gang_id: Some("uid".into()),
         rank: Some(rank),
         pinned_at: Some(0),
@@ -212,7 +214,9 @@ fn a_job_in_its_prolog_is_not_granted_yet_and_its_pod_says_so() {
         ..job(7, "RUNNING")
     };
     let planned = planned(&[bound()], Ok(&[in_prolog]), 0);
-    assert!(matches!(&planned[..], [Step::Update(_, update)] if update.reason.as_deref() == Some("Prolog")));
+    assert!(
+        matches!(&planned[..], [Step::Update(_, update)] if update.reason == Some(Reason::new(ReasonCode::Slurm, "Prolog")))
+    );
 }
 
 #[test]
@@ -277,7 +281,7 @@ fn a_gang_is_granted_whole_or_stopped_whole() {
 #[test]
 fn a_pod_that_was_bound_while_it_was_being_failed_is_stopped_again() {
     let stopped = || Pod {
-        marks: Annotations {
+        annotations: Annotations {
             stopped: Some("Ended".into()),
             ..Annotations::default()
         },
@@ -287,7 +291,7 @@ fn a_pod_that_was_bound_while_it_was_being_failed_is_stopped_again() {
     assert!(
         steps(
             &[Pod {
-                out_of_time: true,
+                has_stop_deadline: true,
                 ..stopped()
             }],
             Ok(&[]),
@@ -320,8 +324,8 @@ fn a_crowd_of_starting_pods_is_looked_after_in_batches_and_a_long_queue_slows_no
     };
     assert_eq!([1, 10, 100].map(|count| millis(bound(), count)), [200, 500, 1000]);
     let queued = Pod {
-        marks: Annotations {
-            reason: Some("Resources".into()),
+        annotations: Annotations {
+            reason: Some(Reason::new(ReasonCode::Slurm, "Resources")),
             ..Annotations::default()
         },
         ..bound()
@@ -365,7 +369,7 @@ fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
     };
     assert_eq!(stop(&pod, &preempted, 0), Some(whole.left_to_agent()));
 
-    (pod.marks.stopped, pod.marks.user) = (Some("Preempted".into()), Some("k8s".into()));
+    (pod.annotations.stopped, pod.annotations.user) = (Some("Preempted".into()), Some("k8s".into()));
     let rest = Stop::unfinished(&pod).unwrap();
     assert_eq!(stop(&pod, &preempted, 23), None);
     let by_a_new_leader = planned_with(None, slice::from_ref(&pod), Ok(&preempted), 23);
@@ -400,7 +404,7 @@ fn a_new_leader_leaves_a_checkpoint_to_the_agent_whether_or_not_slurm_answers() 
         has_signed_grant: true,
         ..granted()
     };
-    (pod.marks.stopped, pod.marks.user) = (Some("TimeLimit".into()), Some("k8s".into()));
+    (pod.annotations.stopped, pod.annotations.user) = (Some("TimeLimit".into()), Some("k8s".into()));
     for jobs in [Ok(&[job(7, "RUNNING")][..]), Err("no login host answers")] {
         let steps = planned_with(None, slice::from_ref(&pod), jobs, 0);
         assert!(!steps.iter().any(|step| matches!(step, Step::Stop(..))), "{steps:?}");
@@ -454,7 +458,7 @@ fn only_a_pod_that_asked_for_time_and_can_have_it_is_stopped_early() {
 fn a_gang_stops_when_its_job_has_lost_a_node() {
     let members = [0, 1].map(|rank| {
         let mut pod = member(rank, Some("10.0.0.1"));
-        (pod.marks.job, pod.marks.granted) = (Some(7), true);
+        (pod.annotations.job, pod.annotations.granted) = (Some(7), true);
         pod
     });
     let shrunk = Job {
@@ -471,10 +475,11 @@ fn a_gang_stops_when_its_job_has_lost_a_node() {
 #[test]
 fn only_a_hold_that_we_have_marked_is_released_and_no_other_is_taken_over() {
     // Whether the job is held or released, and whether its pods are left with our mark.
-    let outcome = |members: u32, held: bool, pods_reason: &str, slurms_reason: &str| {
+    let outcome = |members: u32, held: bool, pods_reason: ReasonCode, slurms_reason: &str| {
         let pods = Vec::from_iter((0..members).map(|rank| {
             let mut pod = member(rank, None);
-            (pod.marks.job, pod.marks.held, pod.marks.reason) = (Some(7), held, Some(pods_reason.into()));
+            (pod.annotations.job, pod.annotations.held, pod.annotations.reason) =
+                (Some(7), held, Some(Reason::new(pods_reason, "")));
             pod
         }));
         let waiting = Job {
@@ -494,14 +499,14 @@ fn only_a_hold_that_we_have_marked_is_released_and_no_other_is_taken_over() {
         )
     };
     for members in [1, 2] {
-        assert_eq!(outcome(members, false, "Resources", "JobHeldUser"), (None, false));
-        assert_eq!(outcome(members, true, "Resources", "JobHeldAdmin"), (None, false));
+        assert_eq!(outcome(members, false, ReasonCode::Slurm, "JobHeldUser"), (None, false));
+        assert_eq!(outcome(members, true, ReasonCode::Slurm, "JobHeldAdmin"), (None, false));
     }
-    assert_eq!(outcome(1, false, "Resources", "Resources"), (None, true));
-    assert_eq!(outcome(1, true, "Resources", "Resources"), (Some(true), true));
-    assert_eq!(outcome(2, true, "Resources", "JobHeldUser"), (Some(false), true));
-    assert_eq!(outcome(2, true, "Resources", "Resources"), (None, false));
-    for of_the_last_release in ["gang g waits for 1 more pod of 2", super::placement::NO_ROOM] {
+    assert_eq!(outcome(1, false, ReasonCode::Slurm, "Resources"), (None, true));
+    assert_eq!(outcome(1, true, ReasonCode::Slurm, "Resources"), (Some(true), true));
+    assert_eq!(outcome(2, true, ReasonCode::Slurm, "JobHeldUser"), (Some(false), true));
+    assert_eq!(outcome(2, true, ReasonCode::Slurm, "Resources"), (None, false));
+    for of_the_last_release in [ReasonCode::GangIncomplete, ReasonCode::NoRoom] {
         assert_eq!(
             outcome(2, false, of_the_last_release, "JobHeldUser"),
             (Some(false), true)

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::Epoch;
-use common::api::StopReason;
+use common::api::{Reason, StopReason};
 use common::k8s::{Pod, PodState, Progress};
+use common::slurm::JobState;
 use common::units::duration;
 
 use super::Stop;
-use super::plan::Step;
+use super::step::Step;
 use super::stop::Method;
 
 /// After so long a run the kubelet forgets a container's crashes, and so do we.
@@ -42,7 +43,7 @@ impl IdleTimes {
         let (mut before, mut late) = (std::mem::take(&mut self.by_pod), HashMap::new());
         for pod in pods
             .iter()
-            .filter(|pod| pod.is_active() && pod.marks.state.as_deref() == Some("RUNNING"))
+            .filter(|pod| pod.is_active() && pod.annotations.state == Some(JobState::Running))
         {
             let before = before.remove(&pod.uid);
             let (reason, timeout) = match pod.progress {
@@ -58,10 +59,10 @@ impl IdleTimes {
             let idle = so_far.map_or(Duration::ZERO, |(_, idle)| idle + seconds(passed));
             self.by_pod.insert(pod.uid.clone(), (reason, idle));
             if !timeout.is_zero() && idle >= timeout {
-                late.insert(pod.owner(), Stop::new(reason, describe(pod, timeout)));
+                late.insert(pod.job_key(), Stop::new(reason, describe(pod, timeout)));
             }
         }
-        let stop = |pod: &Arc<Pod>| Some(Step::Stop(pod.clone(), late.get(&pod.owner())?.clone()));
+        let stop = |pod: &Arc<Pod>| Some(Step::Stop(pod.clone(), late.get(&pod.job_key())?.clone()));
         pods.iter().filter(|pod| pod.is_active()).filter_map(stop).collect()
     }
 }
@@ -71,12 +72,16 @@ fn seconds(seconds: Epoch) -> Duration {
 }
 
 fn describe(pod: &Pod, timeout: Duration) -> String {
-    let (job, name, timeout) = (pod.marks.job.unwrap_or_default(), &pod.name, duration::display(timeout));
-    let why = match (&pod.progress, &pod.marks.reason) {
+    let (job, name, timeout) = (
+        pod.annotations.job.unwrap_or_default(),
+        &pod.name,
+        duration::display(timeout),
+    );
+    let why = match (&pod.progress, &pod.annotations.reason) {
         (Progress::Crashed, _) => {
             return format!("Slurm job {job} was released, since pod {name} kept crashing for {timeout}");
         }
-        (Progress::Stuck(why), _) | (_, Some(why)) => why,
+        (Progress::Stuck(why), _) | (_, Some(Reason { message: why, .. })) => why,
         _ if !pod.shim_runs => "its shim is not running",
         _ => "its shim cannot start a step in the job, and its log says why",
     };
@@ -86,12 +91,12 @@ fn describe(pod: &Pod, timeout: Duration) -> String {
 /// Deletes one refused pod of each controller a minute, and all of them once a later pod has had its grant.
 pub fn retry_refused(pods: &[Arc<Pod>], now: Epoch) -> Vec<Step> {
     let is_parked = |pod: &&&Arc<Pod>| {
-        let reason = pod.marks.stopped.as_ref().and_then(|reason| reason.parse().ok());
+        let reason = pod.annotations.stopped.as_ref().and_then(|reason| reason.parse().ok());
         pod.life == PodState::Live
             && reason.is_some_and(|reason| Stop::new(reason, String::new()).method(pod) == Method::Park)
     };
     let is_being_replaced =
-        |pod: &Pod| pod.life == PodState::Ending && pod.marks.stopped.is_some() && !pod.marks.granted;
+        |pod: &Pod| pod.life == PodState::Ending && pod.annotations.stopped.is_some() && !pod.annotations.granted;
     let mut by_controller: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for pod in pods
         .iter()
@@ -104,7 +109,7 @@ pub fn retry_refused(pods: &[Arc<Pod>], now: Epoch) -> Vec<Step> {
         siblings.sort_by_key(|pod| pod.created);
         let last_granted = siblings
             .iter()
-            .rfind(|pod| pod.marks.granted && pod.is_active())
+            .rfind(|pod| pod.annotations.granted && pod.is_active())
             .map(|pod| pod.created);
         let is_due = siblings
             .iter()
@@ -126,12 +131,12 @@ mod tests {
     fn stopped_at(idle_timeout: u64, progress_at: impl Fn(Epoch) -> Progress) -> Option<(Epoch, StopReason)> {
         let mut times = IdleTimes::default();
         (0..7200).step_by(10).find_map(|now| {
-            let marks = Annotations {
+            let annotations = Annotations {
                 state: Some("RUNNING".into()),
                 ..Annotations::default()
             };
             let pod = Pod {
-                marks,
+                annotations,
                 progress: progress_at(now),
                 ..Pod::default()
             };
@@ -200,14 +205,14 @@ mod tests {
     #[test]
     fn one_refused_pod_is_tried_a_minute_and_all_once_that_works() {
         let pod = |created, granted: bool| {
-            let marks = Annotations {
+            let annotations = Annotations {
                 granted,
                 stopped: (!granted).then(|| "Refused".into()),
                 ..Annotations::default()
             };
             Arc::new(Pod {
                 created,
-                marks,
+                annotations,
                 restarts_always: true,
                 controller: Some("set".into()),
                 ..Pod::default()

@@ -88,7 +88,7 @@ pub fn periods(
             let may_stop_early = pod.asked_grace_seconds() > DEFAULT_GRACE_SECONDS.unsigned_abs();
             let period = if may_stop_early { WATCHING_PERIOD } else { STEADY_PERIOD };
             // A little less, so that a round that comes early does not miss it.
-            let is_steady = pod.is_active() && pod.marks.granted;
+            let is_steady = pod.is_active() && pod.annotations.granted;
             need(
                 user,
                 if is_steady {
@@ -102,7 +102,7 @@ pub fn periods(
     let owners: HashSet<_> = pods
         .iter()
         .filter(|pod| pod.is_active())
-        .filter_map(|pod| pod.owner())
+        .filter_map(|pod| pod.job_key())
         .collect();
     for job in last.live().filter(|job| !owners.contains(job.name.owner.as_str())) {
         need(&job.user, Duration::ZERO);

@@ -10,6 +10,7 @@ use common::api::agent::SignedGrant;
 use common::api::keys::annotation;
 use common::api::protocol::{Credentials, CredentialsRequest, CredentialsResponse, Proof};
 use common::api::request::Mode;
+use common::api::{Reason, ReasonCode};
 use common::k8s::{Pod, PodState, Progress, submission};
 use common::slurm::sbatch::Submission;
 use common::slurm::script::{Script, SessionTerms};
@@ -40,9 +41,11 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
     let Some((node, submission)) = locate(context, pod).await? else {
         return without_slurm(context, pod).await;
     };
-    let may_submit = pod.request.mode != Mode::Slurm && pod.marks.job.is_none() && pod.is_active();
+    let may_submit = pod.request.mode != Mode::Slurm && pod.annotations.job.is_none() && pod.is_active();
     // Only the leader tries a user's login first, so that one who has not enrolled costs few failed logins.
-    if (pod.request.user.is_some() && !pod.marks.granted) || (may_submit && hand_over_for_quota(context, pod).await?) {
+    if (pod.request.user.is_some() && !pod.annotations.granted)
+        || (may_submit && hand_over_for_quota(context, pod).await?)
+    {
         return Err(Rejection(
             StatusCode::CONFLICT,
             "the job is the webhook's to submit".into(),
@@ -59,7 +62,11 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
     )
     .map_err(unavailable)?;
     if let Some(snapshot) = context.slurm.cache.last() {
-        let partition = pod.marks.partition.as_ref().or(submission.request.partition.as_ref());
+        let partition = pod
+            .annotations
+            .partition
+            .as_ref()
+            .or(submission.request.partition.as_ref());
         credentials.over_time_seconds = snapshot
             .config
             .over_time_seconds(&snapshot.info, partition.map(String::as_str));
@@ -78,9 +85,10 @@ async fn hand_over_for_quota(context: &Context, pod: &Pod) -> Result<bool, Rejec
     let Some(quota) = quotas.iter().find(applies) else {
         return Ok(false);
     };
-    if pod.marks.reason.is_none() {
+    if pod.annotations.reason.is_none() {
         let why = format!("its GPUs are being counted against the ResourceQuota {}", quota.name);
-        let marked = pod.patch(&context.client, json!({ annotation::REASON: why }), json!({}));
+        let annotations = Reason::patch(Some(&Reason::new(ReasonCode::QuotaCheck, why)));
+        let marked = pod.patch(&context.client, annotations.into(), json!({}));
         marked.await.map_err(unavailable)?;
     }
     Ok(true)
@@ -107,7 +115,7 @@ pub async fn locate(context: &Context, pod: &Pod) -> Result<Option<(String, Subm
         return Ok(None);
     };
     // A pod that has its job keeps it.
-    if pod.marks.job.is_none()
+    if pod.annotations.job.is_none()
         && let Some(conflict) = NodeMap::new(&nodes, &snapshot.info).conflict(&node.name)
     {
         return Err(refuse(context, pod, conflict.to_owned()).await);
@@ -121,7 +129,7 @@ pub async fn locate(context: &Context, pod: &Pod) -> Result<Option<(String, Subm
 
 async fn without_slurm(context: &Context, pod: &Pod) -> Result<CredentialsResponse, Rejection> {
     let unknown = format!("Slurm does not know node {}", pod.node.as_deref().unwrap_or_default());
-    if pod.marks.job.is_some() {
+    if pod.annotations.job.is_some() {
         return Err(unavailable(unknown));
     }
     if !pod.request.can_do_without_slurm() {
@@ -137,13 +145,11 @@ async fn without_slurm(context: &Context, pod: &Pod) -> Result<CredentialsRespon
         job: None,
     };
     let signed = runtime::tls::grant_signer(&context.state).map(|signer| signer.sign(&grant));
-    pod.patch(
-        &context.client,
-        json!({ annotation::REASON: why, annotation::SIGNED_GRANT: signed }),
-        json!({}),
-    )
-    .await
-    .map_err(unavailable)?;
+    let mut annotations = Reason::patch(Some(&Reason::new(ReasonCode::NoJobNeeded, &why)));
+    annotations.insert(annotation::SIGNED_GRANT.into(), json!(signed));
+    pod.patch(&context.client, annotations.into(), json!({}))
+        .await
+        .map_err(unavailable)?;
     Ok(CredentialsResponse::NoJob(why))
 }
 
@@ -169,7 +175,7 @@ async fn access(context: &Context, pod: &Pod) -> anyhow::Result<Access> {
         return Ok(Access::Certified(SshLogin { user, key }, hosts));
     }
     // Under another account the shim would not find its job, and would take it for gone.
-    let is_owner = |login: &SshLogin| pod.marks.user.as_ref().is_none_or(|user| *user == login.user);
+    let is_owner = |login: &SshLogin| pod.annotations.user.as_ref().is_none_or(|user| *user == login.user);
     if let Some(own) = slurm.logins.own(&pod.namespace)?.filter(is_owner) {
         return Ok(Access::OwnKey(own));
     }

@@ -20,7 +20,7 @@ pub async fn find(context: &Context, caller: &Caller, mut pod: Pod) -> Result<Op
         sleep(PAUSE).await;
         pod = caller.pod(context).await?;
     }
-    Ok(match &pod.marks.stopped {
+    Ok(match &pod.annotations.stopped {
         Some(reason) => Outcome::of_early_stop(reason, common::now()),
         None => pod.outcome,
     })

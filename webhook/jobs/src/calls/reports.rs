@@ -29,8 +29,8 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
         }
         _ if pod.life == PodState::Finished => return Ok(()),
         // Even if the app has exited since: it did so on the agent's SIGTERM.
-        Report::Stopping { job } if pod.marks.stopped.is_none() => {
-            let job = pod.marks.job.unwrap_or(job);
+        Report::Stopping { job } if pod.annotations.stopped.is_none() => {
+            let job = pod.annotations.job.unwrap_or(job);
             return stop_and_then_ask(context, pod, job, Stop::ended(StopReason::Ended, job).left_to_agent()).await;
         }
         Report::Stopping { .. } => return Ok(()),
@@ -40,12 +40,12 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
         }
         _ if !pod.is_active() => return Ok(()),
         Report::AgentLost { job, seconds } => {
-            let job = pod.marks.job.unwrap_or(job);
+            let job = pod.annotations.job.unwrap_or(job);
             let stop = resume(context, pod, Stop::ended(StopReason::Ended, job), seconds);
             return stop_and_then_ask(context, pod, job, stop).await;
         }
         Report::Ending { job, reason } => {
-            let job = pod.marks.job.unwrap_or(job);
+            let job = pod.annotations.job.unwrap_or(job);
             // Any other reason could leave the pod running.
             match reason
                 .and_then(|reason| reason.parse().ok())
@@ -55,10 +55,10 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
                 None => return stop_and_then_ask(context, pod, job, Stop::ended(StopReason::Ended, job)).await,
             }
         }
-        Report::WrongGpus { .. } => pod.marks.granted.then(|| Stop::refused(WRONG_GPUS.to_owned())),
+        Report::WrongGpus { .. } => pod.annotations.granted.then(|| Stop::refused(WRONG_GPUS.to_owned())),
         Report::Ended { job } => ended(context, pod, job, true).await.map_err(unavailable)?,
         Report::Unseen { job } => unseen(context, pod, job).await.map_err(unavailable)?,
-        Report::Refused(_) | Report::Deferred(_) if pod.marks.job.is_some() || pod.request.user.is_some() => None,
+        Report::Refused(_) | Report::Deferred(_) if pod.annotations.job.is_some() || pod.request.user.is_some() => None,
         Report::Refused(_) => refused(context, pod).await?,
         Report::Deferred(words) => return defer(context, pod, &words).await,
     };
@@ -92,7 +92,7 @@ async fn defer(context: &Context, pod: &Pod, words: &str) -> Result<(), Rejectio
     pod.patch(&context.client, update.annotations().into(), json!({}))
         .await
         .map_err(unavailable)?;
-    let reason = update.reason.unwrap_or_default();
+    let reason = update.reason.map(|it| it.message).unwrap_or_default();
     context
         .events
         .publish(pod.reference(), EventType::Normal, "SlurmWaiting", &reason);
@@ -124,18 +124,21 @@ async fn ended(context: &Context, pod: &Pod, reported: u32, is_urgent: bool) -> 
     let jobs = jobs_of(context, pod, is_urgent).await?;
     let stop_on_suspend = context.flags.on_suspend == OnSuspend::Stop;
     Ok(
-        match jobs.iter().find(|job| pod.marks.job.is_none_or(|id| id == job.id)) {
+        match jobs
+            .iter()
+            .find(|job| pod.annotations.job.is_none_or(|id| id == job.id))
+        {
             Some(job) => job
-                .ending(pod.marks.granted, stop_on_suspend)
+                .ending(pod.annotations.granted, stop_on_suspend)
                 .map(|ending| Stop::after(job, ending)),
-            None => Some(Stop::ended(StopReason::Gone, pod.marks.job.unwrap_or(reported))),
+            None => Some(Stop::ended(StopReason::Gone, pod.annotations.job.unwrap_or(reported))),
         },
     )
 }
 
 async fn unseen(context: &Context, pod: &Pod, job: u32) -> anyhow::Result<Option<Stop>> {
     let (user, site_user) = (user_of(context, pod)?, context.slurm.logins.site_user());
-    if pod.marks.job.is_some() || user == site_user || !jobs_of(context, pod, false).await?.is_empty() {
+    if pod.annotations.job.is_some() || user == site_user || !jobs_of(context, pod, false).await?.is_empty() {
         return Ok(None);
     }
     Ok(Some(Stop::hidden(job, &user, site_user)))

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use common::Epoch;
 use common::api::keys::node::LABEL_PREFIX;
 use common::api::request::SlurmOption;
+use common::api::{Reason, ReasonCode};
 use common::k8s::Pod;
 use common::slurm::Job;
 use parking_lot::{Mutex, MutexGuard};
@@ -34,8 +35,8 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub(super) fn owner(&self) -> &str {
-        self.members.first().and_then(|pod| pod.owner()).unwrap_or_default()
+    pub(super) fn job_key(&self) -> &str {
+        self.members.first().and_then(|pod| pod.job_key()).unwrap_or_default()
     }
 
     pub(super) fn pods(&self) -> Vec<&Pod> {
@@ -172,8 +173,8 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
     }
     let owners: HashSet<_> = pods
         .iter()
-        .filter(|pod| !pod.marks.granted)
-        .filter_map(|pod| pod.owner())
+        .filter(|pod| !pod.annotations.granted)
+        .filter_map(|pod| pod.job_key())
         .collect();
     checks.by_owner.retain(|owner, _| owners.contains(owner.as_str()));
     checks
@@ -181,7 +182,7 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
         .retain(|_, blocked| now < blocked.at + 60 * RETRY_BLOCKED_SECONDS);
 
     candidates.retain(
-        |candidate| match (checks.by_owner.get(candidate.owner()), &candidate.job) {
+        |candidate| match (checks.by_owner.get(candidate.job_key()), &candidate.job) {
             (Some(check), Some(_)) => check.nodes != checks.nodes,
             (Some(check), None) => {
                 check.nodes != checks.nodes || check.failed_at.is_none_or(|at| now >= at + RETRY_SECONDS)
@@ -189,7 +190,7 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
             (None, _) => true,
         },
     );
-    let failed_at = |candidate: &Candidate| checks.by_owner.get(candidate.owner())?.failed_at;
+    let failed_at = |candidate: &Candidate| checks.by_owner.get(candidate.job_key())?.failed_at;
     candidates.sort_by_cached_key(|it| {
         (
             failed_at(it),
@@ -205,7 +206,7 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
     }
     // So that changes which keep coming do not keep the later jobs from their turn.
     due.exclusions
-        .sort_by_cached_key(|it| checks.by_owner.get(it.owner()).map(|check| check.at));
+        .sort_by_cached_key(|it| checks.by_owner.get(it.job_key()).map(|check| check.at));
     due.exclusions.truncate(10 * BATCH);
 
     // The blocked line that has waited longest is tried first.
@@ -220,7 +221,7 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
         let blocked = checks.blocked.get(&line);
         if let Some(update) = blocked
             .and_then(|blocked| blocked.limit.as_deref())
-            .map(StatusUpdate::waiting)
+            .map(|limit| StatusUpdate::waiting(Reason::new(ReasonCode::NotSubmitted, limit)))
         {
             let behind = candidates
                 .iter()

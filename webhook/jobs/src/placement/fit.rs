@@ -49,7 +49,7 @@ fn size_on_a_node(members: &[&Pod]) -> Size {
     let slots = members.first().map(|first| first.layout().slots()).unwrap_or_default();
     let mut by_node = BTreeMap::<_, Size>::new();
     for pod in members {
-        let slot = slots.get(pod.marks.rank.unwrap_or(0) as usize);
+        let slot = slots.get(pod.annotations.rank.unwrap_or(0) as usize);
         let size = by_node.entry(slot.map(|slot| slot.node)).or_default();
         *size = *size + pod.size;
     }

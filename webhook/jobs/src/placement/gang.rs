@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use common::api::layout::Layout;
 use common::api::request::Request;
+use common::api::{Reason, ReasonCode};
 use common::k8s::Pod;
 use common::text::count;
 
-use crate::plan::Step;
 use crate::status::StatusUpdate;
+use crate::step::Step;
 
 type Pods<'a> = Vec<&'a Arc<Pod>>;
 /// A pod that has no rank. If it waits for its own, that rank and its holder.
@@ -26,20 +27,21 @@ pub fn assign_ranks(pods: &[Arc<Pod>]) -> Vec<Step> {
                 .entry((&pod.namespace, &gang.name, group))
                 .or_default()
                 .push(pod);
-            by_id.entry(pod.owner()).or_default().push(pod);
+            by_id.entry(pod.job_key()).or_default().push(pod);
         }
     }
     let mut steps = Vec::new();
     for mut pods in by_name.into_values() {
         pods.sort_by_key(|pod| (pod.created, pod.index, &pod.name));
-        let (members, newcomers): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| pod.marks.gang_id.is_some());
+        let (members, newcomers): (Vec<_>, Vec<_>) =
+            pods.into_iter().partition(|pod| pod.annotations.gang_id.is_some());
         let (blocked, mut ready): (Vec<_>, Vec<_>) = newcomers.into_iter().partition(|pod| other_gates(pod).is_some());
         steps.extend(blocked.into_iter().filter_map(|pod| tell(pod, &other_gates(pod)?)));
         // Members that are all on their way out belong to the last run of a gang of this name.
         let active = members.into_iter().filter(|pod| pod.is_active());
         let (extras, active): (Vec<_>, Vec<_>) = active.partition(|pod| is_extra(pod));
         for first in active {
-            if let Some(members) = by_id.remove(&first.owner()) {
+            if let Some(members) = by_id.remove(&first.job_key()) {
                 let joining = take_of_revision(&members, &mut ready);
                 steps.extend(fill(first, &members, &joining));
             }
@@ -51,33 +53,35 @@ pub fn assign_ranks(pods: &[Arc<Pod>]) -> Vec<Step> {
     steps
 }
 
-pub fn other_gates(pod: &Pod) -> Option<String> {
+pub fn other_gates(pod: &Pod) -> Option<Reason> {
     let gates = pod
         .gated
         .as_ref()
         .map(|gated| &gated.other_gates)
         .filter(|gates| !gates.is_empty())?;
-    Some(format!(
-        "the pod joins Slurm's queue when its other scheduling gates are lifted: {}",
-        gates.join(", ")
+    Some(Reason::new(
+        ReasonCode::OtherGates,
+        format!(
+            "the pod joins Slurm's queue when its other scheduling gates are lifted: {}",
+            gates.join(", ")
+        ),
     ))
 }
 
-pub fn incomplete(member: &Pod, missing: usize) -> String {
-    format!(
-        "gang {} waits for {} of {}",
-        member.title(),
-        count(missing as u64, "more pod"),
-        member.layout().size()
+pub fn incomplete(member: &Pod, missing: usize) -> Reason {
+    Reason::new(
+        ReasonCode::GangIncomplete,
+        format!(
+            "gang {} waits for {} of {}",
+            member.title(),
+            count(missing as u64, "more pod"),
+            member.layout().size()
+        ),
     )
 }
 
-pub(super) fn says_incomplete(reason: &str) -> bool {
-    reason.starts_with("gang ") && reason.contains(" waits for ")
-}
-
-fn tell(pod: &Arc<Pod>, why: &str) -> Option<Step> {
-    Some(StatusUpdate::waiting(why))
+fn tell(pod: &Arc<Pod>, why: &Reason) -> Option<Step> {
+    Some(StatusUpdate::waiting(why.clone()))
         .filter(|update| update.differs_from(pod))
         .map(|update| Step::Update(pod.clone(), update))
 }
@@ -107,7 +111,7 @@ fn take_of_revision<'a>(members: &[&'a Arc<Pod>], pods: &mut Pods<'a>) -> Pods<'
 }
 
 /// Members may differ in size, and in nothing that is the whole job's.
-fn difference(a: &Pod, b: &Pod) -> Option<String> {
+fn difference(a: &Pod, b: &Pod) -> Option<Reason> {
     let may_grow = a.request.membership.is_elastic || b.request.membership.is_elastic;
     let terms = |Pod { request, .. }: &Pod| Request {
         tasks: 0,
@@ -125,14 +129,17 @@ fn difference(a: &Pod, b: &Pod) -> Option<String> {
     let gpu_types = a.request.gpus.as_ref().zip(b.request.gpus.as_ref());
     let mixes_gpus = gpu_types.is_some_and(|(a, b)| (&a.gres.name, &a.gres.kind) != (&b.gres.name, &b.gres.kind));
     (mixes_gpus || terms(a) != terms(b)).then(|| {
-        format!(
-            "the pods of gang {} must all ask for the same, but for their amounts of CPUs, memory and devices: \
+        Reason::new(
+            ReasonCode::GangMismatch,
+            format!(
+                "the pods of gang {} must all ask for the same, but for their amounts of CPUs, memory and devices: \
              {} asks for {}, and {} for {}",
-            a.title(),
-            a.name,
-            a.request,
-            b.name,
-            b.request
+                a.title(),
+                a.name,
+                a.request,
+                b.name,
+                b.request
+            ),
         )
     })
 }
@@ -142,7 +149,7 @@ fn form(pods: &[&Arc<Pod>], extras: usize) -> Vec<Step> {
     let (Some(first), Some(last)) = (pods.first(), pods.last()) else {
         return Vec::new();
     };
-    let tell_all = |why: String| pods.iter().filter_map(|pod| tell(pod, &why)).collect();
+    let tell_all = |why: Reason| pods.iter().filter_map(|pod| tell(pod, &why)).collect();
     let model = pods.iter().find(|pod| pod.request.gpus.is_some()).unwrap_or(first);
     if let Some(why) = pods.iter().find_map(|pod| difference(model, pod)) {
         return tell_all(why);
@@ -173,7 +180,7 @@ fn fill(first: &Pod, members: &[&Arc<Pod>], newcomers: &[&Arc<Pod>]) -> Vec<Step
     let needs = Vec::from_iter(layout.needs());
     let mut holders = vec![None; needs.len()];
     for member in members {
-        if let Some(holder) = member.marks.rank.and_then(|rank| holders.get_mut(rank as usize)) {
+        if let Some(holder) = member.annotations.rank.and_then(|rank| holders.get_mut(rank as usize)) {
             *holder = Some(*member);
         }
     }
@@ -201,14 +208,14 @@ fn fill(first: &Pod, members: &[&Arc<Pod>], newcomers: &[&Arc<Pod>]) -> Vec<Step
                 count(layout.size(), "pod")
             ),
         };
-        steps.extend(tell(pod, &why));
+        steps.extend(tell(pod, &Reason::new(ReasonCode::GangMismatch, why)));
     }
     let joining = holders
         .into_iter()
         .zip(0..)
         .filter_map(|(pod, rank)| Some((pod?, rank)));
-    let joining = joining.filter(|(pod, _)| pod.marks.gang_id.is_none());
-    steps.extend(joining.map(|(pod, rank)| assign(pod, first.owner().unwrap_or_default(), rank, &layout)));
+    let joining = joining.filter(|(pod, _)| pod.annotations.gang_id.is_none());
+    steps.extend(joining.map(|(pod, rank)| assign(pod, first.job_key().unwrap_or_default(), rank, &layout)));
     steps
 }
 

@@ -19,7 +19,7 @@ pub async fn refuse_any(
         let mut checks = reconciler.placement.lock();
         checks
             .by_owner
-            .get_mut(candidate.owner())
+            .get_mut(candidate.job_key())
             .is_some_and(|check| std::mem::take(&mut check.was_submitted))
     };
     let mut repeated: Vec<_> = submissions

@@ -4,10 +4,9 @@
 
 use std::sync::Arc;
 
+use common::api::{Reason, ReasonCode};
 use common::k8s::Pod;
 use common::slurm::Job;
-
-use super::{NO_ROOM, gang};
 
 /// Slurm's reason for a job that was held as its user.
 const HELD_BY_USER: &str = "JobHeldUser";
@@ -46,6 +45,7 @@ impl Hold {
 
 /// A job that an earlier release held has only its pods' reason to show for it. We give those reasons to no other job.
 fn has_our_mark(pod: &Pod, job: &Job) -> bool {
-    let is_our_reason = |why: &str| why == NO_ROOM || gang::says_incomplete(why);
-    pod.marks.job == Some(job.id) && (pod.marks.held || pod.marks.reason.as_deref().is_some_and(is_our_reason))
+    let is_our_reason = |why: &Reason| matches!(why.code, ReasonCode::NoRoom | ReasonCode::GangIncomplete);
+    pod.annotations.job == Some(job.id)
+        && (pod.annotations.held || pod.annotations.reason.as_ref().is_some_and(is_our_reason))
 }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 pub use self::due::{Candidate, LastChecks, due};
 pub(super) use self::hold::Hold;
-pub use self::room::NO_ROOM;
+pub use self::room::NoRoom;
 pub use self::submit::{submit, update_exclusions};
 use crate::context::Context;
 

@@ -5,10 +5,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use common::api::{Reason, ReasonCode};
 use common::k8s::{Node, Pod, PodState, Size};
 
-pub const NO_ROOM: &str =
-    "Kubernetes has no room for it: pods that wait in Slurm's queue hold the nodes' CPUs or memory";
+#[derive(Debug, thiserror::Error)]
+#[error("Kubernetes has no room for it: pods that wait in Slurm's queue hold the nodes' CPUs or memory")]
+pub struct NoRoom;
+
+impl From<NoRoom> for Reason {
+    fn from(why: NoRoom) -> Self {
+        Self::new(ReasonCode::NoRoom, why.to_string())
+    }
+}
 
 /// What our pods take of each node on which one of them waits.
 #[derive(Debug, Clone, Default, Hash)]
@@ -21,7 +29,7 @@ impl Taken {
         // One that Slurm placed has its job already.
         let waiting = bound
             .clone()
-            .filter(|(_, pod)| !pod.marks.granted && pod.marks.pinned_at.is_none());
+            .filter(|(_, pod)| !pod.annotations.granted && pod.annotations.pinned_at.is_none());
         let mut taken: BTreeMap<_, _> = waiting.map(|(node, _)| (node.clone(), Size::default())).collect();
         for (node, pod) in bound {
             if let Some(size) = taken.get_mut(node) {

@@ -38,7 +38,7 @@ impl Searches {
         let nodes = reconciler.placement.lock().nodes;
         let placement = self.search(reconciler, candidate, nodes).await;
         let mut checks = reconciler.placement.lock();
-        let check = checks.by_owner.entry(candidate.owner().to_owned()).or_default();
+        let check = checks.by_owner.entry(candidate.job_key().to_owned()).or_default();
         (check.at, check.nodes) = (common::now(), nodes);
         let placement = placement?;
         check.lacks_room = !placement.has_room;

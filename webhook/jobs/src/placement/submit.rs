@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use common::Epoch;
+use common::api::{Reason, ReasonCode};
 use common::k8s::{Pod, submission};
 use common::slurm::reply::Answers;
 use common::slurm::sbatch::{self, Nodes, Submission};
 use common::units::hostlist;
 
 use super::due::{Blocked, Candidate, Line};
-use super::room::NO_ROOM;
+use super::room::NoRoom;
 use super::search::Searches;
 use super::{hidden, memory};
 use crate::status::StatusUpdate;
@@ -34,7 +35,11 @@ pub async fn submit(reconciler: &Reconciler, lines: Vec<(Line, Vec<Candidate>)>)
                 Ok(submission) => submissions.push((candidate, submission)),
                 Err(why) => {
                     set_back(reconciler, candidate);
-                    tell(reconciler, candidate, &StatusUpdate::waiting(&format!("{why:#}"))).await?;
+                    let why = match why.is::<NoRoom>() {
+                        true => NoRoom.into(),
+                        false => Reason::new(ReasonCode::NoPlacement, format!("{why:#}")),
+                    };
+                    tell(reconciler, candidate, &StatusUpdate::waiting(why)).await?;
                 }
             }
         }
@@ -63,7 +68,7 @@ fn set_back(reconciler: &Reconciler, candidate: &Candidate) {
     let mut checks = reconciler.placement.lock();
     checks
         .by_owner
-        .entry(candidate.owner().to_owned())
+        .entry(candidate.job_key().to_owned())
         .or_default()
         .failed_at = Some(common::now());
 }
@@ -84,7 +89,7 @@ async fn describe(
         }
         None => {
             let (placement, _) = searches.find(reconciler, candidate).await?;
-            anyhow::ensure!(placement.has_room, NO_ROOM);
+            anyhow::ensure!(placement.has_room, NoRoom);
             let snapshot = context.slurm.cache.last().context("Slurm's nodes are not known yet")?;
             let mut submission = submission::of(
                 &pods,
@@ -171,7 +176,7 @@ async fn submit_in_order(
                 let mut checks = reconciler.placement.lock();
                 checks
                     .by_owner
-                    .entry(candidate.owner().to_owned())
+                    .entry(candidate.job_key().to_owned())
                     .or_default()
                     .was_submitted = true;
             }
@@ -250,7 +255,7 @@ pub async fn update_exclusions(reconciler: &Reconciler, candidates: Vec<Candidat
     const UPDATES_IN_A_ROW: usize = 10;
     let (mut updates, mut searches) = (0, Searches::default());
     for candidate in &candidates {
-        let is_inherited = !reconciler.placement.lock().by_owner.contains_key(candidate.owner());
+        let is_inherited = !reconciler.placement.lock().by_owner.contains_key(candidate.job_key());
         let found = searches.find(reconciler, candidate).await;
         if is_inherited && let Ok((placement, _)) = &found {
             resize(reconciler, candidate, &placement.partition).await;

@@ -9,12 +9,12 @@ mod tests;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use common::api::keys::quota::REASON;
+use common::api::{Reason, ReasonCode};
 use common::k8s::Pod;
 
-use super::plan::Step;
 use super::queue::Queue;
 use super::status::StatusUpdate;
+use super::step::Step;
 use admission::{GpuLimit, GpuQuota, Ledger};
 use common::k8s::Items;
 
@@ -42,7 +42,7 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
     let mut by_namespace = BTreeMap::<&str, BTreeMap<&str, Vec<&Arc<Pod>>>>::new();
     by_namespace.extend(inputs.quotas.values().map(|quota| (&*quota.namespace, BTreeMap::new())));
     for pod in inputs.pods.iter().filter(|pod| pod.needs_its_job()) {
-        if let (Some(jobs), Some(owner)) = (by_namespace.get_mut(&*pod.namespace), pod.owner()) {
+        if let (Some(jobs), Some(owner)) = (by_namespace.get_mut(&*pod.namespace), pod.job_key()) {
             jobs.entry(owner).or_default().push(pod);
         }
     }
@@ -88,7 +88,7 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
         writes.extend(Some((namespace.to_owned(), tally.changes())).filter(|(_, changes)| !changes.is_empty()));
     }
     steps.retain(|step| match step {
-        Step::Update(pod, _) => !pod.is_active() || pod.owner().is_none_or(|owner| !reasons.contains_key(owner)),
+        Step::Update(pod, _) => !pod.is_active() || pod.job_key().is_none_or(|owner| !reasons.contains_key(owner)),
         step => lets_start(step).is_none_or(|owner| !kept_back.contains(owner)),
     });
     let mut told = Vec::from_iter(reasons);
@@ -100,7 +100,7 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
 /// The owner of the job that the step submits or releases.
 fn lets_start(step: &Step) -> Option<&str> {
     match step {
-        Step::Queue(members, None) => members.first()?.owner(),
+        Step::Queue(members, None) => members.first()?.job_key(),
         Step::Hold(job, false) => Some(&job.name.owner),
         _ => None,
     }
@@ -108,13 +108,16 @@ fn lets_start(step: &Step) -> Option<&str> {
 
 /// The pods keep their job, if they have one that we hold.
 fn tell(members: &[&Arc<Pod>], why: &str) -> Vec<Step> {
-    let recorded = members.iter().map(|pod| &pod.marks).find(|marks| marks.job.is_some());
+    let recorded = members
+        .iter()
+        .map(|pod| &pod.annotations)
+        .find(|annotations| annotations.job.is_some());
     let update = StatusUpdate {
-        job: recorded.and_then(|marks| marks.job),
-        user: recorded.and_then(|marks| marks.user.clone()),
-        state: recorded.and_then(|marks| marks.state.clone()),
+        job: recorded.and_then(|annotations| annotations.job),
+        user: recorded.and_then(|annotations| annotations.user.clone()),
+        state: recorded.and_then(|annotations| annotations.state.clone()),
         held: recorded.is_some(),
-        ..StatusUpdate::waiting(why)
+        ..StatusUpdate::waiting(Reason::new(ReasonCode::Quota, why))
     };
     let behind = members.iter().filter(|pod| pod.is_active() && update.differs_from(pod));
     behind.map(|pod| Step::Update((*pod).clone(), update.clone())).collect()
@@ -139,8 +142,8 @@ impl Demand<'_> {
     /// A job that cannot start for a reason of ours takes no GPUs meanwhile.
     fn standing(&self, tally: &Tally, is_in_queue: bool, inputs: &QuotaInputs<'_>) -> Standing {
         let any = |holds: &dyn Fn(&Pod) -> bool| self.members.iter().any(|pod| holds(pod));
-        let is_ours_to_start = any(&|pod| pod.marks.held) || !any(&|pod| pod.marks.job.is_some());
-        if is_in_queue || !is_ours_to_start || any(&|pod| pod.marks.granted) {
+        let is_ours_to_start = any(&|pod| pod.annotations.held) || !any(&|pod| pod.annotations.job.is_some());
+        if is_in_queue || !is_ours_to_start || any(&|pod| pod.annotations.granted) {
             return Standing::Queued;
         }
         let is_whole = any(&|pod| pod.layout().size() as usize <= self.members.len());
@@ -216,7 +219,7 @@ impl Tally {
                 quota.allows(limit)
             )),
             None => Some(format!(
-                "{REASON} {} has not been counted by Kubernetes yet",
+                "the ResourceQuota {} has not been counted by Kubernetes yet",
                 quota.name
             )),
             Some(used) => (used.saturating_add(*counted) > limit.hard - gpus).then(|| {

@@ -32,7 +32,7 @@ fn pod(name: &str, gpus: u64) -> Pod {
 /// Who may go on, and each ledger that is written, when all the pods ask to be submitted or released.
 fn round(quotas: &[GpuQuota], pods: &[Pod], without_room: &[&str]) -> (String, Vec<String>) {
     let pods = Vec::from_iter(pods.iter().cloned().map(Arc::new));
-    let ask = |pod: &Arc<Pod>| match pod.marks.job {
+    let ask = |pod: &Arc<Pod>| match pod.annotations.job {
         None => Step::Queue(vec![pod.clone()], None),
         Some(id) => {
             let row = format!("x\n{id}x|PENDING|k8s|N/A|N/A|N/A||a.k8s-i.{}|JobHeldUser|", pod.uid);
@@ -82,7 +82,7 @@ fn two_jobs_that_are_each_reserved_in_one_of_two_quotas_do_not_block_each_other(
 #[test]
 fn a_job_with_no_room_yields_to_the_pods_that_may_fill_its_nodes_and_is_released_only_within_the_quota() {
     let mut held = pod("a", 1);
-    (held.marks.job, held.marks.held) = (Some(7), true);
+    (held.annotations.job, held.annotations.held) = (Some(7), true);
     for first in [pod("a", 1), held] {
         let pods = [first, pod("b", 1)];
         assert_eq!(

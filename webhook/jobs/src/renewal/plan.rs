@@ -162,7 +162,11 @@ impl Group<'_> {
         let mut last_start = HashMap::new();
         for replica in self.replicas.iter().filter(|replica| replica.is_ready()) {
             // Slurm's clock gives the one and the kubelet's the other. The earlier is safe if they differ.
-            let start = replica.pod.marks.start.min(self.inputs.history.first_ready(replica));
+            let start = replica
+                .pod
+                .annotations
+                .start
+                .min(self.inputs.history.first_ready(replica));
             let last = last_start.entry(&replica.pod.controller).or_insert(None);
             *last = start.max(*last);
         }

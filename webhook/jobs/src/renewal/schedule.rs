@@ -30,9 +30,9 @@ pub struct Slot<'a> {
 impl<'a> Slot<'a> {
     fn new(replica: &'a Arc<Replica>, inputs: &RenewalInputs<'_>) -> Option<Self> {
         let (pod, config) = (&replica.pod, inputs.config);
-        let over_time = config.over_time_seconds(inputs.info, pod.marks.partition.as_deref());
-        let limit = pod.marks.end?.saturating_add(over_time);
-        let length = limit - pod.marks.start?;
+        let over_time = config.over_time_seconds(inputs.info, pod.annotations.partition.as_deref());
+        let limit = pod.annotations.end?.saturating_add(over_time);
+        let length = limit - pod.annotations.start?;
         if !replica.is_ready() || !(1..UNLIMITED).contains(&length) {
             return None;
         }

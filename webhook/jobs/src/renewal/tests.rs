@@ -15,7 +15,7 @@ const HOUR: Epoch = 3600;
 
 /// Its job starts 1 s after it is created, and it is Ready `start_time` after that creation.
 fn replica(name: &str, created: Epoch, start_time: Epoch, limit: Epoch) -> Replica {
-    let marks = Annotations {
+    let annotations = Annotations {
         granted: true,
         start: Some(created + 1),
         end: Some(created + 1 + limit),
@@ -29,7 +29,7 @@ fn replica(name: &str, created: Epoch, start_time: Epoch, limit: Epoch) -> Repli
             controller: Some("set".into()),
             grace_seconds: 20,
             created,
-            marks,
+            annotations,
             ..Pod::default()
         },
         ready_since: Some(created + start_time),
@@ -39,7 +39,7 @@ fn replica(name: &str, created: Epoch, start_time: Epoch, limit: Epoch) -> Repli
 
 fn queued(name: &str, created: Epoch) -> Replica {
     let mut replica = replica(name, created, 0, 0);
-    (replica.pod.marks, replica.ready_since) = (Annotations::default(), None);
+    (replica.pod.annotations, replica.ready_since) = (Annotations::default(), None);
     replica
 }
 
@@ -136,7 +136,7 @@ fn served_seconds(count: usize, start_time: Epoch, limit: Epoch) -> Vec<Epoch> {
         }
         let starting = service.replicas.iter().filter(|it| it.ready_since > Some(now));
         assert!(starting.count() <= 1, "two replicas are missing at {now}");
-        let ended = service.replicas.iter().find(|it| it.pod.marks.end <= Some(now));
+        let ended = service.replicas.iter().find(|it| it.pod.annotations.end <= Some(now));
         assert_eq!(ended, None, "a replica reached its time limit at {now}");
     }
     served
@@ -185,7 +185,7 @@ fn a_probe_that_fails_for_a_while_is_not_taken_for_a_slow_start() {
 #[test]
 fn a_limit_that_is_raised_puts_the_renewal_off() {
     let mut service = Service::pair();
-    service.replicas[0].pod.marks.end = Some(10 * HOUR);
+    service.replicas[0].pod.annotations.end = Some(10 * HOUR);
     assert_eq!(service.evicted(HOUR - 60), ["1"]);
     service.config.over_time_minutes = 120;
     assert_eq!(service.first_eviction(), None);

@@ -116,7 +116,7 @@ where
 
 /// Only the webhook can give a pod its grant.
 fn would_wait_for_ever(pod: &Pod) -> bool {
-    pod.life == PodState::Live && !pod.marks.granted
+    pod.life == PodState::Live && !pod.annotations.granted
 }
 
 /// Another installation's pods still have their webhook.
@@ -216,7 +216,7 @@ mod tests {
     fn only_a_live_pod_with_no_grant_is_deleted() {
         assert!(would_wait_for_ever(&Pod::default()));
         assert!(!would_wait_for_ever(&Pod {
-            marks: Annotations {
+            annotations: Annotations {
                 granted: true,
                 ..Annotations::default()
             },

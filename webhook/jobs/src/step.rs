@@ -1,0 +1,42 @@
+//! What the leader's plan can decide to do.
+
+use std::sync::Arc;
+
+use common::api::layout::Layout;
+use common::k8s::Pod;
+use common::slurm::Job;
+
+use crate::Stop;
+use crate::grant::Grant;
+use crate::notice::Warning;
+use crate::status::StatusUpdate;
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Update(Arc<Pod>, StatusUpdate),
+    Grant(Grant),
+    Stop(Arc<Pod>, Stop),
+    /// Nothing once the warning no longer holds, as when the time limit is raised.
+    Warn(Arc<Pod>, Option<Warning>),
+    WarnAndStop(Arc<Pod>, Warning, Stop),
+    /// Slurm has told why a pod was stopped.
+    Explain(Arc<Pod>, Stop),
+    /// For its controller to replace.
+    Delete(Arc<Pod>),
+    /// Sends a gated pod to this Kubernetes node.
+    Pin(Arc<Pod>, StatusUpdate, String),
+    AssignRank {
+        pod: Arc<Pod>,
+        gang_id: String,
+        rank: u32,
+        layout: Arc<Layout>,
+    },
+    /// Rank 0 has a new address.
+    SetMaster(Arc<Pod>, String),
+    /// These pods are ready for their one job, which is waiting if it is given.
+    Queue(Vec<Arc<Pod>>, Option<Job>),
+    /// Keeps a job from starting, or lets it again.
+    Hold(Job, bool),
+    /// As a singleton, a job that was renamed would wait for every other of its new name.
+    DropDependency(Job),
+}
