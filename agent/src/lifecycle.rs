@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use common::api::agent::{GrantedJob, KILL_MARGIN_SECONDS, News};
+use common::api::agent::{GrantedJob, News};
+use common::budget::Budget;
 use tokio::time::Instant;
 
 /// For how long a gang's job may have no process on one of its nodes. Its keepers are started again in that time.
 const KEEPER_RESTART: Duration = Duration::from_secs(10);
-/// For how long the kubelet may take to remove a pod whose app and shim are done.
-const KUBELET_DELAY: Duration = Duration::from_secs(5);
 /// A job that started this long before the end was seen may still have been given the pod's GPUs.
 const SUCCESSOR_LEAD: Duration = Duration::from_secs(5);
 
@@ -88,15 +87,16 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     pub fn new(job: &GrantedJob) -> Self {
-        let kill_wait = Duration::from_secs(job.kill_wait_seconds);
-        let margin = Duration::from_secs(KILL_MARGIN_SECONDS.into()).min(kill_wait / 2);
+        let budget = Budget {
+            kill_wait: job.kill_wait_seconds.try_into().unwrap_or(0),
+        };
+        let capped = Duration::from_secs(job.capped_grace_seconds.unwrap_or(job.grace_seconds));
         Self {
             phase: Phase::Waiting,
             grace: Duration::from_secs(job.grace_seconds),
-            grace_after_end: Duration::from_secs(job.capped_grace_seconds.unwrap_or(job.grace_seconds))
-                .min(kill_wait - margin),
+            grace_after_end: budget.agent_kills_app(capped),
             asked_at: None,
-            last_moment: kill_wait - margin / 2,
+            last_moment: budget.agent_kills_pod(),
             keeper_restart: if job.has_several_nodes {
                 KEEPER_RESTART
             } else {
@@ -165,7 +165,7 @@ impl Lifecycle {
             ) => {
                 let idle_since = if facts.shim_listens { now } else { idle_since };
                 let is_late = matches!(job, JobState::Ending(_)) && now - ended >= self.last_moment;
-                if is_late || now - idle_since >= KUBELET_DELAY {
+                if is_late || now - idle_since >= Budget::CLEANUP_TIME {
                     self.phase = Phase::Killed { news };
                     return Some(Action::KillPod);
                 }

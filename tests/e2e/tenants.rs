@@ -69,13 +69,6 @@ fn a_pods_token_and_certificate_are_good_for_its_own_job_alone() {
         [401, 403]
     );
 
-    for report in [
-        json!({ "ended": { "job": jobs[1] } }),
-        json!({ "ended": { "job": jobs[0] } }),
-        json!({ "refused": "no" }),
-    ] {
-        assert_eq!(call(&own, "/v1/report", &report).0, 409, "{report}");
-    }
     for report in [json!({ "deferred": "later" }), json!({ "unseen": { "job": jobs[1] } })] {
         assert_eq!(call(&own, "/v1/report", &report).0, 409, "{report}");
     }

@@ -62,10 +62,14 @@ fn the_calls_of_a_0_1_shim_are_understood_and_so_are_our_answers_to_it() {
             .public_key,
         "k"
     );
-    let reports: Vec<Report> = from_value(json!([{ "refused": "no" }, { "ended": { "job": 7 } }, "blind"])).unwrap();
+    let reports = json!([{ "deferred": "no" }, { "ending": { "job": 7, "reason": null } }, "blind"]);
     assert_eq!(
-        reports,
-        [Report::Refused("no".into()), Report::Ended { job: 7 }, Report::Blind]
+        from_value::<Vec<Report>>(reports).unwrap(),
+        [
+            Report::Deferred("no".into()),
+            Report::Ending { job: 7, reason: None },
+            Report::Blind
+        ]
     );
     for proof in [
         json!({ "certificate": "c" }),

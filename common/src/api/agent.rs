@@ -25,8 +25,6 @@ pub const GRANT_FILE: &str = "signed-grant";
 /// In the shim's emptyDir. The shim sends [`BEAT`] or an [`Outcome`](super::Outcome), and the agent lines of [`News`].
 pub const SOCKET_FILE: &str = "agent.sock";
 pub const BEAT: &str = "beat";
-/// Of `KillWait`, what the agent keeps for killed processes to let go of their devices. A gang's keeper takes 2 s of it.
-pub const KILL_MARGIN_SECONDS: u8 = 5;
 
 /// The answer to a heartbeat. The agent also sends it whenever it changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]

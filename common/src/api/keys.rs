@@ -131,6 +131,8 @@ pub mod annotation {
     pub const RENEWAL: &str = "k8s-slurm-injector/renewal";
     /// Why the pod can no longer have a job, in one word.
     pub const STOPPED: &str = "k8s-slurm-injector/stopped";
+    /// When its job ended, from which the deadlines of its stop count.
+    pub const ENDED_AT: &str = "k8s-slurm-injector/ended-at";
     /// The Kubernetes node that Slurm picked.
     pub const PINNED: &str = "k8s-slurm-injector/pinned";
     pub const PINNED_AT: &str = "k8s-slurm-injector/pinned-at";
@@ -165,6 +167,7 @@ pub mod annotation {
             WARNING,
             RENEWAL,
             STOPPED,
+            ENDED_AT,
             PINNED,
             PINNED_AT,
             GANG_ID,

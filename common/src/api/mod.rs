@@ -30,10 +30,6 @@ pub const VENDORS_GPUS: [&str; 6] = [
     "deviceclass.resource.kubernetes.io/gpu.",
     "deviceclass.resource.kubernetes.io/mig.",
 ];
-/// The part of `KillWait` that goes to hearing of a job's end, and to the kubelet acting on it.
-pub const REACTION_SECONDS: i64 = 10;
-/// What the API server gives a pod that names no grace period.
-pub const DEFAULT_GRACE_SECONDS: i64 = 30;
 /// The reason of the Event that tells of a replica's eviction ahead of its time limit.
 pub const RENEWAL_EVENT: &str = "SlurmRenewal";
 /// The variables from which the vendors' container runtimes read devices.

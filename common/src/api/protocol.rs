@@ -116,12 +116,8 @@ pub enum Proof {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Report {
-    /// From shims of the first release: `sbatch` refused the request, in these words.
-    Refused(String),
     /// `sbatch` failed, in these words. The leader is to submit the job in its turn, and to judge a refusal.
     Deferred(String),
-    /// From shims of the first release. The pod is stopped if Slurm bears it out.
-    Ended { job: u32 },
     /// The pod is stopped at once, which its tenant could do anyway. The reason is absent if Slurm was not asked.
     Ending { job: u32, reason: Option<String> },
     /// The job is over, and the node's agent is stopping the app. `Ending` follows once it has.

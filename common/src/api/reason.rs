@@ -39,6 +39,8 @@ pub enum ReasonCode {
     KeptOffSharedNodes,
     /// The pod was stopped, since nothing on its node tells which GPUs Slurm granted.
     UnidentifiedGpus,
+    /// The pod was stopped, and Slurm has not told how its job ended.
+    Unexplained,
     /// The pod was stopped for any other cause, which its `stopped` annotation names.
     Stopped,
     /// Another release wrote the reason, with no code or one that we do not know.

@@ -4,7 +4,6 @@ mod annotations;
 pub mod bypass;
 pub mod claims;
 mod constraints;
-pub mod early_stop;
 pub mod fit;
 pub mod json;
 mod node;

@@ -14,6 +14,7 @@ use crate::api::keys::annotation;
 use crate::api::layout::Layout;
 use crate::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER, env};
 use crate::api::request::Request;
+use crate::budget::Budget;
 use crate::slurm::JobName;
 use crate::{Epoch, api};
 
@@ -52,9 +53,7 @@ pub struct Pod {
     pub apps: Vec<String>,
     /// The names in its `initContainers` that follow ours.
     pub init_containers: Vec<String>,
-    pub grace_seconds: u64,
-    /// An agent on its node can read its grant.
-    pub has_signed_grant: bool,
+    pub grace_seconds: Epoch,
     pub shim_runs: bool,
     /// Its `activeDeadlineSeconds` is 1, which is how we have the kubelet stop it.
     pub has_stop_deadline: bool,
@@ -108,7 +107,6 @@ impl Pod {
         let annotations = meta.annotations.unwrap_or_default();
         let init_names = spec.init_containers.iter().flatten().map(|init| &init.name);
         let after_ours = init_names.skip_while(|name| *name != WAIT_CONTAINER);
-        let grace_seconds = spec.termination_grace_period_seconds.unwrap_or_default();
         Some(Self {
             namespace: meta.namespace?,
             uid: meta.uid?,
@@ -129,8 +127,7 @@ impl Pod {
             annotations: Annotations::read(&annotations),
             apps: spec.containers.iter().map(|app| app.name.clone()).collect(),
             init_containers: after_ours.skip(1).cloned().collect(),
-            grace_seconds: grace_seconds.try_into().unwrap_or_default(),
-            has_signed_grant: annotations.contains_key(annotation::SIGNED_GRANT),
+            grace_seconds: spec.termination_grace_period_seconds.unwrap_or_default().max(0),
             life,
             shim_runs,
             has_stop_deadline: spec.active_deadline_seconds == Some(1),
@@ -182,10 +179,17 @@ impl Pod {
     }
 
     /// The grace period that it asked for, whatever admission made of that.
-    pub fn asked_grace_seconds(&self) -> u64 {
+    pub fn asked_grace_seconds(&self) -> Epoch {
         self.request
             .grace
             .map_or(self.grace_seconds, |grace| grace.asked.into())
+    }
+
+    /// The grace period of a pod that is stopped ahead of its job's end, so that it has all of it. Only an agent can
+    /// give more than admission left.
+    pub fn long_grace(&self, budget: Budget, has_agent: bool) -> Option<Epoch> {
+        let can_have = self.annotations.granted && (self.request.grace.is_none() || has_agent);
+        Some(self.asked_grace_seconds()).filter(|asked| can_have && budget.needs_early_stop(*asked))
     }
 
     /// Whether it may have processes that need the job, now or later.

@@ -6,6 +6,7 @@ use super::partition::over_time_minutes;
 use super::{DefaultMemory, Partition, features, field, list, number};
 use crate::Epoch;
 use crate::api::request::{Request, SlurmOption};
+use crate::budget::Budget;
 use crate::units::Gres;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -55,8 +56,11 @@ pub struct Config {
 }
 
 impl Config {
-    /// Slurm's own default.
-    pub const DEFAULT_KILL_WAIT_SECONDS: i64 = 30;
+    pub fn budget(&self) -> Budget {
+        Budget {
+            kill_wait: self.kill_wait_seconds,
+        }
+    }
 
     /// Reads `scontrol show config`.
     pub fn parse(text: &str) -> Option<Self> {

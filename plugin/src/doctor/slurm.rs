@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use common::api::REACTION_SECONDS;
 use common::api::inspection::{Checkup, NodeMapping, SlurmFacts};
 use common::api::keys::node::SLURM_NAME;
+use common::budget::Budget;
 use common::text::count;
 
 use super::finding::{Finding, release, some_of};
@@ -100,7 +100,7 @@ pub fn kill_wait(checkup: &Checkup) -> Finding {
         |facts @ &SlurmFacts {
              kill_wait_seconds: wait,
              ..
-         }| match wait.saturating_sub(REACTION_SECONDS) {
+         }| match (Budget { kill_wait: wait }).longest_grace() {
             ..=0 => Finding::fail(
                 format!("KillWait is {wait} s, so the next job may get a pod's GPUs before it has stopped"),
                 RAISE,

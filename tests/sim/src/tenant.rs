@@ -19,14 +19,12 @@ pub(crate) async fn misuse_token(pod: Pod) {
     tracing::info!("The tenant aims at job {job}");
     log_in(&pod, job).await;
     let mut reports = [
-        Report::Ended { job },
         Report::Ending { job, reason: None },
         Report::Stopping { job },
         Report::AgentLost { job, seconds: u32::MAX },
         Report::Unseen { job },
         Report::WrongGpus { job },
         Report::Deferred("later".into()),
-        Report::Refused("no".into()),
     ];
     fastrand::shuffle(&mut reports);
     for report in reports {

@@ -74,7 +74,7 @@ fn decide(body: &[u8], rules: &Rules, settings: &Settings) -> anyhow::Result<adm
         own_namespace: common::api::NAME,
         authority: "",
         cluster: None,
-        kill_wait_seconds: None,
+        budget: Default::default(),
         nodes: &Items::new(),
         rules,
     };

@@ -1,5 +1,6 @@
 //! All that admission knows beyond the object.
 
+use common::budget::Budget;
 use common::k8s::{Items, Node};
 use common::slurm::ClusterInfo;
 
@@ -14,7 +15,7 @@ pub struct AdmissionInputs<'a> {
     pub authority: &'a str,
     /// Absent when it is stale. Requests are then admitted unchecked, and Slurm judges them.
     pub cluster: Option<&'a ClusterInfo>,
-    pub kill_wait_seconds: Option<i64>,
+    pub budget: Budget,
     pub nodes: &'a Items<Node>,
     pub rules: &'a Rules,
 }

@@ -67,11 +67,7 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
                 slurm.cache.refresh_nodes();
                 Ok(())
             }
-            Err(GrantError::Permanent(why)) => {
-                reconciler
-                    .stop(&grant.pod, &Stop::refused_for(why).of(&grant.job))
-                    .await
-            }
+            Err(GrantError::Permanent(why)) => reconciler.stop(&grant.pod, Stop::refused_for(why).of(&grant.job)).await,
             Err(GrantError::Transient(why)) => {
                 let update = StatusUpdate {
                     reason: Some(why),
@@ -122,7 +118,7 @@ impl Grant {
             has_several_nodes: layout.nodes() > 1,
             memory,
             kill_wait_seconds: config.kill_wait_seconds.try_into().unwrap_or_default(),
-            grace_seconds: self.pod.asked_grace_seconds(),
+            grace_seconds: self.pod.asked_grace_seconds().unsigned_abs(),
             capped_grace_seconds: request.grace.map(|grace| grace.cap.into()),
             restarts_always: self.pod.restarts_always,
             apps: self.pod.apps.clone(),

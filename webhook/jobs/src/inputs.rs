@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use common::Epoch;
 use common::k8s::Pod;
-use common::slurm::{ClusterInfo, Config};
+use common::slurm::{ClusterInfo, Config, Job};
 use runtime::k8s::NodeMap;
 
 use crate::queue::Queue;
+use crate::stop::{self, Decision, Evidence, Row, Stop};
 
 pub struct PlanInputs<'a> {
     pub now: Epoch,
@@ -28,10 +29,33 @@ pub struct PlanInputs<'a> {
 }
 
 impl PlanInputs<'_> {
-    /// For a job that has ended. Taking an unknown one for 0 would delete pods that have time to save.
-    pub(super) fn kill_wait_seconds(&self) -> Epoch {
-        self.config
-            .map_or(Config::DEFAULT_KILL_WAIT_SECONDS, |config| config.kill_wait_seconds)
+    pub(super) fn has_agent(&self, pod: &Pod) -> bool {
+        pod.annotations.granted && pod.node.as_ref().is_some_and(|node| self.nodes.has_agent(node))
+    }
+
+    /// For a pod that is to stop because of its job.
+    pub(super) fn stop(&self, pod: &Pod, job: &Job, why: Stop) -> Decision {
+        self.decide(pod, self.queue.row(job), Some(why))
+    }
+
+    /// For a pod that is marked as stopped.
+    pub(super) fn go_on_stopping(&self, pod: &Pod) -> Decision {
+        let Some((user, key)) = pod.annotations.user.as_ref().zip(pod.job_key()) else {
+            return self.decide(pod, Row::MayRun, None);
+        };
+        let is_its = |job: &&Job| pod.annotations.job.is_none_or(|id| id == job.id);
+        let row = match self.queue.jobs_of(user, key).map(|jobs| jobs.iter().find(is_its)) {
+            Ok(Some(job)) => self.queue.row(job),
+            Ok(None) => Row::Over { seen: self.now },
+            Err(_) => Row::MayRun,
+        };
+        let is_stale = row == Row::MayRun && self.queue.is_stale(user);
+        self.decide(pod, if is_stale { Row::Stale } else { row }, None)
+    }
+
+    fn decide(&self, pod: &Pod, row: Row, why: Option<Stop>) -> Decision {
+        let (has_agent, budget) = (self.has_agent(pod), self.config.map(Config::budget).unwrap_or_default());
+        stop::decide(pod, &Evidence::Queue { row, why, has_agent }, budget, self.now)
     }
 
     pub(super) fn over_time_seconds(&self, pod: &Pod) -> Option<Epoch> {

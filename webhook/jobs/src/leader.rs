@@ -70,10 +70,7 @@ async fn rounds(reconciler: &Arc<Reconciler>) {
             PollRate::Imminent if changed_at.elapsed() < FAST_POLLING => Duration::ZERO,
             PollRate::Imminent | PollRate::Waiting => WAITING_PERIOD.saturating_sub(rest),
             PollRate::Watching => WATCHING_PERIOD.saturating_sub(rest),
-            PollRate::Steady => {
-                let kill_wait = context.slurm.cache.last().map_or(0, |it| it.config.kill_wait_seconds);
-                steady_period(changed_at.elapsed(), kill_wait).saturating_sub(rest)
-            }
+            PollRate::Steady => steady_period(changed_at.elapsed(), context.slurm.budget()).saturating_sub(rest),
         };
         tokio::select! {
             _ = changes.changed() => changed_at = Instant::now(),

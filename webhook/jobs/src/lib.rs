@@ -1,6 +1,5 @@
 //! A pod's job, from its submission to its end.
 
-mod agent_stop;
 pub mod calls;
 mod context;
 mod flags;

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use common::Epoch;
 use common::api::StopReason;
+use common::budget::Budget;
 use common::clock::timestamp;
-use common::k8s::{Pod, early_stop};
+use common::k8s::Pod;
 use common::slurm::{Job, Partition};
 
-use super::Stop;
-use super::agent_stop::is_under_agent;
 use super::inputs::PlanInputs;
+use super::stop::Stop;
 
 /// How long before the stop a pod is warned of its time limit.
 const WARNING_SECONDS: Epoch = 300;
@@ -21,8 +21,8 @@ pub struct Warning {
     pub message: String,
 }
 
-pub fn long_grace(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
-    early_stop::long_grace(pod, inputs.config?.kill_wait_seconds, is_under_agent(pod, inputs))
+fn long_grace(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
+    pod.long_grace(inputs.config?.budget(), inputs.has_agent(pod))
 }
 
 /// When Slurm ends a running job for its time, and how long the job will then have run.
@@ -77,21 +77,15 @@ pub fn early_stop<'a>(
             return Some(StopReason::Preempted);
         }
         let (end, length) = time_limit(pod, job, inputs)?;
-        (inputs.now >= early_stop::time(grace, end, length)).then_some(StopReason::TimeLimit)
+        (inputs.now >= Budget::early_stop(grace, end, length)).then_some(StopReason::TimeLimit)
     })
 }
 
-pub fn stop(pod: &Pod, job: &Job, reason: StopReason, inputs: &PlanInputs<'_>) -> Stop {
-    let grace = long_grace(pod, inputs).map_or(pod.grace_seconds, Epoch::unsigned_abs);
+pub fn why(pod: &Pod, job: &Job, reason: StopReason, inputs: &PlanInputs<'_>) -> Stop {
+    let grace = long_grace(pod, inputs).unwrap_or(pod.grace_seconds);
     let what = match reason {
         StopReason::TimeLimit => format!("Slurm job {} is about to reach its time limit", job.id),
         reason => reason.describe(job.id),
     };
-    let stop = Stop::new(reason, format!("{what}, and the pod has up to {grace} s to stop"));
-    let stop = stop.of(job).with_grace(grace);
-    if is_under_agent(pod, inputs) {
-        stop.left_to_agent()
-    } else {
-        stop
-    }
+    Stop::new(reason, format!("{what}, and the pod has up to {grace} s to stop")).of(job)
 }

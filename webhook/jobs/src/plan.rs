@@ -6,13 +6,12 @@ use std::sync::Arc;
 use common::Epoch;
 use common::api::layout::{Layout, Slot};
 use common::api::request::Mode;
-use common::api::{REACTION_SECONDS, Reason, ReasonCode, StopReason};
+use common::api::{Reason, ReasonCode, StopReason};
+use common::budget::Budget;
 use common::k8s::{Pod, Progress};
 use common::slurm::{Job, JobPhase};
 use common::units::hostlist;
 
-use super::Stop;
-use super::agent_stop::{self, Rest, is_under_agent};
 use super::grant::Grant;
 use super::inputs::PlanInputs;
 use super::notice;
@@ -20,17 +19,10 @@ use super::placement::{Hold, NoRoom, gang};
 use super::poll::PollRate;
 use super::status::StatusUpdate;
 use super::step::Step;
+use super::stop::{Action, Decision, Stop};
 
-/// Of `KillWait`, what is kept for the urgent stop of a pod that may have finished by itself.
-const URGENT_STOP: Epoch = 16;
-/// Of [`REACTION_SECONDS`], what the kubelet needs. A stop that is later than the rest cannot give the whole grace period.
-pub(super) const KUBELET_DELAY: Epoch = 3;
 /// For how long after one of our jobs has ended Slurm is likely to start the next.
 const HANDOVER: Epoch = 3;
-/// How late a kubelet may be in telling that a pod is done, once the keeper has seen its last process go.
-const LATE_STATUS: Epoch = 120;
-/// Without word from Slurm, a pod is stopped this long after its time limit.
-const OVERTIME: Epoch = 6;
 /// For how long a new job may wait for Slurm's first look, 3 s by default, before its pod is told that it waits.
 const FIRST_SCHEDULING: Epoch = 5;
 /// The oldest that a listing should be while one of its jobs needs watching.
@@ -42,6 +34,16 @@ pub struct JobPlan {
     pub poll_rate: PollRate,
 }
 
+impl JobPlan {
+    fn follow(&mut self, pod: &Arc<Pod>, decision: Decision) {
+        match decision {
+            Decision::Nothing => {}
+            Decision::Wait => self.poll_rate = self.poll_rate.max(PollRate::Waiting),
+            Decision::Take(action) => self.steps.push(Step::Stop(pod.clone(), action)),
+        }
+    }
+}
+
 pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
     let mut plan = JobPlan::default();
     let mut by_job: BTreeMap<(&str, &str), Vec<&Arc<Pod>>> = BTreeMap::new();
@@ -49,10 +51,8 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
         if let Some(owner) = pod.job_key() {
             by_job.entry((&pod.namespace, owner)).or_default().push(pod);
         }
-        match agent_stop::rest(pod, inputs) {
-            Rest::Nothing => {}
-            Rest::Wait => plan.poll_rate = PollRate::Waiting,
-            Rest::Take(stop) => plan.steps.push(Step::Stop(pod.clone(), stop)),
+        if pod.annotations.stopped.is_some() {
+            plan.follow(pod, inputs.go_on_stopping(pod));
         }
     }
     plan.steps.extend(gang::assign_ranks(inputs.pods));
@@ -69,14 +69,6 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
         plan.poll_rate = PollRate::Imminent;
     }
     plan
-}
-
-/// What Slurm now says of a pod that was stopped on its shim's word, if that is more than "cancelled or ended".
-fn explanation(pod: &Pod, job: &Job) -> Option<Stop> {
-    let is_unexplained = pod.annotations.reason.as_ref()?.message == StopReason::Ended.describe(job.id);
-    let ending = job.ending(false, false).filter(|_| is_unexplained)?;
-    let says_more = job.failure().is_some() || ending != StopReason::Ended;
-    says_more.then(|| Stop::after(job, ending))
 }
 
 /// The pods of one job: a single pod, or a gang.
@@ -116,21 +108,12 @@ impl<'a> JobPods<'a> {
             .for_each(|pod| self.update(pod, StatusUpdate::waiting(why.clone())));
     }
 
-    fn stop_all(&mut self, stop: &Stop) {
-        self.plan
-            .steps
-            .extend(self.active().map(|pod| Step::Stop(pod.clone(), stop.clone())));
+    fn stop(&mut self, pod: &Arc<Pod>, why: Stop) {
+        self.plan.follow(pod, Decision::Take(Action::usual(pod, why)));
     }
 
-    /// While the job completes, an agent has seen its end too.
-    fn stop_all_after(&mut self, job: &Job, stop: &Stop) {
-        for pod in self.active() {
-            let stop = match job.is_completing() && is_under_agent(pod, self.inputs) {
-                true => stop.clone().left_to_agent(),
-                false => stop.clone(),
-            };
-            self.plan.steps.push(Step::Stop(pod.clone(), stop));
-        }
+    fn stop_all(&mut self, why: &Stop) {
+        self.active().for_each(|pod| self.stop(pod, why.clone()));
     }
 
     fn plan(&mut self, namespace: &str, owner: &str) {
@@ -179,11 +162,9 @@ impl<'a> JobPods<'a> {
             match recorded {
                 Some(id)
                     if pod.annotations.granted
-                        && limit.is_some_and(|(end, over)| self.inputs.now >= end + over + OVERTIME) =>
+                        && limit.is_some_and(|(end, over)| self.inputs.now >= end + over + Budget::OVERTIME) =>
                 {
-                    self.plan
-                        .steps
-                        .push(Step::Stop(pod.clone(), Stop::ended(StopReason::TimeLimit, id)));
+                    self.stop(pod, Stop::ended(StopReason::TimeLimit, id));
                 }
                 // Any other pod has a shim to say so.
                 None if pod.gated.is_some() => self.update(
@@ -236,14 +217,23 @@ impl<'a> JobPods<'a> {
             .iter()
             .filter(|pod| !pod.is_active() && pod.annotations.job == Some(job.id))
         {
-            match explanation(pod, job) {
+            match Stop::explained(pod, job) {
                 Some(stop) => self.plan.steps.push(Step::Explain((*pod).clone(), stop)),
                 None => self.update(pod, StatusUpdate::of(job)),
             }
         }
         let Some(first) = self.active().next() else { return };
         if let Some(ending) = job.ending(self.has_started(), self.inputs.stop_on_suspend) {
-            return self.after_the_end(job, ending, first);
+            let why = match job.failure() {
+                // The next job would fail in the same way.
+                Some(failure) if self.members.iter().all(|pod| pod.progress == Progress::Waiting) => {
+                    Stop::refused(failure).of(job)
+                }
+                _ => Stop::after(job, ending),
+            };
+            return self
+                .active()
+                .for_each(|pod| self.plan.follow(pod, self.inputs.stop(pod, job, why.clone())));
         }
         match job.phase() {
             JobPhase::Running => self.while_running(job, &first.layout()),
@@ -256,41 +246,6 @@ impl<'a> JobPods<'a> {
                     PollRate::Waiting
                 });
             }
-        }
-    }
-
-    /// A pod that has done its work cancels its job before the API server hears that it is done, and a stop would
-    /// turn its success into a failure. Any other cancellation its shim reports, unless it is cut off.
-    fn after_the_end(&mut self, job: &Job, ending: StopReason, first: &Pod) {
-        let stop = match job.failure() {
-            // The next job would fail in the same way.
-            Some(failure) if self.members.iter().all(|pod| pod.progress == Progress::Waiting) => {
-                Stop::refused(failure).of(job)
-            }
-            _ => Stop::after(job, ending),
-        };
-        let may_be_done = matches!(ending, StopReason::Cancelled | StopReason::Ended)
-            && first.annotations.granted
-            && first.shim_runs
-            && !first.restarts_always
-            && first.request.gang.is_none();
-        let seen = self.inputs.queue.seen_in_this_phase(job);
-        let ended = self.inputs.queue.ended_at(job);
-        let is_late = first.annotations.granted && seen - ended > REACTION_SECONDS - KUBELET_DELAY;
-        // While the job completes, the keeper lingers, so the pod still has processes.
-        let (at, stop) = match (may_be_done, job.is_completing()) {
-            (true, true) => (
-                (ended + self.inputs.kill_wait_seconds() - URGENT_STOP).max(seen + KUBELET_DELAY),
-                stop.urgent(),
-            ),
-            (true, false) => (seen + LATE_STATUS, stop),
-            (false, true) if is_late => return self.stop_all_after(job, &stop.urgent()),
-            (false, _) => return self.stop_all_after(job, &stop),
-        };
-        if self.inputs.now >= at {
-            self.stop_all_after(job, &stop);
-        } else if job.is_completing() {
-            self.poll_at(PollRate::Waiting);
         }
     }
 
@@ -337,17 +292,19 @@ impl<'a> JobPods<'a> {
     fn while_running(&mut self, job: &Job, layout: &Layout) {
         let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
         if let Some(reason) = notice::early_stop(self.active(), job, self.inputs) {
-            let inputs = self.inputs;
-            let stop = |pod: &Arc<Pod>| {
-                let stop = notice::stop(pod, job, reason, inputs);
-                match notice::warning(pod, job, inputs) {
+            let steps = self.active().filter_map(|pod| {
+                let why = notice::why(pod, job, reason, self.inputs);
+                let Decision::Take(action) = self.inputs.stop(pod, job, why) else {
+                    return None;
+                };
+                Some(match notice::warning(pod, job, self.inputs) {
                     Some(warning) if pod.annotations.warning.as_ref() != Some(&warning.message) => {
-                        Step::WarnAndStop(pod.clone(), warning, stop)
+                        Step::WarnAndStop(pod.clone(), warning, action)
                     }
-                    _ => Step::Stop(pod.clone(), stop),
-                }
-            };
-            return self.plan.steps.extend(self.active().map(stop));
+                    _ => Step::Stop(pod.clone(), action),
+                })
+            });
+            return self.plan.steps.extend(steps);
         }
         // Its owner can take nodes from a job that runs, and Slurm then hands them on at once.
         if self.has_started() && (1..layout.nodes() as usize).contains(&nodes.len()) {
@@ -383,7 +340,7 @@ impl<'a> JobPods<'a> {
                     self.update(pod, StatusUpdate::of(job))
                 }
                 Ok(None) => {}
-                Err(stop) if self.has_started() => self.plan.steps.push(Step::Stop(pod.clone(), stop.of(job))),
+                Err(stop) if self.has_started() => self.stop(pod, stop.of(job)),
                 Err(stop) => return self.stop_all(&stop.of(job)),
             }
         }
@@ -422,7 +379,12 @@ impl<'a> JobPods<'a> {
             .pinned_at
             .unwrap_or_else(|| queue.seen_in_this_phase(job).max(pod.created));
         let late = *now >= since + placement_seconds;
-        let released = |why: String| Stop::unplaceable(format!("{why}, so Slurm job {} was released", job.id));
+        let released = |why: String| {
+            Stop::new(
+                StopReason::Unplaceable,
+                format!("{why}, so Slurm job {} was released", job.id),
+            )
+        };
         if !self.has_started() && self.missing() > 0 {
             // A member that could not be placed takes the others with it. One that was deleted may be replaced.
             let failed = self.members.iter().find(|member| member.annotations.stopped.is_some());

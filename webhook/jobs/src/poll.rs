@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use common::Epoch;
+use common::budget::Budget;
 use common::k8s::Pod;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
@@ -13,8 +13,6 @@ pub const WATCHING_PERIOD: Duration = Duration::from_secs(4);
 /// While no job waits, the pause grows from the first to the second.
 pub const STEADY_PERIOD: Duration = Duration::from_secs(7);
 const QUIET_PERIOD: Duration = Duration::from_secs(18);
-/// Of `KillWait`, what is left for an urgent stop once the queue has been read.
-const STOP_MARGIN: Duration = Duration::from_secs(12);
 /// For how long after a pod has changed the queue is read at the shortest pause.
 pub const FAST_POLLING: Duration = Duration::from_secs(8);
 
@@ -31,9 +29,8 @@ pub enum PollRate {
 }
 
 /// Shims report their jobs' ends. The pod of one that does not must still be found and stopped within `KillWait`.
-pub fn steady_period(quiet_for: Duration, kill_wait_seconds: Epoch) -> Duration {
-    let longest = Duration::from_secs(kill_wait_seconds.try_into().unwrap_or(0)).saturating_sub(STOP_MARGIN);
-    quiet_for.min(longest).clamp(STEADY_PERIOD, QUIET_PERIOD)
+pub fn steady_period(quiet_for: Duration, budget: Budget) -> Duration {
+    quiet_for.min(budget.longest_poll()).clamp(STEADY_PERIOD, QUIET_PERIOD)
 }
 
 /// Poll fast for one start, and slow down to read the grants of many in batches.

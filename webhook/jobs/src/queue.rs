@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use common::Epoch;
-use common::slurm::{Job, JobState};
+use common::slurm::{Job, JobPhase, JobState};
 
 use crate::context::Context;
+use crate::stop::Row;
 
 /// Beside the site's user. It bounds our load, however many users there are.
 const USERS_IN_A_ROUND: usize = 2;
@@ -154,12 +155,17 @@ impl Queue {
         self.seen(job).map_or(0, |seen| seen.since)
     }
 
-    /// When the job ended. After an outage it counts from our first look, since its shim could not report either.
-    pub(super) fn ended_at(&self, job: &Job) -> Epoch {
-        let since = self.seen_in_this_phase(job);
-        let earliest = self.seen(job).and_then(|seen| seen.changed_after).unwrap_or(since);
+    /// After an outage the job's end counts from our first look, since its shim could not report either.
+    pub(super) fn row(&self, job: &Job) -> Row {
+        let seen = self.seen_in_this_phase(job);
+        let earliest = self.seen(job).and_then(|seen| seen.changed_after).unwrap_or(seen);
         // Slurm's clock may differ from ours, so its word counts only between our two looks.
-        job.end.unwrap_or(since).max(earliest).min(since)
+        let ended = job.end.unwrap_or(seen).max(earliest).min(seen);
+        match job.phase() {
+            _ if job.is_completing() => Row::Completing { ended, seen },
+            JobPhase::Running => Row::MayRun,
+            _ => Row::Over { seen },
+        }
     }
 }
 
@@ -205,9 +211,12 @@ mod tests {
             let queue = Queue::default()
                 .next(list("RUNNING"), 1000)
                 .next(list("COMPLETING"), 1007);
-            queue.ended_at(&queue.jobs_of("k8s", "uid").unwrap()[0])
+            queue.row(&queue.jobs_of("k8s", "uid").unwrap()[0])
         };
-        assert_eq!([700, 1003, 1300].map(ended_at), [1000, 1003, 1007]);
+        assert_eq!(
+            [700, 1003, 1300].map(ended_at),
+            [1000, 1003, 1007].map(|ended| Row::Completing { ended, seen: 1007 })
+        );
     }
 
     #[test]

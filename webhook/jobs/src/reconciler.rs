@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context as _;
 use common::Epoch;
 use common::api::keys::annotation;
+use common::api::{Reason, StopReason};
 use common::clock::timestamp;
 use common::k8s::Pod;
 use common::slurm::Job;
@@ -20,8 +21,9 @@ use serde_json::{Value, json};
 use tokio::sync::{Notify, Semaphore};
 
 use super::notice::Warning;
+use super::placement;
 use super::status::StatusUpdate;
-use super::{Stop, placement};
+use super::stop::{self, Action, Stop};
 use crate::context::Context;
 use admission::{GpuQuota, Ledger};
 use runtime::k8s::{EventType, Mirror};
@@ -62,19 +64,23 @@ impl Reconciler {
             .await
     }
 
-    pub async fn stop(&self, pod: &Pod, stop: &Stop) -> anyhow::Result<()> {
-        let stop = match stop.is_for_placement() {
-            true => &stop
-                .clone()
-                .because(placement::scheduler_message(&self.context, pod).await),
-            false => stop,
-        };
-        self.context.slurm.cache.refresh_nodes();
-        self.settle(pod, stop.apply(&self.context, pod).await).await
+    pub async fn stop(&self, pod: &Pod, why: Stop) -> anyhow::Result<()> {
+        self.take(pod, Action::usual(pod, why)).await
     }
 
-    pub(super) async fn explain(&self, pod: &Pod, stop: &Stop) -> anyhow::Result<()> {
-        self.settle(pod, stop.explain(&self.context, pod).await).await
+    pub async fn take(&self, pod: &Pod, mut action: Action) -> anyhow::Result<()> {
+        if action.why.reason == StopReason::Unplaceable
+            && let Some(more) = placement::scheduler_message(&self.context, pod).await
+        {
+            let Reason { code, message } = &action.why.detail;
+            action.why.detail = Reason::new(*code, format!("{message}: {more}"));
+        }
+        self.context.slurm.cache.refresh_nodes();
+        self.settle(pod, stop::apply(&self.context, pod, &action).await).await
+    }
+
+    pub(super) async fn explain(&self, pod: &Pod, why: &Stop) -> anyhow::Result<()> {
+        self.settle(pod, stop::explain(&self.context, pod, why).await).await
     }
 
     pub(super) async fn warn(&self, pod: &Pod, warning: Option<Warning>) -> anyhow::Result<()> {
@@ -95,8 +101,7 @@ impl Reconciler {
             pod.name,
             "Deleting a refused pod, so that its controller tries again"
         );
-        self.settle(pod, super::stop::delete(&self.context, pod, None).await)
-            .await
+        self.settle(pod, stop::delete(&self.context, pod, None).await).await
     }
 
     async fn settle(&self, pod: &Pod, written: kube::Result<impl kube::Resource>) -> anyhow::Result<()> {

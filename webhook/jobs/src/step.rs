@@ -6,19 +6,19 @@ use common::api::layout::Layout;
 use common::k8s::Pod;
 use common::slurm::Job;
 
-use crate::Stop;
 use crate::grant::Grant;
 use crate::notice::Warning;
 use crate::status::StatusUpdate;
+use crate::stop::{Action, Stop};
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
     Update(Arc<Pod>, StatusUpdate),
     Grant(Grant),
-    Stop(Arc<Pod>, Stop),
+    Stop(Arc<Pod>, Action),
     /// Nothing once the warning no longer holds, as when the time limit is raised.
     Warn(Arc<Pod>, Option<Warning>),
-    WarnAndStop(Arc<Pod>, Warning, Stop),
+    WarnAndStop(Arc<Pod>, Warning, Action),
     /// Slurm has told why a pod was stopped.
     Explain(Arc<Pod>, Stop),
     /// For its controller to replace.

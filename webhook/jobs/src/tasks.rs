@@ -118,7 +118,7 @@ impl Tasks {
                 Step::Update(pod, update) => updates.push((pod, update)),
                 Step::Grant(grant) => grants.push(grant),
                 Step::Queue(members, job) => candidates.push(Candidate { members, job }),
-                Step::Stop(pod, stop) => self.start(claim([&pod]), async move { reconciler.stop(&pod, &stop).await }),
+                Step::Stop(pod, stop) => self.start(claim([&pod]), async move { reconciler.take(&pod, stop).await }),
                 Step::Warn(pod, warning) => {
                     self.start(claim([&pod]), async move { reconciler.warn(&pod, warning).await })
                 }
@@ -128,7 +128,7 @@ impl Tasks {
                         // The shim reads it from a volume, which the kubelet no longer updates once the pod is stopping.
                         tokio::time::sleep(Duration::from_secs(1)).await;
                     }
-                    reconciler.stop(&pod, &stop).await
+                    reconciler.take(&pod, stop).await
                 }),
                 Step::Explain(pod, stop) => {
                     self.start(claim([&pod]), async move { reconciler.explain(&pod, &stop).await })

@@ -7,11 +7,11 @@ use std::time::Duration;
 use common::Epoch;
 use common::api::keys::node::AGENT;
 use common::api::request::{CappedGrace, Gang, Mode};
-use common::api::{Reason, ReasonCode, StopReason};
+use common::api::{Reason, ReasonCode};
+use common::budget::Budget;
 use common::k8s::{Annotations, Node, Pod, PodState};
 use common::slurm::{ClusterInfo, Config, Job, JobName};
 
-use super::Stop;
 use super::inputs::PlanInputs;
 use super::plan::plan;
 use super::poll::{shortest_pause, steady_period};
@@ -103,7 +103,10 @@ fn planned_with(config: Option<&Config>, pods: &[Pod], jobs: Result<&[Job], &str
                 name.into(),
                 Arc::new(Node {
                     name: name.into(),
-                    labels: [(AGENT.into(), "true".into())].into(),
+                    labels: (name == "node1")
+                        .then(|| (AGENT.into(), "true".into()))
+                        .into_iter()
+                        .collect(),
                     ..Node::default()
                 }),
             )
@@ -131,7 +134,7 @@ fn steps(pods: &[Pod], jobs: Result<&[Job], &str>, now: Epoch) -> Vec<String> {
             "grant {} job {} {}",
             grant.pod.name, grant.job.id, grant.master
         )),
-        Step::Stop(pod, stop) => Some(format!("stop {} {}", pod.name, stop.reason)),
+        Step::Stop(pod, stop) => Some(format!("stop {} {}", pod.name, stop.why.reason)),
         _ => None,
     };
     planned(pods, jobs, now)
@@ -335,7 +338,8 @@ fn a_crowd_of_starting_pods_is_looked_after_in_batches_and_a_long_queue_slows_no
 
 #[test]
 fn a_quiet_queue_is_read_less_often_as_far_as_kill_wait_allows() {
-    let seconds = |(quiet_for, kill_wait)| steady_period(Duration::from_secs(quiet_for), kill_wait).as_secs();
+    let seconds =
+        |(quiet_for, kill_wait)| steady_period(Duration::from_secs(quiet_for), Budget { kill_wait }).as_secs();
     assert_eq!(
         [(0, 30), (99, 30), (99, 300), (99, 22), (99, 5)].map(seconds),
         [7, 18, 18, 10, 7]
@@ -343,67 +347,8 @@ fn a_quiet_queue_is_read_less_often_as_far_as_kill_wait_allows() {
 }
 
 #[test]
-fn a_stop_is_left_to_the_agent_but_not_until_kill_wait_is_over() {
-    let preempted = [Job {
-        preempted: true,
-        ..job(7, "COMPLETING")
-    }];
-    let stop = |pod: &Pod, jobs: &[Job], now| {
-        planned(std::slice::from_ref(pod), Ok(jobs), now)
-            .into_iter()
-            .find_map(|step| match step {
-                Step::Stop(_, stop) => Some(stop),
-                _ => None,
-            })
-    };
-    let whole = Stop::after(&preempted[0], StopReason::Preempted);
-    assert_eq!(
-        stop(&granted(), &preempted, 0),
-        Some(whole.clone()),
-        "its grant is not signed"
-    );
-    let mut pod = Pod {
-        has_signed_grant: true,
-        grace_seconds: 20,
-        ..granted()
-    };
-    assert_eq!(stop(&pod, &preempted, 0), Some(whole.left_to_agent()));
-
-    (pod.annotations.stopped, pod.annotations.user) = (Some("Preempted".into()), Some("k8s".into()));
-    let rest = Stop::unfinished(&pod).unwrap();
-    assert_eq!(stop(&pod, &preempted, 23), None);
-    let by_a_new_leader = planned_with(None, slice::from_ref(&pod), Ok(&preempted), 23);
-    assert!(!by_a_new_leader.iter().any(|step| matches!(step, Step::Stop(..))));
-    assert_eq!(stop(&pod, &preempted, 24), Some(rest.clone().urgent()));
-    assert_eq!(stop(&pod, &[job(7, "PREEMPTED")], 1), Some(rest.clone()));
-    let without_agent = Pod {
-        node: Some("unlabelled".into()),
-        ..pod.clone()
-    };
-    assert_eq!(
-        [7, 8, 19, 20].map(|now| stop(&without_agent, &preempted, now)),
-        [Some(rest.clone()), None, None, Some(rest.clone().urgent())],
-        "a deadline is set only while the whole grace period fits"
-    );
-    assert_eq!(
-        stop(
-            &Pod {
-                life: PodState::Ending,
-                ..pod
-            },
-            &preempted,
-            1
-        ),
-        Some(rest)
-    );
-}
-
-#[test]
 fn a_new_leader_leaves_a_checkpoint_to_the_agent_whether_or_not_slurm_answers() {
-    let mut pod = Pod {
-        has_signed_grant: true,
-        ..granted()
-    };
+    let mut pod = granted();
     (pod.annotations.stopped, pod.annotations.user) = (Some("TimeLimit".into()), Some("k8s".into()));
     for jobs in [Ok(&[job(7, "RUNNING")][..]), Err("no login host answers")] {
         let steps = planned_with(None, slice::from_ref(&pod), jobs, 0);
@@ -414,7 +359,7 @@ fn a_new_leader_leaves_a_checkpoint_to_the_agent_whether_or_not_slurm_answers() 
 /// What a pod that asked for this grace period is told at each time, by a job that runs from 0 to 1000.
 fn notices(asked: u32, has_agent: bool, preempted: bool, times: &[Epoch]) -> Vec<String> {
     let mut pod = Pod {
-        has_signed_grant: has_agent,
+        node: Some(if has_agent { "node1" } else { "node2" }.into()),
         grace_seconds: 20,
         ..granted()
     };
@@ -427,7 +372,7 @@ fn notices(asked: u32, has_agent: bool, preempted: bool, times: &[Epoch]) -> Vec
     };
     let word = |step| match step {
         Step::Warn(_, warning) => Some(warning?.event_reason.to_owned()),
-        Step::Stop(_, stop) | Step::WarnAndStop(_, _, stop) => Some(stop.reason.to_string()),
+        Step::Stop(_, stop) | Step::WarnAndStop(_, _, stop) => Some(stop.why.reason.to_string()),
         _ => None,
     };
     let at = |now: &Epoch| {

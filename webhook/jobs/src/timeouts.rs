@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use common::Epoch;
 use common::api::{Reason, StopReason};
+use common::budget::seconds;
 use common::k8s::{Pod, PodState, Progress};
 use common::slurm::JobState;
 use common::units::duration;
 
-use super::Stop;
 use super::step::Step;
-use super::stop::Method;
+use super::stop::{Action, Method, Stop};
 
 /// After so long a run the kubelet forgets a container's crashes, and so do we.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
@@ -62,13 +62,14 @@ impl IdleTimes {
                 late.insert(pod.job_key(), Stop::new(reason, describe(pod, timeout)));
             }
         }
-        let stop = |pod: &Arc<Pod>| Some(Step::Stop(pod.clone(), late.get(&pod.job_key())?.clone()));
+        let stop = |pod: &Arc<Pod>| {
+            Some(Step::Stop(
+                pod.clone(),
+                Action::usual(pod, late.get(&pod.job_key())?.clone()),
+            ))
+        };
         pods.iter().filter(|pod| pod.is_active()).filter_map(stop).collect()
     }
-}
-
-fn seconds(seconds: Epoch) -> Duration {
-    Duration::from_secs(seconds.try_into().unwrap_or(0))
 }
 
 fn describe(pod: &Pod, timeout: Duration) -> String {
@@ -91,9 +92,8 @@ fn describe(pod: &Pod, timeout: Duration) -> String {
 /// Deletes one refused pod of each controller a minute, and all of them once a later pod has had its grant.
 pub fn retry_refused(pods: &[Arc<Pod>], now: Epoch) -> Vec<Step> {
     let is_parked = |pod: &&&Arc<Pod>| {
-        let reason = pod.annotations.stopped.as_ref().and_then(|reason| reason.parse().ok());
         pod.life == PodState::Live
-            && reason.is_some_and(|reason| Stop::new(reason, String::new()).method(pod) == Method::Park)
+            && Stop::recorded(pod).is_some_and(|why| Action::usual(pod, why).method == Method::MarkOnly)
     };
     let is_being_replaced =
         |pod: &Pod| pod.life == PodState::Ending && pod.annotations.stopped.is_some() && !pod.annotations.granted;
@@ -149,7 +149,7 @@ mod tests {
                 )
                 .pop()?
             {
-                Step::Stop(_, stop) => Some((now / 60, stop.reason)),
+                Step::Stop(_, stop) => Some((now / 60, stop.why.reason)),
                 step => panic!("{step:?}"),
             }
         })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::Epoch;
-use common::api::DEFAULT_GRACE_SECONDS;
+use common::budget::DEFAULT_GRACE_SECONDS;
 use common::k8s::{Pod, PodState};
 
 use super::Reconciler;
@@ -85,7 +85,7 @@ pub fn periods(
     need(logins.site_user(), Duration::ZERO);
     for pod in pods.iter().filter(|pod| pod.life != PodState::Finished) {
         if let Some(user) = pod.slurm_user().or_else(|| users.get(&pod.namespace)?.as_ref().ok()) {
-            let may_stop_early = pod.asked_grace_seconds() > DEFAULT_GRACE_SECONDS.unsigned_abs();
+            let may_stop_early = pod.asked_grace_seconds() > DEFAULT_GRACE_SECONDS;
             let period = if may_stop_early { WATCHING_PERIOD } else { STEADY_PERIOD };
             // A little less, so that a round that comes early does not miss it.
             let is_steady = pod.is_active() && pod.annotations.granted;

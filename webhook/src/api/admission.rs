@@ -217,11 +217,7 @@ fn answer(
         own_namespace: context.namespace(),
         authority,
         cluster: snapshot.as_ref().map(|snapshot| &snapshot.info),
-        kill_wait_seconds: context
-            .slurm
-            .cache
-            .last()
-            .map(|snapshot| snapshot.config.kill_wait_seconds),
+        budget: context.slurm.budget(),
         nodes: &nodes,
         rules: &rules,
     };

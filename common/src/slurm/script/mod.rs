@@ -131,12 +131,6 @@ impl Script {
             .fold(script, |script, submission| script.call(submit_line(submission)))
     }
 
-    /// Asks whether Slurm would take the job, under the tag `trial`.
-    pub fn try_out(self, submission: &Submission) -> Self {
-        let line = ["feed_sbatch", "", "", "--test-only"].map(str::to_owned);
-        self.ask("trial", line.into_iter().chain(submission.arguments()))
-    }
-
     /// Asks the nodes of a host list what they show of the job's GPUs, under the tag `probe JOB`.
     pub fn probe(self, job: u32, nodes: &str) -> Self {
         let probe = Self::default().include(GRES).include(PROBE).0;

@@ -2,8 +2,7 @@
 //! `KillWait`. A node's agent can hasten it, and goes by what the pod asked for.
 
 use common::api::request::{CappedGrace, Request};
-use common::api::{DEFAULT_GRACE_SECONDS, REACTION_SECONDS};
-use common::slurm::Config;
+use common::budget::DEFAULT_GRACE_SECONDS;
 use common::text::one_line;
 use serde_json::Value;
 
@@ -31,7 +30,7 @@ pub fn warning(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> 
             return Some(format!(
                 "{cut}: Slurm gives the pod's devices away {} s after its job ends. It gets {cap} s also on \
                  preemption and at its time limit, since no node that it may use has the agent",
-                kill_wait(inputs)
+                inputs.budget.kill_wait
             ));
         }
         (_, 0) => "",
@@ -65,12 +64,8 @@ fn asked(pod: &Value) -> i64 {
         .unwrap_or(DEFAULT_GRACE_SECONDS)
 }
 
-fn kill_wait(inputs: &AdmissionInputs<'_>) -> i64 {
-    inputs.kill_wait_seconds.unwrap_or(Config::DEFAULT_KILL_WAIT_SECONDS)
-}
-
 fn longest(inputs: &AdmissionInputs<'_>) -> i64 {
-    kill_wait(inputs).saturating_sub(REACTION_SECONDS).max(1)
+    inputs.budget.longest_grace().max(1)
 }
 
 /// The API server refuses a hook that sleeps longer than the grace period.

@@ -75,7 +75,7 @@ impl Site {
             own_namespace: "k8s-slurm-injector",
             authority: "AUTHORITY",
             cluster: self.cluster.as_ref(),
-            kill_wait_seconds: Some(30),
+            budget: Default::default(),
             nodes: &self.nodes,
             rules: &Default::default(),
         };

@@ -85,7 +85,7 @@ impl Site {
             own_namespace: common::api::NAME,
             authority: "",
             cluster: None,
-            kill_wait_seconds: None,
+            budget: Default::default(),
             nodes: &self.nodes,
             rules: &self.rules,
         };

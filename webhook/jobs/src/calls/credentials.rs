@@ -19,9 +19,9 @@ use hyper::StatusCode;
 use serde_json::json;
 
 use super::unavailable;
-use crate::Stop;
 use crate::context::Context;
 use crate::flags::OnSuspend;
+use crate::stop::{self, Action, Stop};
 use admission::GpuQuota;
 use runtime::http::Rejection;
 use runtime::k8s::NodeMap;
@@ -154,7 +154,7 @@ async fn without_slurm(context: &Context, pod: &Pod) -> Result<CredentialsRespon
 }
 
 async fn refuse(context: &Context, pod: &Pod, why: String) -> Rejection {
-    match Stop::refused(why.clone()).apply(context, pod).await {
+    match stop::apply(context, pod, &Action::usual(pod, Stop::refused(&why))).await {
         Ok(_) => Rejection(StatusCode::FORBIDDEN, why),
         Err(error) => unavailable(error),
     }

@@ -64,7 +64,7 @@ pub async fn refuse_any(
             .await?;
         for pod in &candidate.members {
             reconciler
-                .stop(pod, &Stop::hidden(job.id, user, slurm.logins.site_user()))
+                .stop(pod, Stop::hidden(job.id, user, slurm.logins.site_user()))
                 .await?;
         }
     }

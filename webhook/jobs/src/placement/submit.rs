@@ -139,7 +139,7 @@ async fn submit_in_order(
         Ok(None) => return Ok(()),
         Err(error @ OwnerError::Forbidden(..)) => {
             for pod in submissions.iter().flat_map(|(candidate, _)| &candidate.members) {
-                reconciler.stop(pod, &Stop::refused(error.to_string())).await?;
+                reconciler.stop(pod, Stop::refused(error.to_string())).await?;
             }
             return Ok(());
         }
@@ -159,7 +159,9 @@ async fn submit_in_order(
         let failure = match answer {
             Ok(Some(answer)) if let Some(words) = sbatch::refusal(answer) => {
                 for pod in &candidate.members {
-                    reconciler.stop(pod, &Stop::refused_by_slurm(&words)).await?;
+                    reconciler
+                        .stop(pod, Stop::refused(format!("Slurm refused the job: {words}")))
+                        .await?;
                 }
                 continue;
             }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use common::Epoch;
-use common::k8s::{Pod, early_stop};
+use common::budget::Budget;
+use common::k8s::Pod;
 
 use super::objects::Replica;
 use super::plan::RenewalInputs;
@@ -36,8 +37,8 @@ impl<'a> Slot<'a> {
         if !replica.is_ready() || !(1..UNLIMITED).contains(&length) {
             return None;
         }
-        let long_grace = early_stop::long_grace(pod, config.kill_wait_seconds, is_under_agent(pod, inputs));
-        let end = long_grace.map_or(limit, |grace| early_stop::time(grace, limit, length));
+        let long_grace = pod.long_grace(config.budget(), is_under_agent(pod, inputs));
+        let end = long_grace.map_or(limit, |grace| Budget::early_stop(grace, limit, length));
         Some(Self {
             replica,
             due: end - (length / 20).min(LONGEST_RESERVE),
@@ -49,14 +50,14 @@ impl<'a> Slot<'a> {
 
     /// A replacement may need the pod's name or its GPUs, and then waits for it to stop.
     fn stop_seconds(&self) -> Epoch {
-        let in_spec = self.replica.pod.grace_seconds.try_into().unwrap_or(Epoch::MAX);
+        let in_spec = self.replica.pod.grace_seconds;
         self.long_grace.unwrap_or(in_spec).min(UNLIMITED)
     }
 }
 
 fn is_under_agent(pod: &Pod, inputs: &RenewalInputs<'_>) -> bool {
     let node = pod.node.as_deref().and_then(|name| inputs.nodes.get(name));
-    pod.has_signed_grant && node.is_some_and(|node| node.has_agent())
+    node.is_some_and(|node| node.has_agent())
 }
 
 /// In the order of their ends.

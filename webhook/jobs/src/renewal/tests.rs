@@ -196,7 +196,6 @@ fn a_pod_that_would_be_stopped_early_is_renewed_before_that_and_keeps_its_grace_
     let mut service = Service::pair();
     for replica in &mut service.replicas {
         replica.pod.request.grace = Some(CappedGrace { asked: 300, cap: 20 });
-        replica.pod.has_signed_grant = true;
     }
     assert_eq!(service.first_eviction(), Service::pair().first_eviction());
     assert_eq!(service.plan(HOUR).evictions[0].grace_seconds, None);
@@ -305,7 +304,7 @@ fn an_eviction_that_fails_is_told_and_tried_again_later() {
 fn absurd_times_and_grace_periods_cause_no_panic() {
     let far = jiff::Timestamp::MAX.as_second();
     for (created, start_time, limit) in [(far, -far, HOUR), (-far, 2 * far, HOUR), (0, 0, -far), (0, 0, far)] {
-        for grace in [0, Epoch::MAX.unsigned_abs(), u64::MAX] {
+        for grace in [0, Epoch::MAX] {
             let mut service = Service::pair();
             service.replicas[0] = replica("odd", created, start_time, limit);
             service.replicas[0].pod.grace_seconds = grace;

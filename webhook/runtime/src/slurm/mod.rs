@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use cache::{ClusterCache, Snapshot};
+use common::budget::Budget;
 use common::slurm::script::{Script, Site};
 use common::ssh::Transport;
 pub use enrolment::READINESS;
@@ -69,12 +70,8 @@ impl Slurm {
         );
     }
 
-    /// Slurm's default, until its own is known.
-    pub fn kill_wait_seconds(&self) -> i64 {
-        let known = self.cache.last();
-        known.map_or(common::slurm::Config::DEFAULT_KILL_WAIT_SECONDS, |it| {
-            it.config.kill_wait_seconds
-        })
+    pub fn budget(&self) -> Budget {
+        self.cache.last().map(|it| it.config.budget()).unwrap_or_default()
     }
 
     pub fn script(&self) -> Script {

@@ -1,0 +1,89 @@
+//! Why a pod is stopped, as its annotations and Events will tell it.
+
+use common::api::{Reason, ReasonCode, StopReason};
+use common::k8s::Pod;
+use common::slurm::{Job, JobState};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Stop {
+    pub reason: StopReason,
+    pub detail: Reason,
+    /// The job's id and state, where they may not be on the pod yet.
+    pub job: Option<(u32, JobState)>,
+}
+
+impl Stop {
+    pub fn new(reason: StopReason, message: impl AsRef<str>) -> Self {
+        let detail = Reason::new(ReasonCode::Stopped, message);
+        Self {
+            reason,
+            detail,
+            job: None,
+        }
+    }
+
+    pub fn ended(reason: StopReason, job: u32) -> Self {
+        let mut stop = Self::new(reason, reason.describe(job));
+        if reason == StopReason::Ended {
+            stop.detail.code = ReasonCode::Unexplained;
+        }
+        stop
+    }
+
+    /// For a job that Slurm shows as over.
+    pub fn after(job: &Job, ending: StopReason) -> Self {
+        let failed = job.failure().map(|failure| Self::new(ending, failure));
+        failed.unwrap_or_else(|| Self::ended(ending, job.id)).of(job)
+    }
+
+    pub fn refused(why: impl AsRef<str>) -> Self {
+        Self::new(StopReason::Refused, why)
+    }
+
+    pub fn refused_for(detail: Reason) -> Self {
+        Self {
+            detail,
+            ..Self::refused("")
+        }
+    }
+
+    pub fn hidden(job: u32, user: &str, site_user: &str) -> Self {
+        Self::refused(format!(
+            "Slurm hides job {job} of {user} from {site_user}, as under PrivateData=jobs, so its grant cannot be checked. \
+             Have the site make {site_user} a coordinator of the job's account, or do without runAs and the namespace's own key"
+        ))
+    }
+
+    pub fn of(self, job: &Job) -> Self {
+        Self {
+            job: Some((job.id, job.state.clone())),
+            ..self
+        }
+    }
+
+    /// What a pod is marked with.
+    pub fn recorded(pod: &Pod) -> Option<Self> {
+        // A later release may have written a reason that we do not know.
+        let stop = Self::new(
+            pod.annotations.stopped.as_ref()?.parse().unwrap_or(StopReason::Ended),
+            "",
+        );
+        let detail = pod.annotations.reason.clone().unwrap_or(stop.detail);
+        Some(Self { detail, ..stop })
+    }
+
+    /// What Slurm now says of a pod that was stopped before it had told why.
+    pub fn explained(pod: &Pod, job: &Job) -> Option<Self> {
+        Self::recorded(pod).filter(Self::is_unexplained)?;
+        Some(Self::after(job, job.ending(false, false)?)).filter(|stop| !stop.is_unexplained())
+    }
+
+    pub fn is_unexplained(&self) -> bool {
+        self.detail.code == ReasonCode::Unexplained
+    }
+
+    /// A refusal or a timeout is the pod's own fault, so a Job should count it.
+    pub fn is_disruption(&self) -> bool {
+        self.reason.is_slurms() || self.reason == StopReason::Unplaceable
+    }
+}
