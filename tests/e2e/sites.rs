@@ -160,7 +160,7 @@ END
         ["Partition", "MinMemoryNode", "GRES"].map(|key| lab.job_field(bound.job(), key)),
         ["main", "300M", ""]
     );
-    fileless.await_annotation("reason", "name their device files in gres.conf");
+    fileless.await_annotation("reason", "gres.conf must name their device files");
 
     let job = gated.job();
     run(&format!("scontrol suspend {job}"));

@@ -68,10 +68,9 @@ impl Line<'_> {
 }
 
 impl Numbering {
-    /// `offered` is what Slurm has on the node of the GRES that stands for GPUs.
+    /// `gres_conf` is as `scripts/gres.sh` prints it. `offered` is what Slurm has on the node of the GRES that stands for GPUs.
     pub fn read(gres_conf: &str, node: &str, offered: &[Gres], vendor: Vendor) -> Self {
-        let lines = gres_conf.lines().filter_map(|line| line.split('#').next());
-        let lines = Vec::from_iter(lines.map(Line).filter(|line| line.is_for(node)));
+        let lines = Vec::from_iter(gres_conf.lines().map(Line).filter(|line| line.is_for(node)));
         let detects = lines.iter().filter(|line| line.get("AutoDetect").is_some());
         let detection = detects.max_by_key(|line| line.get("NodeName").is_some());
         let mut files = Vec::new();
@@ -82,6 +81,11 @@ impl Numbering {
                 .filter(|line| line.has("Name", &gres.name))
                 .filter(is_of_type);
             files.extend(listed.flat_map(Line::files).take(gres.count as usize));
+        }
+        // A part of the list would shift the indexes of the rest.
+        let total = offered.iter().fold(0u64, |sum, gres| sum.saturating_add(gres.count));
+        if (files.len() as u64) < total || lines.iter().any(|line| line.0.starts_with("Include ")) {
+            files.clear();
         }
         let order = match detection {
             Some(line) if line.has("AutoDetect", "nvml") => Order::ByAddress,

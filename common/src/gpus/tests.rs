@@ -49,10 +49,65 @@ fn slurm_takes_the_types_in_its_own_order_and_only_this_nodes_lines() {
     let conf = "conf AutoDetect=nvml
 conf NodeName=node[1-2] AutoDetect=off
 conf NodeName=node3 Name=gpu Type=a100 File=/dev/nvidia0
-conf name=gpu type=t4 file=/dev/nvidia1 # File=/dev/nvidia0\r
+conf name=gpu type=t4 file=/dev/nvidia1
 conf NodeName=node1 Name=gpu Type=A100 File=\"/dev/nvidia[3,2]\"";
     let named = names(&[0, 2], "gpu:a100:2,gpu:t4:1", &[conf, &driver(&IN_ORDER)]);
     assert_eq!(named.unwrap(), "GPU-3,GPU-1");
+}
+
+/// The GPU at index 0 of node1, which has two, by these files.
+fn first_of_two(files: &[(&str, &str)]) -> Result<String, Unidentified> {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        std::fs::write(dir.path().join(name), text).unwrap();
+    }
+    let script = [
+        include_str!("../slurm/scripts/gres.sh"),
+        "print_gres_conf | sed 's/^/conf /'",
+    ]
+    .concat();
+    let mut sh = std::process::Command::new("sh");
+    let printed = sh
+        .args(["-c", &script])
+        .env("SLURM_CONF", dir.path().join("slurm.conf"))
+        .output();
+    let conf = String::from_utf8(printed.unwrap().stdout).unwrap();
+    names(&[0], "gpu:2", &[&conf, &driver(&IN_ORDER)])
+}
+
+#[test]
+fn gres_conf_is_read_as_slurm_reads_it() {
+    let two = "NodeName=node2 \\\n Name=gpu File=/dev/nvidia[0-3]\nNodeName=node1 \\\n Name=gpu File=/dev/nvidia[2-3]";
+    for conf in [
+        two,
+        &two.replace('\n', "\r\n"),
+        &two.replace('\\', "\\ \t# and\\"),
+        &two.replace('=', " = "),
+        &format!("{two} \\"),
+        "# Name=gpu \\\nName=gpu File=/dev/nvidia2 # File=/dev/nvidia0\n\nName=gpu File=/dev/nvi\\\ndia3\n",
+        "include more.conf # ours\r\n",
+    ] {
+        assert_eq!(
+            first_of_two(&[("gres.conf", conf), ("more.conf", two)]).unwrap(),
+            "GPU-2",
+            "{conf}"
+        );
+    }
+}
+
+#[test]
+fn a_gres_conf_that_is_known_only_in_part_names_no_gpu() {
+    for conf in [
+        "Include unreadable.conf\nName=gpu File=/dev/nvidia[2-3]",
+        "Include gres.conf\nName=gpu File=/dev/nvidia3",
+        "Name=gpu File=/dev/nvidia3",
+    ] {
+        assert_eq!(
+            first_of_two(&[("gres.conf", conf)]),
+            Err(Unidentified::Ambiguous),
+            "{conf}"
+        );
+    }
 }
 
 #[test]

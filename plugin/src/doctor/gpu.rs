@@ -165,7 +165,8 @@ mod tests {
     fn only_the_granted_devices_pass() {
         for (granted, has, outcome) in [
             ("2", json!({ "2": null }), Pass),
-            ("2", json!({ "3": null }), Warn),
+            // The runtime's index is no file's number.
+            ("2", json!({ "3": null }), Pass),
             ("GPU-a", json!({ "3": "GPU-a" }), Pass),
             ("GPU-a", json!({ "3": "GPU-b" }), Fail),
             ("GPU-a", json!({ "2": "GPU-a", "3": null }), Fail),

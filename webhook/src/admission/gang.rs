@@ -60,7 +60,7 @@ pub fn check_workload(
     let template = &spec["template"];
     let is_operators =
         operators::owner(template).is_some() || operators::key(template, LEADER_WORKER_SET, "name").is_some();
-    let Some(gang) = request.gang.as_ref().filter(|_| !is_operators) else {
+    let Some(gang) = request.gang.as_ref().filter(|_| !is_operators && kind != "DaemonSet") else {
         return Ok(None);
     };
     let amount = |field: &str| spec[field].as_u64();

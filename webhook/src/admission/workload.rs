@@ -44,7 +44,7 @@ pub fn admit(
                 .next()
                 .map_or(Ok(()), |problem| Err(Denial::Invalid(problem)))
         }
-        "Deployment" | "StatefulSet" if json::at(object, &TEMPLATE) != json::at(old, &TEMPLATE) => {
+        "Deployment" | "StatefulSet" | "DaemonSet" if json::at(object, &TEMPLATE) != json::at(old, &TEMPLATE) => {
             let keys = Keys::of_pod(json::at(object, &TEMPLATE));
             let mut outer = Keys::of_metadata(&object["metadata"]);
             check.warnings.append(&mut outer.warnings);

@@ -162,12 +162,14 @@ fn cuda_in_a_privileged_container_is_held_to_the_grant() {
     let privileged = main(json!({
         "securityContext": { "privileged": true }, "env": [{ "name": "CUDA_VISIBLE_DEVICES", "value": "0" }],
     }));
-    let pod = merged(keyed(&[("injection", "enabled"), ("ngpus", "2")]), privileged);
-    let made = Site::with_flags(json!({}), &["--gpu-device-prefix=a/b="]).create(&pod);
-    let env = made.object["spec"]["containers"][0]["env"].as_array().unwrap();
-    let cuda = Vec::from_iter(env.iter().filter(|it| it["name"] == "CUDA_VISIBLE_DEVICES"));
-    assert_holds(&json!(cuda).to_string(), "gpus.0-1.plain']");
-    assert!(cuda.len() == 1 && made.warnings.contains("can open every GPU"));
+    for (gpus, source) in [("2", "gpus.0-1.plain']"), ("0", "gpus.none']")] {
+        let pod = merged(keyed(&[("injection", "enabled"), ("ngpus", gpus)]), privileged.clone());
+        let made = Site::with_flags(json!({}), &["--gpu-device-prefix=a/b="]).create(&pod);
+        let env = made.object["spec"]["containers"][0]["env"].as_array().unwrap();
+        let cuda = Vec::from_iter(env.iter().filter(|it| it["name"] == "CUDA_VISIBLE_DEVICES"));
+        assert_holds(&json!(cuda).to_string(), source);
+        assert!(cuda.len() == 1 && made.warnings.contains("can open every GPU"));
+    }
 }
 
 #[test]
@@ -176,6 +178,9 @@ fn a_pod_that_was_kept_off_loses_that_with_the_label_and_the_flag_keeps_none_off
     let site = Site::new(json!({}));
     let kept_off = site.create(&asking).object;
     assert_holds(&kept_off["spec"]["affinity"].to_string(), "slurm-shared");
+    for kind in ["Deployment", "StatefulSet", "DaemonSet", "Job"] {
+        assert_holds(&site.create(&workload(kind, asking.clone())).warnings, "injection");
+    }
     let labelled = json!({ "metadata": { "labels": { "k8s-slurm-injector/injection": "enabled" } } });
     let copy = site.create(&merged(kept_off, labelled)).object.to_string();
     assert!(!copy.contains("slurm-shared") && !copy.contains("slurm-spared") && !copy.contains("outside Slurm"));

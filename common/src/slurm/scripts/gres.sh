@@ -12,18 +12,25 @@ print_gres_conf() {
   done
 }
 
-# print_with_includes FILE DEPTH: the depth is in dots, and ends a file that includes itself.
+# As Slurm reads a file: the comment goes first, then a last backslash joins the next line, and blanks may surround "=".
+print_whole_lines() {
+  # shellcheck disable=SC2016 # It is sed's address of the last line.
+  sed -e :line -e 's/#.*//' -e 's/[[:space:]]*$//' -e '/\\$/{' -e 's///' -e '$bline' -e N -e bline -e '}' \
+    -e 's/\n//g' -e 's/[[:space:]]*=[[:space:]]*/=/g' "$1"
+}
+
+# print_with_includes FILE DEPTH: the depth is in dots, and ends a file that includes itself. An Include that cannot be
+# followed stays.
 print_with_includes() {
-  # shellcheck disable=SC2162 # A backslash continues a line.
-  while read first rest || [ -n "$first" ]; do
+  print_whole_lines "$1" | while read -r first rest || [ -n "$first" ]; do
     case $first in
-    '' | '#'*) ;;
+    '') continue ;;
     [Ii][Nn][Cc][Ll][Uu][Dd][Ee])
-      rest=${rest%%[[:space:]]*}
       case $rest in /*) ;; *) rest=$conf_dir/$rest ;; esac
-      [ "$2" = .... ] || [ ! -r "$rest" ] || print_with_includes "$rest" "$2."
+      [ "$2" != .... ] && [ -r "$rest" ] && print_with_includes "$rest" "$2." && continue
+      first=Include
       ;;
-    *) printf '%s %s\n' "$first" "$rest" ;;
     esac
-  done <"$1"
+    printf '%s %s\n' "$first" "$rest"
+  done
 }

@@ -90,14 +90,15 @@ impl<'a> Environment<'a> {
             };
             ours.insert(variable, entry);
         }
-        if let Some(gpus) = gpus.filter(|gpus| gpus.variable == NVIDIA_VARIABLE && is_privileged(container))
-            && let Some(share) = gpus.shares.get(&name)
-        {
+        if is_privileged(container) && ours.contains_key(NVIDIA_VARIABLE) {
+            let granted = gpus.filter(|gpus| gpus.variable == NVIDIA_VARIABLE);
+            let source = match granted.and_then(|gpus| gpus.shares.get(&name)) {
+                Some(share) => self.settings.plain_devices_annotation(*share),
+                // No grant writes it, so the variable is empty.
+                None => [annotation::GPUS, "none"].concat(),
+            };
             json::retain_items(container, &["env"], |theirs| theirs["name"] != CUDA_VARIABLE);
-            ours.insert(
-                CUDA_VARIABLE,
-                from_annotation(CUDA_VARIABLE, &self.settings.plain_devices_annotation(*share)),
-            );
+            ours.insert(CUDA_VARIABLE, from_annotation(CUDA_VARIABLE, &source));
             self.warnings.push(format!(
                 "container {name} is privileged and can open every GPU, so {CUDA_VARIABLE} names the granted ones: leave it as it is"
             ));

@@ -18,29 +18,30 @@ pub struct Resident {
 }
 
 impl Resident {
-    /// A DaemonSet's pod is meant to follow the labels, as the agent does.
+    /// A DaemonSet follows the labels by its own selector, as the agent does. Its controller replaces the affinity of
+    /// its pods, so what they have of that is from admission.
     pub fn read(pod: core::Pod) -> Option<Self> {
         let (spec, status) = (pod.spec?, pod.status.unwrap_or_default());
         let affinity = spec.affinity.and_then(|affinity| affinity.node_affinity);
         let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution);
-        let resident = Self {
-            node: spec.node_name?,
-            selects: Constraints {
-                selector: spec.node_selector.unwrap_or_default(),
-                terms: required.map(|it| it.node_selector_terms).unwrap_or_default(),
-                ..Constraints::default()
-            },
-            has_started: status.start_time.is_some(),
-        };
         let is_daemon = pod
             .metadata
             .owner_references
             .iter()
             .flatten()
             .any(|owner| owner.kind == "DaemonSet");
+        let resident = Self {
+            node: spec.node_name?,
+            selects: Constraints {
+                selector: spec.node_selector.filter(|_| !is_daemon).unwrap_or_default(),
+                terms: required.map(|it| it.node_selector_terms).unwrap_or_default(),
+                ..Constraints::default()
+            },
+            has_started: status.start_time.is_some(),
+        };
         let has_finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
         let needs_ours = resident.keys().any(|key| key.starts_with(LABEL_PREFIX));
-        (needs_ours && !is_daemon && !has_finished).then_some(resident)
+        (needs_ours && !has_finished).then_some(resident)
     }
 
     fn keys(&self) -> impl Iterator<Item = &String> {
@@ -148,7 +149,7 @@ mod tests {
     }
 
     #[test]
-    fn a_finished_pod_and_a_daemon_sets_hold_nothing_back() {
+    fn a_finished_pod_holds_nothing_back_and_a_daemon_sets_only_what_admission_gave_it() {
         let spec = json!({ "nodeSelector": { AGENT: "true" } });
         let owner = json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1" });
         assert_eq!(
@@ -156,6 +157,10 @@ mod tests {
             None
         );
         assert_eq!(resident(json!({ "spec": spec, "status": { "phase": "Failed" } })), None);
+        let terms = json!([{ "matchExpressions": [{ "key": SHARED, "operator": "DoesNotExist" }] }]);
+        let required = json!({ "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } });
+        let spec = json!({ "affinity": { "nodeAffinity": required } });
+        assert!(resident(json!({ "spec": spec, "metadata": { "ownerReferences": [owner] } })).is_some());
     }
 
     #[test]
