@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use common::api::request::{Gang, Gpus, Request, SlurmOption};
 use common::slurm::reply::{Answers, Message, Reader};
-use common::slurm::sbatch::{self, Nodes, Submission};
+use common::slurm::sbatch::{Nodes, Submission, SubmitOutcome};
 use common::slurm::script::{Script, SessionTerms, Site};
 use common::slurm::{Allocation, ClusterInfo, Config, Job, JobName};
 use common::units::{Gres, hostlist};
@@ -78,8 +78,11 @@ impl Both {
         })
     }
 
-    fn submit(&self, site: &Site, job: &Submission) -> [Answers; 2] {
-        [0, 1].map(|side| self.run_on(side, &Script::new(site).submit(site, [job])))
+    fn submit(&self, site: &Site, job: &Submission) -> SubmitOutcome {
+        let script = Script::new(site).submit_in_order(site, site.lease_seconds, [job]);
+        let [real, fake] = [0, 1].map(|side| SubmitOutcome::read(&self.run_on(side, &script), &job.name));
+        assert_eq!(real, fake);
+        real
     }
 
     fn find(&self, side: usize, job: &Submission) -> Vec<Job> {
@@ -246,10 +249,7 @@ fn the_cluster_and_a_refusal_read_alike() {
 
     let mut job = both.job_for("refused", "none", 0);
     job.request.options.insert(SlurmOption::Account, "nobody".into());
-    let [real, fake] = both
-        .submit(&SITE, &job)
-        .map(|answers| sbatch::refusal(&answers.0[0]).unwrap());
-    assert_eq!(real, fake);
+    assert!(matches!(both.submit(&SITE, &job), SubmitOutcome::Refused(_)));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Builds the `sbatch` line of a request, and tells a refusal from a passing failure.
 
-use super::reply::Answer;
+use super::reply::{Answer, Answers};
 use super::{JobName, keeper};
 use crate::api::request::Request;
 use crate::units::hostlist;
@@ -94,6 +94,34 @@ pub fn limit(failure: &str) -> Option<&str> {
             .any(|words| text.contains(words))
             .then_some(failure)
     })
+}
+
+/// What became of one job of a [`submit_in_order`](super::script::Script::submit_in_order).
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SubmitOutcome {
+    Submitted,
+    AlreadyQueued,
+    QueueUnreadable(String),
+    /// A job before it failed or was refused.
+    NotTried,
+    /// A later try may work.
+    Failed(String),
+    /// No later try will.
+    Refused(String),
+}
+
+impl SubmitOutcome {
+    pub fn read(answers: &Answers, name: &JobName) -> Self {
+        let find = |word| answers.find(&format!("{word} {name}"));
+        match (find("sbatch"), find("unreadable").map(Answer::result)) {
+            (Some(answer), _) if let Some(words) = refusal(answer) => Self::Refused(words),
+            (Some(answer), _) => answer.result().map_or_else(Self::Failed, |_| Self::Submitted),
+            (_, Some(Err(why))) => Self::QueueUnreadable(why),
+            _ if find("queued").is_some() => Self::AlreadyQueued,
+            _ if find("untried").is_some() => Self::NotTried,
+            _ => Self::Failed("the login host did not tell what became of the job".into()),
+        }
+    }
 }
 
 /// Slurm's words, if it will refuse this request however often we ask.

@@ -119,7 +119,7 @@ fn act(
         nodes: &NodeMap::new(&nodes, info),
         info,
         config: snapshot.as_ref().map(|it| &it.config),
-        without_room: &reconciler.placement.without_room(),
+        without_room: &reconciler.checks.without_room(),
         stop_on_suspend: flags.on_suspend == OnSuspend::Stop,
         placement_seconds: flags.placement_timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
     });

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use common::Epoch;
-use common::api::layout::{Layout, Slot};
-use common::api::request::Mode;
+use common::api::layout::Layout;
 use common::api::{REACTION_SECONDS, Reason, ReasonCode, StopReason};
 use common::k8s::{Pod, Progress};
 use common::slurm::{Job, JobPhase};
@@ -13,13 +12,13 @@ use common::units::hostlist;
 
 use super::Stop;
 use super::agent_stop::{self, Rest, is_under_agent};
-use super::grant::Grant;
 use super::inputs::PlanInputs;
+use super::job_pods::{JobPlan, JobPods};
 use super::notice;
-use super::placement::{Hold, NoRoom, gang};
 use super::poll::PollRate;
 use super::status::StatusUpdate;
 use super::step::Step;
+use super::submit::gang;
 
 /// Of `KillWait`, what is kept for the urgent stop of a pod that may have finished by itself.
 const URGENT_STOP: Epoch = 16;
@@ -31,16 +30,8 @@ const HANDOVER: Epoch = 3;
 const LATE_STATUS: Epoch = 120;
 /// Without word from Slurm, a pod is stopped this long after its time limit.
 const OVERTIME: Epoch = 6;
-/// For how long a new job may wait for Slurm's first look, 3 s by default, before its pod is told that it waits.
-const FIRST_SCHEDULING: Epoch = 5;
 /// The oldest that a listing should be while one of its jobs needs watching.
 const WATCHED_AGE: Epoch = 8;
-
-#[derive(Debug, Default)]
-pub struct JobPlan {
-    pub steps: Vec<Step>,
-    pub poll_rate: PollRate,
-}
 
 pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
     let mut plan = JobPlan::default();
@@ -79,43 +70,7 @@ fn explanation(pod: &Pod, job: &Job) -> Option<Stop> {
     says_more.then(|| Stop::after(job, ending))
 }
 
-/// The pods of one job: a single pod, or a gang.
-struct JobPods<'a> {
-    inputs: &'a PlanInputs<'a>,
-    members: &'a [&'a Arc<Pod>],
-    plan: &'a mut JobPlan,
-}
-
-impl<'a> JobPods<'a> {
-    fn active(&self) -> impl Iterator<Item = &'a Arc<Pod>> + Clone + use<'a> {
-        self.members.iter().copied().filter(|pod| pod.is_active())
-    }
-
-    /// How many members it lacks.
-    fn missing(&self) -> usize {
-        let size = self.members.first().map_or(0, |pod| pod.layout().size() as usize);
-        size.saturating_sub(self.active().count())
-    }
-
-    fn has_started(&self) -> bool {
-        self.members.iter().any(|pod| pod.annotations.granted)
-    }
-
-    fn poll_at(&mut self, poll_rate: PollRate) {
-        self.plan.poll_rate = self.plan.poll_rate.max(poll_rate);
-    }
-
-    fn update(&mut self, pod: &Arc<Pod>, update: StatusUpdate) {
-        if update.differs_from(pod) {
-            self.plan.steps.push(Step::Update(pod.clone(), update));
-        }
-    }
-
-    fn set_reason(&mut self, why: Reason) {
-        self.active()
-            .for_each(|pod| self.update(pod, StatusUpdate::waiting(why.clone())));
-    }
-
+impl JobPods<'_> {
     fn stop_all(&mut self, stop: &Stop) {
         self.plan
             .steps
@@ -203,33 +158,6 @@ impl<'a> JobPods<'a> {
         }
     }
 
-    fn without_job(&mut self) {
-        let Some(first) = self.active().next() else { return };
-        if first.request.mode != Mode::Slurm {
-            let is_on_slurms_node = first
-                .node
-                .as_ref()
-                .is_some_and(|node| self.inputs.nodes.in_slurm(node).is_some());
-            // A reason with no job means that the shim could not or may not submit, so the leader does.
-            let is_ours = first.request.user.is_some() || first.annotations.reason.is_some();
-            return match (is_on_slurms_node, is_ours) {
-                (true, false) => self.poll_at(PollRate::Imminent),
-                (true, true) if first.progress == Progress::Waiting => {
-                    self.plan.steps.push(Step::Queue(vec![first.clone()], None))
-                }
-                _ => {}
-            };
-        }
-        match (gang::other_gates(first), self.missing()) {
-            (Some(why), _) => self.set_reason(why),
-            (None, 0) => self
-                .plan
-                .steps
-                .push(Step::Queue(self.active().cloned().collect(), None)),
-            (None, missing) => self.set_reason(gang::incomplete(first, missing)),
-        }
-    }
-
     fn with_job(&mut self, job: &Job) {
         for pod in self
             .members
@@ -294,46 +222,6 @@ impl<'a> JobPods<'a> {
         }
     }
 
-    fn while_waiting(&mut self, job: &Job, first: &Pod) {
-        let (missing, mut update) = (self.missing(), StatusUpdate::of(job));
-        let lacks_room = self.inputs.without_room.contains(&job.name.owner);
-        // A job that cannot be used yet stays in the queue, and must not take nodes meanwhile.
-        let (hold, must_hold) = (Hold::on(job, self.members), missing > 0 || lacks_room);
-        let change = hold.change(must_hold);
-        self.plan.steps.extend(change.map(|held| Step::Hold(job.clone(), held)));
-        update.held = hold.needs_mark(must_hold);
-        match (update.held, missing) {
-            (false, _) => {}
-            (true, 1..) => update.reason = Some(gang::incomplete(first, missing)),
-            (true, 0) if lacks_room => update.reason = Some(NoRoom.into()),
-            // It is about to be released, which is no news.
-            (true, 0) => update.reason.clone_from(&first.annotations.reason),
-        }
-        if job.renamed && job.reason.as_deref() == Some("Dependency") {
-            self.plan.steps.push(Step::DropDependency(job.clone()));
-        }
-        if missing == 0 && first.gated.is_some() {
-            self.plan
-                .steps
-                .push(Step::Queue(self.active().cloned().collect(), Some(job.clone())));
-        }
-        // Each write to a pod is work for the API server and the kubelet, and this one the grant would soon replace.
-        let is_brief = first.gated.is_none()
-            && first.annotations.job.is_none()
-            && first.annotations.reason.is_none()
-            && !update.held
-            && matches!(job.reason.as_deref(), None | Some("Priority"))
-            && self.inputs.now < self.inputs.queue.seen_in_this_phase(job) + FIRST_SCHEDULING;
-        if !is_brief {
-            self.active().for_each(|pod| self.update(pod, update.clone()));
-        }
-        self.poll_at(if job.reason.is_none() {
-            PollRate::Imminent
-        } else {
-            PollRate::Waiting
-        });
-    }
-
     fn while_running(&mut self, job: &Job, layout: &Layout) {
         let nodes = hostlist::expand(&job.nodes).unwrap_or_default();
         if let Some(reason) = notice::early_stop(self.active(), job, self.inputs) {
@@ -386,77 +274,6 @@ impl<'a> JobPods<'a> {
                 Err(stop) if self.has_started() => self.plan.steps.push(Step::Stop(pod.clone(), stop.of(job))),
                 Err(stop) => return self.stop_all(&stop.of(job)),
             }
-        }
-    }
-
-    /// Rank 0's address, once the gang may start. For a single pod it is empty.
-    fn master(&self) -> Option<&'a str> {
-        if self.members.iter().all(|pod| pod.request.gang.is_none()) {
-            return Some("");
-        }
-        let ready = self.has_started() || (self.missing() == 0 && self.active().all(|pod| pod.ip.is_some()));
-        match self.active().find(|pod| pod.annotations.rank == Some(0)) {
-            Some(first) => first.ip.as_deref().filter(|_| ready),
-            None => self.members.iter().find_map(|pod| pod.annotations.master.as_deref()),
-        }
-    }
-
-    /// The way of a pod whose job runs: to its node, then to its grant.
-    fn next_step(
-        &self,
-        pod: &Arc<Pod>,
-        job: &Job,
-        node: &str,
-        slot: Slot,
-        master: Option<&str>,
-    ) -> Result<Option<Step>, Stop> {
-        let PlanInputs {
-            now,
-            nodes,
-            queue,
-            placement_seconds,
-            ..
-        } = self.inputs;
-        let since = pod
-            .annotations
-            .pinned_at
-            .unwrap_or_else(|| queue.seen_in_this_phase(job).max(pod.created));
-        let late = *now >= since + placement_seconds;
-        let released = |why: String| Stop::unplaceable(format!("{why}, so Slurm job {} was released", job.id));
-        if !self.has_started() && self.missing() > 0 {
-            // A member that could not be placed takes the others with it. One that was deleted may be replaced.
-            let failed = self.members.iter().find(|member| member.annotations.stopped.is_some());
-            return match failed {
-                Some(member) => Err(released(format!("Pod {} of the gang could not start", member.name))),
-                None if late => Err(released("The gang lost a member as it started".into())),
-                None => Ok(None),
-            };
-        }
-        let Some(bound_to) = &pod.node else {
-            return match nodes.in_kubernetes(node) {
-                Some(target) if pod.gated.is_some() => {
-                    Ok(Some(Step::Pin(pod.clone(), StatusUpdate::of(job), target.name.clone())))
-                }
-                _ if late => Err(released(format!(
-                    "Kubernetes did not place the pod on {node} in {placement_seconds} s"
-                ))),
-                _ => Ok(None),
-            };
-        };
-        match nodes.in_slurm(bound_to) {
-            Some(slurm_node) if slurm_node.name != node => {
-                Err(released(format!("The pod is on {bound_to} and its job on {node}")))
-            }
-            Some(_) => Ok(master.map(|master| {
-                Step::Grant(Grant {
-                    pod: pod.clone(),
-                    job: job.clone(),
-                    node: node.to_owned(),
-                    slot,
-                    master: master.to_owned(),
-                })
-            })),
-            None => Ok(None),
         }
     }
 }

@@ -21,7 +21,7 @@ use tokio::sync::{Notify, Semaphore};
 
 use super::notice::Warning;
 use super::status::StatusUpdate;
-use super::{Stop, placement};
+use super::{Stop, submit};
 use crate::context::Context;
 use admission::{GpuQuota, Ledger};
 use runtime::k8s::{EventType, Mirror};
@@ -34,10 +34,10 @@ pub struct Reconciler {
     pub reaped: Mutex<HashMap<u32, Epoch>>,
     /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
     pub own_accounts: Mutex<Vec<SshLogin>>,
-    pub placement: placement::LastChecks,
+    pub checks: submit::LastChecks,
     /// The queue or a quota has changed by our own doing, and no pod shows that yet.
     pub(super) submitted: Notify,
-    /// Grants that wait here leave the connections' queue short for other work.
+    /// Limits how many grants are read at once, so that other work still gets a connection.
     pub(super) grant_turns: Semaphore,
     pub(super) grant_retry_turn: Semaphore,
 }
@@ -49,7 +49,7 @@ impl Reconciler {
             pods: Mirror::default(),
             reaped: Mutex::default(),
             own_accounts: Mutex::default(),
-            placement: placement::LastChecks::default(),
+            checks: submit::LastChecks::default(),
             submitted: Notify::new(),
             grant_turns: Semaphore::new(2),
             grant_retry_turn: Semaphore::new(1),
@@ -62,11 +62,20 @@ impl Reconciler {
             .await
     }
 
+    pub async fn publish(&self, pod: &Pod, update: &StatusUpdate) -> anyhow::Result<()> {
+        self.write(pod, update.patch_for(pod).into(), json!({})).await?;
+        if let Some((reason, news)) = update.event_for(pod) {
+            let events = &self.context.events;
+            events.publish(pod.reference(), EventType::Normal, reason, &news);
+        }
+        Ok(())
+    }
+
     pub async fn stop(&self, pod: &Pod, stop: &Stop) -> anyhow::Result<()> {
         let stop = match stop.is_for_placement() {
             true => &stop
                 .clone()
-                .because(placement::scheduler_message(&self.context, pod).await),
+                .because(submit::scheduler_message(&self.context, pod).await),
             false => stop,
         };
         self.context.slurm.cache.refresh_nodes();
@@ -116,7 +125,7 @@ impl Reconciler {
             (annotation::PINNED.into(), json!(node)),
             (annotation::PINNED_AT.into(), json!(timestamp(common::now()))),
         ]);
-        self.write(pod, annotations.into(), placement::pin(pod, node)).await?;
+        self.write(pod, annotations.into(), submit::pin(pod, node)).await?;
         self.context.events.publish(
             pod.reference(),
             EventType::Normal,

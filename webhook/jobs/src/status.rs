@@ -8,10 +8,7 @@ use common::k8s::Pod;
 use common::slurm::{Job, JobPhase, JobState, sbatch};
 use serde_json::{Map, Value, json};
 
-use super::Reconciler;
-use runtime::k8s::EventType;
-
-/// Slurm's estimate creeps with the clock, and a creep is not worth a write.
+/// Slurm's estimate of a start moves with the clock. A change smaller than this is not written.
 const ESTIMATE_TOLERANCE: Epoch = 120;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -77,7 +74,7 @@ impl StatusUpdate {
             (annotation::START, self.start.and_then(timestamp)),
             (annotation::END, self.end.and_then(timestamp)),
         ];
-        // An update that was overtaken must not wipe the job from the record.
+        // Never clear the job: this update may have been planned before the pod got one.
         let may_clear = |name: &str| {
             [annotation::START, annotation::END].contains(&name) || (name == annotation::HELD && self.job.is_some())
         };
@@ -89,27 +86,29 @@ impl StatusUpdate {
             .collect()
     }
 
-    pub async fn publish(&self, reconciler: &Reconciler, pod: &Pod) -> anyhow::Result<()> {
-        let mut annotations = self.annotations();
+    /// The annotations to write over those that the pod has.
+    pub fn patch_for(&self, pod: &Pod) -> Map<String, Value> {
+        let (mut patch, old) = (self.annotations(), &pod.annotations);
         // Another replica may be stopping the pod just now, and its reason must stay.
-        if pod.annotations.stopped.is_some() || (pod.annotations.granted && self.reason == pod.annotations.reason) {
-            annotations.remove(annotation::REASON);
-            annotations.remove(annotation::REASON_CODE);
+        if old.stopped.is_some() || (old.granted && self.reason == old.reason) {
+            patch.remove(annotation::REASON);
+            patch.remove(annotation::REASON_CODE);
         }
-        reconciler.write(pod, annotations.into(), json!({})).await?;
-        let [why, before] = [&self.reason, &pod.annotations.reason].map(|it| it.as_ref().map(|it| &it.message));
-        let (reason, news) = match (self.job, &self.state, why) {
-            _ if !pod.is_active() || (&self.state, why) == (&pod.annotations.state, before) => {
-                return Ok(());
-            }
+        patch
+    }
+
+    /// The reason and the message of an Event, if the update is news to the pod's user.
+    pub fn event_for(&self, pod: &Pod) -> Option<(&'static str, String)> {
+        let old = &pod.annotations;
+        let is_news = self.state != old.state || self.message() != old.reason.as_ref().map(|it| &it.message);
+        (is_news && pod.is_active()).then(|| match (self.job, &self.state, self.message()) {
             (Some(job), Some(state), Some(why)) => ("SlurmJob", format!("Job {job} is {state}: {why}")),
             (Some(job), Some(state), None) => ("SlurmJob", format!("Job {job} is {state}")),
             (_, _, why) => ("SlurmWaiting", why.cloned().unwrap_or_default()),
-        };
-        reconciler
-            .context
-            .events
-            .publish(pod.reference(), EventType::Normal, reason, &news);
-        Ok(())
+        })
+    }
+
+    fn message(&self) -> Option<&String> {
+        self.reason.as_ref().map(|reason| &reason.message)
     }
 }

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use common::api::layout::Layout;
+use common::api::layout::{Layout, Slot};
 use common::k8s::Pod;
 use common::slurm::Job;
 
 use crate::Stop;
-use crate::grant::Grant;
 use crate::notice::Warning;
 use crate::status::StatusUpdate;
 
@@ -39,4 +38,16 @@ pub enum Step {
     Hold(Job, bool),
     /// As a singleton, a job that was renamed would wait for every other of its new name.
     DropDependency(Job),
+}
+
+/// A pod that is on the node of its running job, and waits for its grant.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Grant {
+    pub pod: Arc<Pod>,
+    pub job: Job,
+    /// Slurm's name for the pod's node.
+    pub node: String,
+    pub slot: Slot,
+    /// The address of rank 0, in a gang.
+    pub master: String,
 }

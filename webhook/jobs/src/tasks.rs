@@ -11,14 +11,14 @@ use serde_json::json;
 use tokio::task::{Id, JoinSet};
 
 use super::Reconciler;
-use super::grant::{self, Grant};
-use super::placement::{self, Candidate};
+use super::grant;
 use super::poll::PollRate;
 use super::queue::Queue;
 use super::quota::{self, QuotaInputs};
 use super::reaper::{self, Orphan};
 use super::status::StatusUpdate;
-use super::step::Step;
+use super::step::{Grant, Step};
+use super::submit::{self, Candidate};
 
 /// Status updates can wait for the next plan, so only this many are written at once.
 const UPDATES_AT_ONCE: usize = 8;
@@ -94,7 +94,7 @@ impl Tasks {
             quotas: &self.reconciler.context.quotas.now().unwrap_or_default(),
             pods,
             queue,
-            without_room: &self.reconciler.placement.without_room(),
+            without_room: &self.reconciler.checks.without_room(),
             is_busy: &|pod| !self.is_free(pod),
             is_being_written: &|namespace| self.taken.contains(&Claim::Quotas(namespace.to_owned())),
         };
@@ -177,7 +177,7 @@ impl Tasks {
             self.start(claims, async move {
                 let mut result = Ok(());
                 for (pod, update) in batch {
-                    result = update.publish(&reconciler, &pod).await.and(result);
+                    result = reconciler.publish(&pod, &update).await.and(result);
                 }
                 result
             });
@@ -236,20 +236,26 @@ impl Tasks {
         live_jobs: usize,
     ) -> Vec<(Arc<Pod>, StatusUpdate)> {
         candidates.retain(|candidate| candidate.job.is_some() || candidate.members.iter().all(|pod| self.is_free(pod)));
-        let due = placement::due(&self.reconciler, candidates, pods, live_jobs);
-        for (submitter, lines) in due.submissions {
-            let members = lines
+        let due = submit::due(
+            &self.reconciler.context,
+            &self.reconciler.checks,
+            candidates,
+            pods,
+            live_jobs,
+        );
+        for (submitter, queues) in due.submissions {
+            let members = queues
                 .iter()
-                .flat_map(|(_, line)| line)
+                .flat_map(|(_, candidates)| candidates)
                 .flat_map(|candidate| &candidate.members);
             let claims = [claim(members), vec![Claim::Submitter(submitter)]].concat();
             let reconciler = self.reconciler.clone();
-            self.start(claims, async move { placement::submit(&reconciler, lines).await });
+            self.start(claims, async move { submit::submit(&reconciler, queues).await });
         }
         if !due.exclusions.is_empty() {
             let reconciler = self.reconciler.clone();
             self.start(vec![Claim::Exclusions], async move {
-                placement::update_exclusions(&reconciler, due.exclusions).await
+                submit::update_exclusions(&reconciler, due.exclusions).await
             });
         }
         due.updates

@@ -104,25 +104,14 @@ impl Script {
         self.ask(&format!("jobs {user}"), ["list_jobs", user])
     }
 
-    /// Submits the jobs that are not in the queue, each under the tag `sbatch NAME`.
-    pub fn submit<'a>(self, site: &Site, submissions: impl IntoIterator<Item = &'a Submission>) -> Self {
-        self.submit_each(site, site.lease_seconds, submissions)
-    }
-
-    /// The same, up to the first that fails. The jobs wait this many seconds for their first heartbeat, and can be found
-    /// after they are renamed.
+    /// Submits the jobs that are not in the queue, up to the first that fails, and reports each one's
+    /// [`SubmitOutcome`](super::sbatch::SubmitOutcome). They wait this many seconds for their first heartbeat.
     pub fn submit_in_order<'a>(
         self,
         site: &Site,
         seconds: u64,
         submissions: impl IntoIterator<Item = &'a Submission>,
     ) -> Self {
-        self.set("IN_ORDER", "yes")
-            .set("AS_FILE", "yes")
-            .submit_each(site, seconds, submissions)
-    }
-
-    fn submit_each<'a>(self, site: &Site, seconds: u64, submissions: impl IntoIterator<Item = &'a Submission>) -> Self {
         let script = self
             .set("KEEPER", &keeper_with_first_lease(site, seconds))
             .call(["read_queue"]);
@@ -240,7 +229,6 @@ impl Script {
             .set("FREE_TASKS", &free_tasks.to_string())
             .set("SILENCE_TIMEOUT", &timeout)
             .set("MAY_CANCEL", if terms.may_cancel { "yes" } else { "" })
-            .set("AS_FILE", "yes")
             .set("SUBMIT", &submit)
             .set("SUBMIT_UNTIL", &until.to_string())
             .set("KEEPER", &keeper)

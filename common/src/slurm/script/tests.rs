@@ -9,6 +9,7 @@ use super::*;
 use crate::slurm::Job;
 use crate::slurm::keeper::{ENDING_FILE, SIGNAL_FILE};
 use crate::slurm::reply::Answers;
+use crate::slurm::sbatch::{Nodes, SubmitOutcome};
 
 /// Whether a live process of that name is in the script's process group.
 fn has(script: &Child, name: &str) -> bool {
@@ -268,6 +269,42 @@ fn a_user_who_cannot_be_looked_up_has_no_empty_list() {
         Err("squeue: error: Invalid user: k8s".into())
     );
     assert_eq!(list("true"), Ok(vec![]));
+}
+
+#[test]
+fn the_leader_hears_each_jobs_outcome_and_a_shim_only_sbatchs() {
+    use SubmitOutcome::*;
+    let jobs = ["a", "b", "c", "d"].map(|label| Submission {
+        name: JobName::new(label, "i", "uid"),
+        pods: vec![],
+        comment: String::new(),
+        request: Default::default(),
+        nodes: Nodes::AnyBut(vec![]),
+    });
+    let up =
+        format!(r#"squeue() {{ {ROW}; echo "7$end"; }}; sbatch() {{ case $* in *=c.k8s*) echo busy; false; esac; }}"#);
+    let down = "squeue() { echo down >&2; false; }";
+    let answers = |slurm, script, input| Answers::parse(&String::from_utf8(run(slurm, script, input).stdout).unwrap());
+    let script = Script::new(&site(300)).submit_in_order(&site(300), 300, &jobs);
+    let outcomes = |answers: Answers| jobs.each_ref().map(|job| SubmitOutcome::read(&answers, &job.name));
+    assert_eq!(
+        outcomes(answers(&*up, &script, "")),
+        [AlreadyQueued, Submitted, Failed("busy".into()), NotTried]
+    );
+    assert_eq!(outcomes(answers(down, &script, ""))[3], QueueUnreadable("down".into()));
+
+    let terms = SessionTerms {
+        name: &jobs[0].name,
+        pod_uid: "uid",
+        node: "node1",
+        submission: Some((&jobs[0], Epoch::MAX)),
+        may_cancel: false,
+    };
+    let session = Script::session(&site(300), &terms);
+    for slurm in [&up, down] {
+        let tags = answers(slurm, &session, "submit\n").0.into_iter().map(|it| it.tag);
+        assert_eq!(Vec::from_iter(tags), ["jobs"]);
+    }
 }
 
 #[test]

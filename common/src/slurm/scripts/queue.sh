@@ -43,16 +43,27 @@ list_jobs() {
 
 # Nothing is submitted unless the queue could be read first.
 read_queue() {
-  queue=$(list_jobs "${me:-$(id -un)}" 2>/dev/null) || queue=
+  queue=$(list_jobs "${me:-$(id -un)}" 2>/dev/null)
+  queue_code=$?
 }
 
-# submit NAME PODS OPTION...: what sbatch prints is never trusted for the id. The caller lists the jobs afterwards.
+repeat_queue_error() {
+  printf '%s\n' "$queue"
+  return "$queue_code"
+}
+
+# submit NAME PODS OPTION...: answers once for each job, with the outcome in the tag. After a failure it tries no more.
+# What sbatch prints is never trusted for the id. The caller lists the jobs afterwards.
 submit() {
-  case $queue in
-  '' | *"/$1/"* | *"/$1|"*) ;;
-  *) [ -n "$failed" ] || ask "sbatch $1" feed_sbatch "$@" || failed=${IN_ORDER:-} ;;
+  case $failed:$queue_code:$queue in
+  yes:*) skip "untried $1" true ;;
+  :[!0]*) skip "unreadable $1" repeat_queue_error ;;
+  *"/$1/"* | *"/$1|"*) skip "queued $1" true ;;
+  *) ask "sbatch $1" feed_sbatch "$@" || failed=yes ;;
   esac
 }
+
+skip() { ask "$@"; }
 
 # A job can be renamed and its script's path cannot, so the file has the job's name too. Without one it goes by stdin.
 feed_sbatch() {
@@ -63,7 +74,7 @@ feed_sbatch() {
   name=$1
   script=$(printf '#!/bin/sh\n# Holds this job for a Kubernetes pod.\nPODS="%s" COMMENT="%s"\n%s' "$2" "$comment" "$KEEPER")
   shift 2
-  dir=${AS_FILE:+$(mktemp -d 2>/dev/null)}
+  dir=${name:+$(mktemp -d 2>/dev/null)}
   [ -n "$dir" ] && printf '%s\n' "$script" >"$dir/$name" && set -- "$@" "$dir/$name"
   printf '%s\n' "$script" 2>/dev/null | sbatch "$@"
   code=$?

@@ -45,6 +45,9 @@ cancel_duplicate() {
   [ -z "$MAY_CANCEL" ] || scancel --state=PENDING "$1" >/dev/null 2>&1
 }
 
+# A shim takes any answer that it does not know for sbatch's. It learns the other outcomes from the query instead.
+skip() { :; }
+
 submit_once() {
   if [ "$(date +%s)" -lt "$SUBMIT_UNTIL" ]; then
     read_queue

@@ -39,12 +39,13 @@ impl Slurm {
 
     pub(super) fn run_script_for(&mut self, caller: &Caller, script: &str) -> String {
         let user = caller.user.as_str();
-        let (mut output, mut keeper, mut queue_was_read) = (String::new(), String::new(), false);
+        let (mut output, mut keeper, mut queue) = (String::new(), String::new(), Ok(String::new()));
+        let mut has_failed = false;
         // A call ends in a space, and no line of an included file does.
         for part in script.split(" \n").map(|part| format!("\n{part}")) {
             if part.ends_with("\nread_queue") {
                 keeper = variable(&part, "KEEPER");
-                queue_was_read = self.command(caller, &["list_jobs", user]).is_ok();
+                queue = self.command(caller, &["list_jobs", user]);
             } else if let Some(start) = part.rfind("\nask ") {
                 let mut words = shlex::split(&part[start..]).unwrap();
                 self.hides_jobs &= words[2] != "list_jobs" || self.hides_until_listed_by != Some(user);
@@ -55,20 +56,28 @@ impl Slurm {
                     &words[1],
                     self.command(caller, &Vec::from_iter(words[2..].iter().map(String::as_str))),
                 );
-            } else if part.starts_with("\nsubmit ") && queue_was_read {
-                let printed = self.submit_unless_queued(user, &part, &keeper);
-                queue_was_read = !(script.contains("\nIN_ORDER=yes") && printed.contains("@ksi exit 1"));
-                output += &printed;
+            } else if part.starts_with("\nsubmit ") {
+                let name = part.split(' ').nth(1).unwrap();
+                output += &if has_failed {
+                    answer(&format!("untried {name}"), Ok(String::new()))
+                } else if queue.is_err() {
+                    answer(&format!("unreadable {name}"), queue.clone())
+                } else if let Some(printed) = self.submit_unless_queued(user, &part, &keeper) {
+                    has_failed = printed.contains("@ksi exit 1");
+                    printed
+                } else {
+                    answer(&format!("queued {name}"), Ok(String::new()))
+                };
             }
         }
         output
     }
 
     /// `call` is `submit NAME PODS OPTION...`.
-    fn submit_unless_queued(&mut self, user: &str, call: &str, keeper: &str) -> String {
+    fn submit_unless_queued(&mut self, user: &str, call: &str, keeper: &str) -> Option<String> {
         let words = shlex::split(call).unwrap();
         if !self.named(&words[1]).is_empty() && !self.lacks(Safeguard::SearchByName) {
-            return String::new();
+            return None;
         }
         let keeper = Keeper {
             pods: words[2].split(' ').map(str::to_owned).collect(),
@@ -78,7 +87,8 @@ impl Slurm {
             ..Keeper::default()
         };
         let options: Vec<_> = words[3..].iter().map(String::as_str).collect();
-        answer(&format!("sbatch {}", words[1]), self.submit(user, &options, keeper))
+        let printed = self.submit(user, &options, keeper);
+        Some(answer(&format!("sbatch {}", words[1]), printed))
     }
 }
 
@@ -192,11 +202,9 @@ impl Session {
         if !std::mem::take(&mut self.may_submit) || !in_time || self.list(slurm).is_err() {
             return String::new();
         }
-        slurm.submit_unless_queued(
-            &self.caller.user,
-            &variable(&self.script, "SUBMIT"),
-            &variable(&self.script, "KEEPER"),
-        )
+        let [call, keeper] = ["SUBMIT", "KEEPER"].map(|name| variable(&self.script, name));
+        let printed = slurm.submit_unless_queued(&self.caller.user, &call, &keeper);
+        printed.unwrap_or_default()
     }
 
     fn list(&self, slurm: &mut Slurm) -> Printed {

@@ -18,7 +18,7 @@ const NOT_SLURM: &str = "^slurm";
 const NTASKS: &str = "SLURM_NTASKS";
 const NTASKS_PER_NODE: &str = "SLURM_NTASKS_PER_NODE";
 
-pub struct GrantedJob<'a> {
+pub struct VariableInputs<'a> {
     pub request: &'a Request,
     pub job: &'a Job,
     pub allocation: &'a Allocation,
@@ -28,7 +28,7 @@ pub struct GrantedJob<'a> {
     pub master: &'a str,
 }
 
-type Variable = (&'static str, fn(&GrantedJob<'_>) -> String);
+type Variable = (&'static str, fn(&VariableInputs<'_>) -> String);
 
 const FOR_ALL: &[Variable] = &[
     ("SLURM_JOB_ID", |granted| granted.job.id.to_string()),
@@ -180,7 +180,7 @@ pub fn all_names() -> impl Iterator<Item = &'static str> {
 }
 
 /// All of `names`, whichever the containers use: a pod of an earlier release refers to `SLURM_NTASKS` in any case.
-pub fn values(granted: &GrantedJob<'_>) -> Vec<(&'static str, String)> {
+pub fn values(granted: &VariableInputs<'_>) -> Vec<(&'static str, String)> {
     of(granted.request)
         .map(|(name, value)| (*name, value(granted)))
         .collect()

@@ -25,7 +25,7 @@ fn through_the_shell(submission: &Submission) -> Vec<String> {
     for program in ["squeue", "sbatch"] {
         std::os::unix::fs::symlink(&fakes, dir.path().join(program)).unwrap();
     }
-    let command = Script::new(&site).submit(&site, [submission]).as_command();
+    let command = Script::new(&site).submit_in_order(&site, 60, [submission]).as_command();
     assert!(
         Command::new("sh")
             .args(["-c", &command])
@@ -34,11 +34,10 @@ fn through_the_shell(submission: &Submission) -> Vec<String> {
             .status
             .success()
     );
-    std::fs::read_to_string(dir.path().join("sbatch.arguments"))
-        .unwrap()
-        .split_terminator('\0')
-        .map(str::to_owned)
-        .collect()
+    let recorded = std::fs::read_to_string(dir.path().join("sbatch.arguments")).unwrap();
+    let mut arguments = Vec::from_iter(recorded.split_terminator('\0').map(str::to_owned));
+    assert!(arguments.pop().unwrap().ends_with(&format!("/{}", submission.name)));
+    arguments
 }
 
 /// Replaces the value at the `at`-th place of the tree.

@@ -7,7 +7,7 @@ use common::api::request::Request;
 use common::slurm::{Allocation, Job};
 use common::units::Gres;
 use serde_json::{Value, json};
-use slurm_injector_admission::podspec::variables::{self, GrantedJob};
+use slurm_injector_admission::podspec::variables::{self, VariableInputs};
 
 use crate::site::*;
 
@@ -29,7 +29,7 @@ fn grant(request: &Request, end: &str) -> Variables {
         ..Allocation::default()
     };
     let rank = request.nodes() - 1;
-    let facts = GrantedJob {
+    let facts = VariableInputs {
         request,
         job: &job,
         allocation: &allocation,

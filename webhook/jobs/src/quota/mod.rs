@@ -22,7 +22,7 @@ pub(super) struct QuotaInputs<'a> {
     pub quotas: &'a Items<GpuQuota>,
     pub pods: &'a [Arc<Pod>],
     pub queue: &'a Queue,
-    /// The owners of the jobs that no node has room for in Kubernetes.
+    /// The keys of the jobs that no node has room for in Kubernetes.
     pub without_room: &'a HashSet<String>,
     /// Whether a task, such as a submission, is at work for the pod.
     pub is_busy: &'a dyn Fn(&Pod) -> bool,
@@ -42,8 +42,8 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
     let mut by_namespace = BTreeMap::<&str, BTreeMap<&str, Vec<&Arc<Pod>>>>::new();
     by_namespace.extend(inputs.quotas.values().map(|quota| (&*quota.namespace, BTreeMap::new())));
     for pod in inputs.pods.iter().filter(|pod| pod.needs_its_job()) {
-        if let (Some(jobs), Some(owner)) = (by_namespace.get_mut(&*pod.namespace), pod.job_key()) {
-            jobs.entry(owner).or_default().push(pod);
+        if let (Some(jobs), Some(key)) = (by_namespace.get_mut(&*pod.namespace), pod.job_key()) {
+            jobs.entry(key).or_default().push(pod);
         }
     }
     let asking: HashSet<_> = steps.iter().filter_map(lets_start).collect();
@@ -56,48 +56,48 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
     for (namespace, jobs) in by_namespace {
         let mut tally = Tally::new(GpuQuota::of_namespace(inputs.quotas, namespace));
         let mut waiting = Vec::new();
-        for (owner, members) in jobs {
-            let demand = tally.demand_of(owner, members);
-            match demand.standing(&tally, in_queue.contains(owner), inputs) {
+        for (key, members) in jobs {
+            let demand = tally.demand_of(key, members);
+            match demand.standing(&tally, in_queue.contains(key), inputs) {
                 Standing::Queued => tally.add(&demand),
                 Standing::Reserved => {
                     tally.reserve(&demand);
-                    kept_back.extend((inputs.is_being_written)(namespace).then_some(owner));
+                    kept_back.extend((inputs.is_being_written)(namespace).then_some(key));
                 }
-                Standing::Outside if asking.contains(owner) => waiting.push(demand),
+                Standing::Outside if asking.contains(key) => waiting.push(demand),
                 Standing::Outside => {}
             }
         }
         // A job with no room goes last, since the pods that fill its nodes may be waiting for this quota.
         waiting.sort_by_key(|it| {
             (
-                inputs.without_room.contains(it.owner),
+                inputs.without_room.contains(it.key),
                 it.members.iter().map(|pod| (pod.created, &pod.name)).min(),
             )
         });
         for demand in waiting {
             let obstacle = tally.obstacle(&demand);
             if obstacle.is_some() || !tally.was_reserved(&demand) || (inputs.is_being_written)(namespace) {
-                kept_back.insert(demand.owner);
+                kept_back.insert(demand.key);
             }
             match obstacle {
-                Some(why) => _ = reasons.insert(demand.owner, (why, demand.members)),
+                Some(why) => _ = reasons.insert(demand.key, (why, demand.members)),
                 None => tally.reserve(&demand),
             }
         }
         writes.extend(Some((namespace.to_owned(), tally.changes())).filter(|(_, changes)| !changes.is_empty()));
     }
     steps.retain(|step| match step {
-        Step::Update(pod, _) => !pod.is_active() || pod.job_key().is_none_or(|owner| !reasons.contains_key(owner)),
-        step => lets_start(step).is_none_or(|owner| !kept_back.contains(owner)),
+        Step::Update(pod, _) => !pod.is_active() || pod.job_key().is_none_or(|key| !reasons.contains_key(key)),
+        step => lets_start(step).is_none_or(|key| !kept_back.contains(key)),
     });
     let mut told = Vec::from_iter(reasons);
-    told.sort_by_key(|(owner, _)| *owner);
+    told.sort_by_key(|(key, _)| *key);
     steps.extend(told.into_iter().flat_map(|(_, (why, members))| tell(&members, &why)));
     writes
 }
 
-/// The owner of the job that the step submits or releases.
+/// The key of the job that the step submits or releases.
 fn lets_start(step: &Step) -> Option<&str> {
     match step {
         Step::Queue(members, None) => members.first()?.job_key(),
@@ -132,7 +132,7 @@ enum Standing {
 
 /// What one job takes. A gang counts whole or not at all, so two gangs never wait for each other's half.
 struct Demand<'a> {
-    owner: &'a str,
+    key: &'a str,
     members: Vec<&'a Arc<Pod>>,
     /// For each row of the tally.
     gpus: Vec<u64>,
@@ -147,7 +147,7 @@ impl Demand<'_> {
             return Standing::Queued;
         }
         let is_whole = any(&|pod| pod.layout().size() as usize <= self.members.len());
-        let can_start = is_whole && !inputs.without_room.contains(self.owner);
+        let can_start = is_whole && !inputs.without_room.contains(self.key);
         match tally.was_reserved(self) && (can_start || any(inputs.is_busy)) {
             true => Standing::Reserved,
             false => Standing::Outside,
@@ -178,10 +178,10 @@ impl Tally {
         }
     }
 
-    fn demand_of<'a>(&self, owner: &'a str, members: Vec<&'a Arc<Pod>>) -> Demand<'a> {
+    fn demand_of<'a>(&self, key: &'a str, members: Vec<&'a Arc<Pod>>) -> Demand<'a> {
         let gpus = rows(&self.quotas).map(|(quota, limit)| gpus_against(&members, quota, limit));
         Demand {
-            owner,
+            key,
             gpus: gpus.collect(),
             members,
         }
@@ -190,7 +190,7 @@ impl Tally {
     /// Also true of a job that no quota limits.
     fn was_reserved(&self, demand: &Demand<'_>) -> bool {
         let mut taken = rows(&self.quotas).zip(&demand.gpus);
-        taken.all(|((quota, _), gpus)| *gpus == 0 || quota.ledger.reserved.contains(demand.owner))
+        taken.all(|((quota, _), gpus)| *gpus == 0 || quota.ledger.reserved.contains(demand.key))
     }
 
     fn add(&mut self, demand: &Demand<'_>) {
@@ -203,7 +203,7 @@ impl Tally {
         self.add(demand);
         for ((quota, _), _) in rows(&self.quotas).zip(&demand.gpus).filter(|(_, gpus)| **gpus > 0) {
             let ledger = self.ledgers.entry(quota.name.clone()).or_default();
-            ledger.reserved.insert(demand.owner.to_owned());
+            ledger.reserved.insert(demand.key.to_owned());
         }
     }
 

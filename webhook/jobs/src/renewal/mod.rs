@@ -1,6 +1,7 @@
 //! Evicts the replicas that a PodDisruptionBudget covers one at a time, before they reach their time limit together.
 
 mod history;
+mod inputs;
 mod objects;
 mod plan;
 mod schedule;
@@ -24,8 +25,9 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use self::history::History;
+use self::inputs::RenewalInputs;
 use self::objects::{Budget, Replica};
-use self::plan::{Eviction, RenewalInputs};
+use self::plan::Eviction;
 use self::status::Status;
 use crate::context::Context;
 use runtime::k8s::Mirror;

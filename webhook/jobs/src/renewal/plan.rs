@@ -4,31 +4,18 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use common::Epoch;
-use common::k8s::Node;
-use common::slurm::{ClusterInfo, Config};
 use kube::core::SelectorExt;
 
-use super::history::History;
+use super::inputs::RenewalInputs;
 use super::objects::{Budget, Replica};
 use super::schedule::{Slot, schedule};
 use super::status::Status;
-use common::k8s::Items;
 
 /// A budget's status lags behind its pods, so it is not blamed until they have been unchanged for this long.
 const SETTLE_SECONDS: Epoch = 10;
 const RETRY_SECONDS: Epoch = 10;
 /// How many of a pod's budgets a message names.
 const NAMED_BUDGETS: usize = 5;
-
-pub struct RenewalInputs<'a> {
-    pub now: Epoch,
-    pub replicas: &'a [Arc<Replica>],
-    pub budgets: &'a [Arc<Budget>],
-    pub history: &'a History,
-    pub nodes: &'a Items<Node>,
-    pub info: &'a ClusterInfo,
-    pub config: &'a Config,
-}
 
 #[derive(Debug, Default)]
 pub struct RenewalPlan {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use common::Epoch;
 use common::k8s::{Pod, early_stop};
 
+use super::inputs::RenewalInputs;
 use super::objects::Replica;
-use super::plan::RenewalInputs;
 
 /// Slurm gives a job without a time limit an end that is a year away.
 const UNLIMITED: Epoch = 360 * 86_400;

@@ -7,8 +7,9 @@ use common::slurm::{ClusterInfo, Config};
 use serde_json::{Value, json};
 
 use super::history::History;
+use super::inputs::RenewalInputs;
 use super::objects::{Budget, Replica};
-use super::plan::{RenewalInputs, RenewalPlan, plan};
+use super::plan::{RenewalPlan, plan};
 use super::status::Status;
 
 const HOUR: Epoch = 3600;

@@ -35,10 +35,10 @@ impl Searches {
         reconciler: &Reconciler,
         candidate: &Candidate,
     ) -> anyhow::Result<(Arc<Placement>, bool)> {
-        let nodes = reconciler.placement.lock().nodes;
+        let nodes = reconciler.checks.lock().nodes;
         let placement = self.search(reconciler, candidate, nodes).await;
-        let mut checks = reconciler.placement.lock();
-        let check = checks.by_owner.entry(candidate.job_key().to_owned()).or_default();
+        let mut checks = reconciler.checks.lock();
+        let check = checks.of(candidate);
         (check.at, check.nodes) = (common::now(), nodes);
         let placement = placement?;
         check.lacks_room = !placement.has_room;
@@ -58,7 +58,7 @@ impl Searches {
         nodes: u64,
     ) -> anyhow::Result<Arc<Placement>> {
         let (context, members) = (&*reconciler.context, candidate.pods());
-        let taken = reconciler.placement.lock().taken.clone();
+        let taken = reconciler.checks.lock().taken.clone();
         let volumes = volumes::topology(&context.client, &members).await?;
         let is_same =
             |it: &&Search| it.nodes == nodes && it.volumes == volumes && are_alike(&it.members, &candidate.members);

@@ -1,7 +1,7 @@
 //! Picks the jobs to submit next, and the waiting jobs whose excluded nodes may have changed.
 //!
-//! Jobs that count against the same limits form a line, and are submitted oldest first. Once Slurm has turned one away,
-//! its line is tried only now and then, so that our load does not grow with the number that wait.
+//! Jobs that count against the same limits form a [`SubmitQueue`], and are submitted oldest first. Once Slurm has turned
+//! one away, its queue is tried only now and then, so that our load does not grow with the number that wait.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -16,15 +16,14 @@ use common::slurm::Job;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::room::Taken;
-use crate::Reconciler;
 use crate::context::Context;
 use crate::status::StatusUpdate;
 
 /// Small enough for one script to end well within its time limit on a busy controller.
 const BATCH: usize = 100;
-/// For a job that could not be placed. That costs Slurm nothing.
+/// The pause for a job that could not be placed. It is short, since that check does not ask Slurm.
 const RETRY_SECONDS: Epoch = 3;
-/// For all the blocked lines of one login together, unless one of our jobs ends meanwhile.
+/// One login retries one blocked queue this often, or as soon as one of our jobs ends.
 const RETRY_BLOCKED_SECONDS: Epoch = 10;
 
 /// The pods of one job, and the job if it is in the queue.
@@ -45,14 +44,14 @@ impl Candidate {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Line {
+pub struct SubmitQueue {
     /// `user NAME` under `runAs`, else the namespace of an own key, or empty.
     submitter: String,
     /// The account, the QOS and the partition.
     limits: [Option<String>; 3],
 }
 
-impl Line {
+impl SubmitQueue {
     fn of(pod: &Pod, context: &Context) -> Self {
         let has_own_key = !matches!(context.slurm.logins.own(&pod.namespace), Ok(None));
         let option = |option| pod.request.options.get(&option).cloned();
@@ -71,14 +70,14 @@ impl Line {
     }
 }
 
-/// What the last looks found. A new leader starts without, and looks at each candidate once.
+/// What the last check of each job and queue found. A new leader has none, and so checks each job once.
 #[derive(Debug, Default)]
 pub struct LastChecks(Mutex<Checks>);
 
 #[derive(Debug, Default)]
 pub(super) struct Checks {
-    pub by_owner: HashMap<String, LastCheck>,
-    pub blocked: BTreeMap<Line, Blocked>,
+    pub by_job: HashMap<String, LastCheck>,
+    pub blocked: BTreeMap<SubmitQueue, Blocked>,
     pub taken: Arc<Taken>,
     /// Changes when a node could have opened or closed to some pod.
     pub nodes: u64,
@@ -87,25 +86,31 @@ pub(super) struct Checks {
 
 #[derive(Debug, Default)]
 pub(super) struct LastCheck {
-    /// When it last failed for a reason of its own, which puts it behind the rest of its line.
+    /// When it last failed for a reason of its own, which puts it behind the rest of its queue.
     pub failed_at: Option<Epoch>,
     pub at: Epoch,
     pub nodes: u64,
     pub excluded: Option<u64>,
     pub lacks_room: bool,
-    /// Its job went to another user's login with no error. If it is due again, the site's login has not seen that job.
+    /// Another user's login has submitted the job or found it queued. If it is due again, the site's login cannot see it.
     pub was_submitted: bool,
 }
 
 #[derive(Debug, Clone)]
 pub(super) struct Blocked {
     pub at: Epoch,
-    /// When a job of the line was last taken, or one behind the first was tried.
+    /// When a job of the queue was last taken, or one behind the first was tried.
     pub since: Epoch,
     /// How often one behind the first was tried.
-    pub passed_over: usize,
-    /// Slurm's word, if it is a limit that the whole line waits for.
+    pub later_tries: usize,
+    /// Slurm's word, if it is a limit that the whole queue waits for.
     pub limit: Option<String>,
+}
+
+impl Checks {
+    pub fn of(&mut self, candidate: &Candidate) -> &mut LastCheck {
+        self.by_job.entry(candidate.job_key().to_owned()).or_default()
+    }
 }
 
 impl LastChecks {
@@ -116,10 +121,10 @@ impl LastChecks {
     pub(crate) fn without_room(&self) -> HashSet<String> {
         let checks = self.lock();
         checks
-            .by_owner
+            .by_job
             .iter()
             .filter(|(_, check)| check.lacks_room)
-            .map(|(owner, _)| owner.clone())
+            .map(|(key, _)| key.clone())
             .collect()
     }
 }
@@ -127,7 +132,7 @@ impl LastChecks {
 #[derive(Debug, Default)]
 pub struct Due {
     /// By submitter.
-    pub submissions: BTreeMap<String, Vec<(Line, Vec<Candidate>)>>,
+    pub submissions: BTreeMap<String, Vec<(SubmitQueue, Vec<Candidate>)>>,
     pub exclusions: Vec<Candidate>,
     pub updates: Vec<(Arc<Pod>, StatusUpdate)>,
 }
@@ -160,9 +165,14 @@ fn digest_of_nodes(context: &Context) -> u64 {
     digest(of_kubernetes.chain(of_slurm).collect::<Vec<_>>())
 }
 
-pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<Pod>], live_jobs: usize) -> Due {
-    let (context, now, mut due) = (&*reconciler.context, common::now(), Due::default());
-    let checks = &mut *reconciler.placement.lock();
+pub fn due(
+    context: &Context,
+    checks: &LastChecks,
+    mut candidates: Vec<Candidate>,
+    pods: &[Arc<Pod>],
+    live_jobs: usize,
+) -> Due {
+    let (checks, now, mut due) = (&mut *checks.lock(), common::now(), Due::default());
     checks.taken = Arc::new(Taken::by(pods));
     checks.nodes = digest((digest_of_nodes(context), &checks.taken));
     if std::mem::replace(&mut checks.live_jobs, live_jobs) > live_jobs {
@@ -171,18 +181,18 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
             .values_mut()
             .for_each(|blocked| blocked.at = blocked.at.min(now - RETRY_BLOCKED_SECONDS));
     }
-    let owners: HashSet<_> = pods
+    let keys: HashSet<_> = pods
         .iter()
         .filter(|pod| !pod.annotations.granted)
         .filter_map(|pod| pod.job_key())
         .collect();
-    checks.by_owner.retain(|owner, _| owners.contains(owner.as_str()));
+    checks.by_job.retain(|key, _| keys.contains(key.as_str()));
     checks
         .blocked
         .retain(|_, blocked| now < blocked.at + 60 * RETRY_BLOCKED_SECONDS);
 
     candidates.retain(
-        |candidate| match (checks.by_owner.get(candidate.job_key()), &candidate.job) {
+        |candidate| match (checks.by_job.get(candidate.job_key()), &candidate.job) {
             (Some(check), Some(_)) => check.nodes != checks.nodes,
             (Some(check), None) => {
                 check.nodes != checks.nodes || check.failed_at.is_none_or(|at| now >= at + RETRY_SECONDS)
@@ -190,35 +200,38 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
             (None, _) => true,
         },
     );
-    let failed_at = |candidate: &Candidate| checks.by_owner.get(candidate.job_key())?.failed_at;
+    let failed_at = |candidate: &Candidate| checks.by_job.get(candidate.job_key())?.failed_at;
     candidates.sort_by_cached_key(|it| {
         (
             failed_at(it),
             it.members.first().map(|pod| (pod.created, pod.name.clone())),
         )
     });
-    let mut lines: BTreeMap<Line, Vec<Candidate>> = BTreeMap::new();
+    let mut queues: BTreeMap<SubmitQueue, Vec<Candidate>> = BTreeMap::new();
     for candidate in candidates {
         match (&candidate.job, candidate.members.first()) {
-            (None, Some(first)) => lines.entry(Line::of(first, context)).or_default().push(candidate),
+            (None, Some(first)) => queues
+                .entry(SubmitQueue::of(first, context))
+                .or_default()
+                .push(candidate),
             _ => due.exclusions.push(candidate),
         }
     }
-    // So that changes which keep coming do not keep the later jobs from their turn.
+    // Least recently checked first, so that a stream of changes starves no job.
     due.exclusions
-        .sort_by_cached_key(|it| checks.by_owner.get(it.job_key()).map(|check| check.at));
+        .sort_by_cached_key(|it| checks.by_job.get(it.job_key()).map(|check| check.at));
     due.exclusions.truncate(10 * BATCH);
 
-    // The blocked line that has waited longest is tried first.
-    let mut lines: Vec<_> = lines.into_iter().collect();
-    lines.sort_by_key(|(line, _)| checks.blocked.get(line).map(|blocked| blocked.at));
+    // The blocked queue that has waited longest is tried first.
+    let mut queues: Vec<_> = queues.into_iter().collect();
+    queues.sort_by_key(|(queue, _)| checks.blocked.get(queue).map(|blocked| blocked.at));
     let recent = checks
         .blocked
         .iter()
         .filter(|(_, blocked)| now < blocked.at + RETRY_BLOCKED_SECONDS);
-    let mut paused: HashSet<_> = recent.map(|(line, _)| line.submitter.clone()).collect();
-    for (line, mut candidates) in lines {
-        let blocked = checks.blocked.get(&line);
+    let mut paused: HashSet<_> = recent.map(|(queue, _)| queue.submitter.clone()).collect();
+    for (queue, mut candidates) in queues {
+        let blocked = checks.blocked.get(&queue);
         if let Some(update) = blocked
             .and_then(|blocked| blocked.limit.as_deref())
             .map(|limit| StatusUpdate::waiting(Reason::new(ReasonCode::NotSubmitted, limit)))
@@ -233,12 +246,12 @@ pub fn due(reconciler: &Reconciler, mut candidates: Vec<Candidate>, pods: &[Arc<
                     .map(|pod| (pod.clone(), update.clone())),
             );
         }
-        if blocked.is_some() && !paused.insert(line.submitter.clone()) {
+        if blocked.is_some() && !paused.insert(queue.submitter.clone()) {
             continue;
         }
-        let batch = due.submissions.entry(line.submitter.clone()).or_default();
-        candidates.truncate(BATCH - batch.iter().map(|(_, line)| line.len()).sum::<usize>());
-        batch.push((line, candidates));
+        let batch = due.submissions.entry(queue.submitter.clone()).or_default();
+        candidates.truncate(BATCH - batch.iter().map(|(_, queue)| queue.len()).sum::<usize>());
+        batch.push((queue, candidates));
     }
     due
 }

@@ -5,23 +5,17 @@ use common::slurm::Job;
 use common::slurm::reply::Answers;
 use common::slurm::sbatch::Submission;
 
-use super::Candidate;
+use super::due::Candidate;
 use crate::{Reconciler, Stop};
 
-/// Tells whether any had been submitted before. A hidden job is cancelled and its pods are refused. It is an error if
-/// there is none, and a job is in no one's queue.
+/// Looks for those jobs that the user's login has already reported as submitted or queued, and tells whether there were
+/// any. One that only the user can see is cancelled, and its pods are refused. If no login sees any, that is an error.
 pub async fn refuse_any(
     reconciler: &Reconciler,
     user: &str,
     submissions: &[(&Candidate, Submission)],
 ) -> anyhow::Result<bool> {
-    let was_submitted = |candidate: &Candidate| {
-        let mut checks = reconciler.placement.lock();
-        checks
-            .by_owner
-            .get_mut(candidate.job_key())
-            .is_some_and(|check| std::mem::take(&mut check.was_submitted))
-    };
+    let was_submitted = |candidate| std::mem::take(&mut reconciler.checks.lock().of(candidate).was_submitted);
     let mut repeated: Vec<_> = submissions
         .iter()
         .filter(|(candidate, _)| was_submitted(candidate))
@@ -50,7 +44,7 @@ pub async fn refuse_any(
         .iter()
         .filter_map(|(candidate, submission)| Some((candidate, own.iter().find(|job| job.name == submission.name)?)))
         .collect();
-    // The error goes to every pod of the line, where it would replace the reason of a refusal.
+    // Fail only if nothing is refused: the error goes to every pod of the queue, and would replace a refusal's reason.
     ensure!(
         repeated.is_empty() || !hidden.is_empty(),
         "the login of {user} makes no job: check its sbatch and its squeue"

@@ -1,95 +1,20 @@
-//! Publishes what Slurm granted. It is read from Slurm under the site's login, so the pod has no say in it.
+//! Turns what a job holds into its pod's annotations: the grant in words, the variables, and the agent's signed copy.
 
-use std::sync::Arc;
-
-use common::api::agent::{self, GrantSigner, SignedGrant};
+use admission::Settings;
+use admission::podspec::variables::{self, VariableInputs};
+use common::api::agent::{GrantSigner, GrantedJob, SignedGrant};
 use common::api::keys::annotation;
 use common::api::layout::Slot;
-use common::k8s::Pod;
-use common::slurm::{Allocation, Config, Job};
+use common::slurm::{Allocation, Config};
 use common::text::count;
 use serde_json::{Map, Value};
 
-use super::grant_facts::{self, GrantError, NamedGpus};
-use super::status::StatusUpdate;
-use super::{Reconciler, Stop};
-use admission::Settings;
-use admission::podspec::variables::{self, GrantedJob};
-use runtime::k8s::EventType;
-use runtime::metrics::METRICS;
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Grant {
-    pub pod: Arc<Pod>,
-    pub job: Job,
-    /// Slurm's name for the pod's node.
-    pub node: String,
-    pub slot: Slot,
-    /// The address of rank 0, in a gang.
-    pub master: String,
-}
-
-pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Result<()> {
-    let slurm = &reconciler.context.slurm;
-    let found = grant_facts::gather(reconciler, &grants).await?;
-    let snapshot = slurm.cache.last();
-    let config = snapshot.as_ref().map(|it| it.config.clone()).unwrap_or_default();
-    let (settings, signer) = (
-        &reconciler.context.settings,
-        runtime::tls::grant_signer(&reconciler.context.state),
-    );
-    let each = grants.iter().map(async |grant| {
-        let node = snapshot.as_ref().and_then(|it| it.info.nodes.get(&grant.node));
-        let allocation = found.allocation(grant, node);
-        let annotations = allocation.and_then(|allocation| {
-            let gpus = found.gpus(grant, &allocation, node)?;
-            Ok(grant.annotations(&allocation, gpus, &config, settings, signer.as_ref()))
-        });
-        match annotations {
-            Ok(annotations) => {
-                let news = format!(
-                    "Granted {}",
-                    annotations
-                        .get(annotation::GRANTED)
-                        .and_then(Value::as_str)
-                        .unwrap_or_default()
-                );
-                reconciler
-                    .write(&grant.pod, annotations.into(), serde_json::json!({}))
-                    .await?;
-                reconciler
-                    .context
-                    .events
-                    .publish(grant.pod.reference(), EventType::Normal, "SlurmGranted", &news);
-                METRICS
-                    .queue_wait
-                    .observe((common::now() - grant.pod.created).max(0) as f64);
-                slurm.cache.refresh_nodes();
-                Ok(())
-            }
-            Err(GrantError::Permanent(why)) => {
-                reconciler
-                    .stop(&grant.pod, &Stop::refused_for(why).of(&grant.job))
-                    .await
-            }
-            Err(GrantError::Transient(why)) => {
-                let update = StatusUpdate {
-                    reason: Some(why),
-                    ..StatusUpdate::of(&grant.job)
-                };
-                if update.differs_from(&grant.pod) {
-                    update.publish(reconciler, &grant.pod).await
-                } else {
-                    Ok(())
-                }
-            }
-        }
-    });
-    futures::future::join_all(each).await.into_iter().collect()
-}
+use super::facts::NamedGpus;
+use crate::status::StatusUpdate;
+use crate::step::Grant;
 
 impl Grant {
-    fn annotations(
+    pub(super) fn annotations(
         &self,
         allocation: &Allocation,
         named: NamedGpus,
@@ -116,7 +41,7 @@ impl Grant {
         if allocation.memory_mib > 0 {
             words += &format!(", {} MiB", allocation.memory_mib);
         }
-        let mut for_agent = agent::GrantedJob {
+        let mut for_agent = GrantedJob {
             id: job.id,
             user_id: allocation.user_id.unwrap_or_default(),
             has_several_nodes: layout.nodes() > 1,
@@ -128,7 +53,7 @@ impl Grant {
             apps: self.pod.apps.clone(),
             init_containers: self.pod.init_containers.clone(),
             warning_signal: request.signal.map(|signal| signal.number),
-            ..agent::GrantedJob::default()
+            ..GrantedJob::default()
         };
         if let Some(gpus) = &request.gpus {
             let slice = |first: u32, count: u64| {
@@ -156,7 +81,7 @@ impl Grant {
             );
         }
         let rank = self.pod.annotations.rank.unwrap_or(0);
-        let granted = GrantedJob {
+        let granted = VariableInputs {
             request,
             job,
             allocation,

@@ -16,12 +16,12 @@ use common::slurm::{Allocation, Job, Node, Terms};
 use common::text::count;
 use common::units::hostlist;
 
-use super::Reconciler;
-use super::grant::Grant;
+use crate::Reconciler;
+use crate::step::Grant;
 use runtime::slurm::Slurm;
 use runtime::slurm::owners::{OwnerError, RECHECK};
 
-/// The oldest login that still shows that a user consents. A job that starts at once needs no second one.
+/// A login this recent still shows the user's consent, so a job that starts at once needs no second login.
 const CONSENT: Duration = Duration::from_secs(10);
 /// For how long a running job waits for its owner's login. sshd also refuses one while it cannot read the user's home.
 const REFUSED_SECONDS: Epoch = 120;
@@ -50,7 +50,7 @@ impl GrantError {
 pub struct NamedGpus {
     /// As the container runtime knows them.
     pub names: Vec<String>,
-    /// Slurm's numbering by the site's word, if the names are the word of the job's owner.
+    /// Present if the names came from another user's login: the site's own numbering, to check them against.
     pub to_check: Option<Numbering>,
 }
 
@@ -97,7 +97,7 @@ pub async fn gather(reconciler: &Reconciler, grants: &[Grant]) -> anyhow::Result
         None => probe(script, grants),
     };
     facts.answers = {
-        // Nodes that keep timing out must leave a turn to the others.
+        // Retries share one turn, so that a node which keeps timing out cannot delay the other nodes' grants.
         let mut reasons = grants.iter().flat_map(|grant| &grant.pod.annotations.reason);
         let _retry_turn = match reasons.any(|why| why.code == ReasonCode::GrantUnreadable) {
             true => Some(reconciler.grant_retry_turn.acquire().await),
@@ -112,7 +112,7 @@ pub async fn gather(reconciler: &Reconciler, grants: &[Grant]) -> anyhow::Result
     Ok(facts)
 }
 
-/// Nothing for a device that is no GPU. We know no numbering of those but Slurm's.
+/// Nothing for a device that is no GPU. Such a device goes by Slurm's index.
 fn vendor(gpus: &Gpus) -> Option<Vendor> {
     match gpus.variable.as_str() {
         variable if variable == AMD_VARIABLE || gpus.resource.starts_with("amd.com/") => Some(Vendor::Amd),
@@ -167,13 +167,8 @@ impl Facts {
 
     /// Which GPUs the job holds on the pod's node.
     pub fn gpus(&self, grant: &Grant, allocation: &Allocation, node: Option<&Node>) -> Result<NamedGpus, GrantError> {
-        let (
-            Grant {
-                pod, job, node: name, ..
-            },
-            mut named,
-        ) = (grant, NamedGpus::default());
-        let Some(gpus) = &pod.request.gpus else {
+        let (job, name, mut named) = (&grant.job, &grant.node, NamedGpus::default());
+        let Some(gpus) = &grant.pod.request.gpus else {
             return Ok(named);
         };
         let unreadable = |why: String| GrantError::unreadable(job, why);

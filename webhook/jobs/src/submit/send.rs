@@ -1,4 +1,4 @@
-//! Submits the jobs that no shim submits, and keeps gated pods' excluded nodes current while they wait.
+//! Submits the jobs that are due, and acts on each one's outcome.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,10 +8,9 @@ use common::Epoch;
 use common::api::{Reason, ReasonCode};
 use common::k8s::{Pod, submission};
 use common::slurm::reply::Answers;
-use common::slurm::sbatch::{self, Nodes, Submission};
-use common::units::hostlist;
+use common::slurm::sbatch::{self, Nodes, Submission, SubmitOutcome};
 
-use super::due::{Blocked, Candidate, Line};
+use super::due::{Blocked, Candidate, SubmitQueue};
 use super::room::NoRoom;
 use super::search::Searches;
 use super::{hidden, memory};
@@ -19,16 +18,13 @@ use crate::status::StatusUpdate;
 use crate::{Reconciler, Stop};
 use runtime::slurm::owners::OwnerError;
 
-/// One cordon changes every waiting job, and each change takes `slurmctld`'s write lock.
-const BETWEEN_UPDATES: Duration = Duration::from_secs(1);
-/// A look at a pod's volumes takes calls to the API server.
-const BETWEEN_VOLUME_LOOKS: Duration = Duration::from_millis(100);
-const PASS_OVER_SECONDS: Epoch = 60;
-/// The oldest check of a user under which a job is submitted.
+/// How often a blocked queue tries a job behind its first.
+const TRY_LATER_JOB_SECONDS: Epoch = 60;
+/// A user is checked again before a submission, unless the last check is this recent.
 const JUST_NOW: Duration = Duration::from_secs(1);
 
-pub async fn submit(reconciler: &Reconciler, lines: Vec<(Line, Vec<Candidate>)>) -> anyhow::Result<()> {
-    for (line, candidates) in lines {
+pub async fn submit(reconciler: &Reconciler, queues: Vec<(SubmitQueue, Vec<Candidate>)>) -> anyhow::Result<()> {
+    for (queue, candidates) in queues {
         let (mut submissions, mut searches) = (Vec::new(), Searches::default());
         for candidate in &candidates {
             match describe(reconciler, candidate, &mut searches).await {
@@ -43,34 +39,31 @@ pub async fn submit(reconciler: &Reconciler, lines: Vec<(Line, Vec<Candidate>)>)
                 }
             }
         }
-        submit_in_order(reconciler, &line, &submissions).await?;
-        if let Some(behind) = pass_over(reconciler, &line, submissions.len()).and_then(|first| submissions.get(first..))
+        submit_in_order(reconciler, &queue, &submissions).await?;
+        if let Some(behind) =
+            try_later_job(reconciler, &queue, submissions.len()).and_then(|first| submissions.get(first..))
         {
-            submit_in_order(reconciler, &line, behind).await?;
+            submit_in_order(reconciler, &queue, behind).await?;
         }
     }
     Ok(())
 }
 
-/// What looks like a limit on the line may concern its first job alone. So now and then, a later one is tried too.
-fn pass_over(reconciler: &Reconciler, line: &Line, length: usize) -> Option<usize> {
-    let (mut checks, now) = (reconciler.placement.lock(), common::now());
+/// The place of a later job to try now, if any. What looks like a limit on the queue may concern its first job alone.
+fn try_later_job(reconciler: &Reconciler, queue: &SubmitQueue, length: usize) -> Option<usize> {
+    let (mut checks, now) = (reconciler.checks.lock(), common::now());
     let blocked = checks
         .blocked
-        .get_mut(line)
-        .filter(|blocked| now >= blocked.since + PASS_OVER_SECONDS)?;
-    let place = 1 + blocked.passed_over.checked_rem(length.checked_sub(1)?)?;
-    (blocked.since, blocked.passed_over) = (now, blocked.passed_over + 1);
+        .get_mut(queue)
+        .filter(|blocked| now >= blocked.since + TRY_LATER_JOB_SECONDS)?;
+    let place = 1 + blocked.later_tries.checked_rem(length.checked_sub(1)?)?;
+    (blocked.since, blocked.later_tries) = (now, blocked.later_tries + 1);
     Some(place)
 }
 
+/// Puts a job that failed for a reason of its own behind the rest of its queue.
 fn set_back(reconciler: &Reconciler, candidate: &Candidate) {
-    let mut checks = reconciler.placement.lock();
-    checks
-        .by_owner
-        .entry(candidate.job_key().to_owned())
-        .or_default()
-        .failed_at = Some(common::now());
+    reconciler.checks.lock().of(candidate).failed_at = Some(common::now());
 }
 
 async fn describe(
@@ -109,14 +102,14 @@ async fn describe(
 /// Stops at the first job that Slurm does not take.
 async fn submit_in_order(
     reconciler: &Reconciler,
-    line: &Line,
+    queue: &SubmitQueue,
     submissions: &[(&Candidate, Submission)],
 ) -> anyhow::Result<()> {
     let (slurm, mut before) = (
         &reconciler.context.slurm,
-        reconciler.placement.lock().blocked.get(line).cloned(),
+        reconciler.checks.lock().blocked.get(queue).cloned(),
     );
-    let unblock = || reconciler.placement.lock().blocked.remove(line);
+    let unblock = || reconciler.checks.lock().blocked.remove(queue);
     let Some(first) = submissions.first().and_then(|(candidate, _)| candidate.members.first()) else {
         unblock();
         return Ok(());
@@ -146,63 +139,52 @@ async fn submit_in_order(
         Err(error) => Err(error.to_string()),
     };
     unblock();
-    let mut has_failed = false;
     for (candidate, submission) in submissions {
-        // The script has not tried the rest.
-        if has_failed {
-            break;
-        }
-        let answer = answers
-            .as_ref()
-            .map(|answers| answers.find(&format!("sbatch {}", submission.name)));
-        has_failed = matches!(answer, Ok(Some(answer)) if answer.code != 0);
-        let failure = match answer {
-            Ok(Some(answer)) if let Some(words) = sbatch::refusal(answer) => {
+        let outcome = match &answers {
+            Ok(answers) => SubmitOutcome::read(answers, &submission.name),
+            Err(why) => SubmitOutcome::Failed(why.clone()),
+        };
+        let failure = match outcome {
+            SubmitOutcome::Submitted | SubmitOutcome::AlreadyQueued => {
+                reconciler.checks.lock().of(candidate).was_submitted = other_user.is_some();
+                if outcome == SubmitOutcome::Submitted {
+                    before = None;
+                    reconciler.submitted.notify_one();
+                }
+                continue;
+            }
+            SubmitOutcome::Refused(words) => {
                 for pod in &candidate.members {
                     reconciler.stop(pod, &Stop::refused_by_slurm(&words)).await?;
                 }
                 continue;
             }
-            Ok(Some(answer)) if answer.code == 0 => {
-                before = None;
-                reconciler.submitted.notify_one();
-                None
-            }
-            Ok(answer) => answer.and_then(|answer| answer.result().err()),
-            Err(why) => Some(why.clone()),
-        };
-        let Some(failure) = failure else {
-            if other_user.is_some() {
-                let mut checks = reconciler.placement.lock();
-                checks
-                    .by_owner
-                    .entry(candidate.job_key().to_owned())
-                    .or_default()
-                    .was_submitted = true;
-            }
-            continue;
+            SubmitOutcome::NotTried => continue,
+            // The leader polls the site's queue itself, and tells the pods if that fails too.
+            SubmitOutcome::QueueUnreadable(_) if other_user.is_none() => continue,
+            SubmitOutcome::QueueUnreadable(why) | SubmitOutcome::Failed(why) => why,
         };
         let limit = sbatch::limit(&failure).map(str::to_owned);
         if limit.is_none() {
             set_back(reconciler, candidate);
         }
         let at = common::now();
-        let (since, passed_over) = before
+        let (since, later_tries) = before
             .as_ref()
-            .map_or((at, 0), |before| (before.since, before.passed_over));
+            .map_or((at, 0), |before| (before.since, before.later_tries));
         let blocked = Blocked {
             at,
             since,
-            passed_over,
+            later_tries,
             limit,
         };
-        reconciler.placement.lock().blocked.insert(line.clone(), blocked);
+        reconciler.checks.lock().blocked.insert(queue.clone(), blocked);
         tell(reconciler, candidate, &StatusUpdate::not_submitted(&failure)).await?;
     }
     Ok(())
 }
 
-/// All of a line's jobs have one user.
+/// All of a queue's jobs have one user.
 async fn send(
     reconciler: &Reconciler,
     first: &Pod,
@@ -226,61 +208,7 @@ async fn send(
 
 async fn tell(reconciler: &Reconciler, candidate: &Candidate, update: &StatusUpdate) -> anyhow::Result<()> {
     for pod in candidate.members.iter().filter(|pod| update.differs_from(pod)) {
-        update.publish(reconciler, pod).await?;
-    }
-    Ok(())
-}
-
-/// An earlier leader may have queued a partly sized gang with Slurm's default alone.
-async fn resize(reconciler: &Reconciler, candidate: &Candidate, partition: &str) {
-    let first = candidate.members.first().filter(|pod| pod.layout().is_partly_sized());
-    let (Some(first), Some(job), Some(snapshot)) = (first, &candidate.job, reconciler.context.slurm.cache.last())
-    else {
-        return;
-    };
-    let mut request = first.job_request();
-    request.partition = Some(partition.to_owned());
-    if let Some(mib) = memory::for_job(&first.layout(), &request, &snapshot.info)
-        && let Err(error) = reconciler.update_job(job, &format!("MinMemoryNode={mib}")).await
-    {
-        tracing::warn!(
-            job = job.id,
-            "Cannot give a gang's job the memory of its members: {error:#}"
-        );
-    }
-}
-
-/// It returns after a few, so that the next batch is of jobs that still wait.
-pub async fn update_exclusions(reconciler: &Reconciler, candidates: Vec<Candidate>) -> anyhow::Result<()> {
-    const UPDATES_IN_A_ROW: usize = 10;
-    let (mut updates, mut searches) = (0, Searches::default());
-    for candidate in &candidates {
-        let is_inherited = !reconciler.placement.lock().by_owner.contains_key(candidate.job_key());
-        let found = searches.find(reconciler, candidate).await;
-        if is_inherited && let Ok((placement, _)) = &found {
-            resize(reconciler, candidate, &placement.partition).await;
-        }
-        let (Some(job), Ok((placement, true))) = (&candidate.job, found) else {
-            match candidate
-                .pods()
-                .iter()
-                .flat_map(|pod| &pod.gated)
-                .any(|gated| !gated.claims.is_empty())
-            {
-                true => tokio::time::sleep(BETWEEN_VOLUME_LOOKS).await,
-                false => tokio::task::yield_now().await,
-            }
-            continue;
-        };
-        let setting = format!("ExcNodeList={}", hostlist::compress(&placement.excluded));
-        if let Err(error) = reconciler.update_job(job, &setting).await {
-            tracing::warn!(job = job.id, "Cannot change a job's excluded nodes: {error:#}");
-        }
-        tokio::time::sleep(BETWEEN_UPDATES).await;
-        updates += 1;
-        if updates == UPDATES_IN_A_ROW {
-            break;
-        }
+        reconciler.publish(pod, update).await?;
     }
     Ok(())
 }

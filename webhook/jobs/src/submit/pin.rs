@@ -1,27 +1,13 @@
-//! `slurm` mode and gangs: a scheduling gate keeps the pod back while its job waits, and Slurm picks the node.
-
-mod due;
-pub mod fit;
-pub mod gang;
-mod hidden;
-mod hold;
-mod memory;
-mod room;
-mod search;
-mod submit;
-mod volumes;
+//! Sends a gated pod to the node that Slurm picked.
 
 use common::k8s::Pod;
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 use serde_json::{Value, json};
 
-pub use self::due::{Candidate, LastChecks, due};
-pub(super) use self::hold::Hold;
-pub use self::room::NoRoom;
-pub use self::submit::{submit, update_exclusions};
 use crate::context::Context;
 
-/// The change to a gated pod's spec that sends it to a node. A term may gain a field, but no term may be added.
+/// The change to a gated pod's spec that sends it to a node. The API server lets each term
+/// of its affinity gain a field, and refuses a new term unless there is none.
 pub fn pin(pod: &Pod, node: &str) -> Value {
     let constraints = pod.gated.as_deref().cloned().unwrap_or_default();
     let on_node = NodeSelectorRequirement {

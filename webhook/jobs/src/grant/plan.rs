@@ -1,0 +1,76 @@
+//! Plans the steps from a job's start to its pod's grant. No I/O and no clock.
+
+use std::sync::Arc;
+
+use common::api::layout::Slot;
+use common::k8s::Pod;
+use common::slurm::Job;
+
+use crate::Stop;
+use crate::job_pods::JobPods;
+use crate::status::StatusUpdate;
+use crate::step::{Grant, Step};
+
+impl<'a> JobPods<'a> {
+    /// Rank 0's address, once the gang may start. For a single pod it is empty.
+    pub fn master(&self) -> Option<&'a str> {
+        if self.members.iter().all(|pod| pod.request.gang.is_none()) {
+            return Some("");
+        }
+        let ready = self.has_started() || (self.missing() == 0 && self.active().all(|pod| pod.ip.is_some()));
+        match self.active().find(|pod| pod.annotations.rank == Some(0)) {
+            Some(first) => first.ip.as_deref().filter(|_| ready),
+            None => self.members.iter().find_map(|pod| pod.annotations.master.as_deref()),
+        }
+    }
+
+    /// Pins a gated pod to its job's node, and grants once the pod is there. Nothing means to wait.
+    pub fn next_step(
+        &self,
+        pod: &Arc<Pod>,
+        job: &Job,
+        node: &str,
+        slot: Slot,
+        master: Option<&str>,
+    ) -> Result<Option<Step>, Stop> {
+        let (nodes, placement_seconds) = (self.inputs.nodes, self.inputs.placement_seconds);
+        let started = || self.inputs.queue.seen_in_this_phase(job).max(pod.created);
+        let late = self.inputs.now >= pod.annotations.pinned_at.unwrap_or_else(started) + placement_seconds;
+        let released = |why: String| Stop::unplaceable(format!("{why}, so Slurm job {} was released", job.id));
+        if !self.has_started() && self.missing() > 0 {
+            // A member that could not be placed takes the others with it. One that was deleted may be replaced.
+            let failed = self.members.iter().find(|member| member.annotations.stopped.is_some());
+            return match failed {
+                Some(member) => Err(released(format!("Pod {} of the gang could not start", member.name))),
+                None if late => Err(released("The gang lost a member as it started".into())),
+                None => Ok(None),
+            };
+        }
+        let Some(bound_to) = &pod.node else {
+            return match nodes.in_kubernetes(node) {
+                Some(target) if pod.gated.is_some() => {
+                    Ok(Some(Step::Pin(pod.clone(), StatusUpdate::of(job), target.name.clone())))
+                }
+                _ if late => Err(released(format!(
+                    "Kubernetes did not place the pod on {node} in {placement_seconds} s"
+                ))),
+                _ => Ok(None),
+            };
+        };
+        match nodes.in_slurm(bound_to) {
+            Some(slurm_node) if slurm_node.name != node => {
+                Err(released(format!("The pod is on {bound_to} and its job on {node}")))
+            }
+            Some(_) => Ok(master.map(|master| {
+                Step::Grant(Grant {
+                    pod: pod.clone(),
+                    job: job.clone(),
+                    node: node.to_owned(),
+                    slot,
+                    master: master.to_owned(),
+                })
+            })),
+            None => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The pods of one job, as each part of the plan sees them, and the plan that those parts add to.
+
+use std::sync::Arc;
+
+use common::api::Reason;
+use common::k8s::Pod;
+
+use crate::inputs::PlanInputs;
+use crate::poll::PollRate;
+use crate::status::StatusUpdate;
+use crate::step::Step;
+
+#[derive(Debug, Default)]
+pub struct JobPlan {
+    pub steps: Vec<Step>,
+    pub poll_rate: PollRate,
+}
+
+/// The pods of one job: a single pod, or a gang.
+pub struct JobPods<'a> {
+    pub inputs: &'a PlanInputs<'a>,
+    pub members: &'a [&'a Arc<Pod>],
+    pub plan: &'a mut JobPlan,
+}
+
+impl<'a> JobPods<'a> {
+    pub fn active(&self) -> impl Iterator<Item = &'a Arc<Pod>> + Clone + use<'a> {
+        self.members.iter().copied().filter(|pod| pod.is_active())
+    }
+
+    /// How many active members the gang lacks.
+    pub fn missing(&self) -> usize {
+        let size = self.members.first().map_or(0, |pod| pod.layout().size() as usize);
+        size.saturating_sub(self.active().count())
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.members.iter().any(|pod| pod.annotations.granted)
+    }
+
+    pub fn poll_at(&mut self, poll_rate: PollRate) {
+        self.plan.poll_rate = self.plan.poll_rate.max(poll_rate);
+    }
+
+    pub fn update(&mut self, pod: &Arc<Pod>, update: StatusUpdate) {
+        if update.differs_from(pod) {
+            self.plan.steps.push(Step::Update(pod.clone(), update));
+        }
+    }
+
+    pub fn set_reason(&mut self, why: Reason) {
+        self.active()
+            .for_each(|pod| self.update(pod, StatusUpdate::waiting(why.clone())));
+    }
+}
