@@ -21,9 +21,9 @@ use serde_json::{Value, json};
 use tokio::sync::{Notify, Semaphore};
 
 use super::notice::Warning;
-use super::placement;
 use super::status::StatusUpdate;
 use super::stop::{self, Action, Stop};
+use super::submit;
 use crate::context::Context;
 use admission::{GpuQuota, Ledger};
 use runtime::k8s::{EventType, Mirror};
@@ -36,10 +36,10 @@ pub struct Reconciler {
     pub reaped: Mutex<HashMap<u32, Epoch>>,
     /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
     pub own_accounts: Mutex<Vec<SshLogin>>,
-    pub placement: placement::LastChecks,
+    pub checks: submit::LastChecks,
     /// The queue or a quota has changed by our own doing, and no pod shows that yet.
     pub(super) submitted: Notify,
-    /// Grants that wait here leave the connections' queue short for other work.
+    /// Limits how many grants are read at once, so that other work still gets a connection.
     pub(super) grant_turns: Semaphore,
     pub(super) grant_retry_turn: Semaphore,
 }
@@ -51,7 +51,7 @@ impl Reconciler {
             pods: Mirror::default(),
             reaped: Mutex::default(),
             own_accounts: Mutex::default(),
-            placement: placement::LastChecks::default(),
+            checks: submit::LastChecks::default(),
             submitted: Notify::new(),
             grant_turns: Semaphore::new(2),
             grant_retry_turn: Semaphore::new(1),
@@ -64,13 +64,22 @@ impl Reconciler {
             .await
     }
 
+    pub async fn publish(&self, pod: &Pod, update: &StatusUpdate) -> anyhow::Result<()> {
+        self.write(pod, update.patch_for(pod).into(), json!({})).await?;
+        if let Some((reason, news)) = update.event_for(pod) {
+            let events = &self.context.events;
+            events.publish(pod.reference(), EventType::Normal, reason, &news);
+        }
+        Ok(())
+    }
+
     pub async fn stop(&self, pod: &Pod, why: Stop) -> anyhow::Result<()> {
         self.take(pod, Action::usual(pod, why)).await
     }
 
     pub async fn take(&self, pod: &Pod, mut action: Action) -> anyhow::Result<()> {
         if action.why.reason == StopReason::Unplaceable
-            && let Some(more) = placement::scheduler_message(&self.context, pod).await
+            && let Some(more) = submit::scheduler_message(&self.context, pod).await
         {
             let Reason { code, message } = &action.why.detail;
             action.why.detail = Reason::new(*code, format!("{message}: {more}"));
@@ -121,7 +130,7 @@ impl Reconciler {
             (annotation::PINNED.into(), json!(node)),
             (annotation::PINNED_AT.into(), json!(timestamp(common::now()))),
         ]);
-        self.write(pod, annotations.into(), placement::pin(pod, node)).await?;
+        self.write(pod, annotations.into(), submit::pin(pod, node)).await?;
         self.context.events.publish(
             pod.reference(),
             EventType::Normal,

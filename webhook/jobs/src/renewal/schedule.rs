@@ -6,8 +6,8 @@ use common::Epoch;
 use common::budget::Budget;
 use common::k8s::Pod;
 
+use super::inputs::RenewalInputs;
 use super::objects::Replica;
-use super::plan::RenewalInputs;
 
 /// Slurm gives a job without a time limit an end that is a year away.
 const UNLIMITED: Epoch = 360 * 86_400;
