@@ -54,7 +54,7 @@ pub async fn run() -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let agent = Shared::new(Agent::new(settings.clone()).into());
     tokio::select! {
-        () = nri::run(&settings.nri_socket, &agent) => {}
+        () = nri::dispatcher::run(&settings.nri_socket, &agent) => {}
         () = agent::run(&agent) => {}
         () = http::serve(listener, &agent, settings.metrics_names) => {}
         _ = terminate.recv() => {}

@@ -1,9 +1,8 @@
 //! The command line. A flag that kubectl has keeps its name and meaning.
 
-use std::path::PathBuf;
+use clap::{Parser, Subcommand};
 
-use clap::{Args, Parser, Subcommand};
-
+use crate::cluster::Target;
 use crate::{doctor, enroll, history, nodes, queue, render, why};
 
 /// Shows Slurm's side of pods, and checks an installation of k8s-slurm-injector.
@@ -37,35 +36,6 @@ pub enum Command {
     Render(render::RenderArgs),
     /// Checks the installation, and gives the fix for each failure.
     Doctor(doctor::DoctorArgs),
-}
-
-#[derive(Debug, Default, Args)]
-#[command(next_help_heading = "Cluster")]
-pub struct Target {
-    /// The namespace, if not the context's.
-    #[arg(short, long, global = true)]
-    pub namespace: Option<String>,
-    /// The kubeconfig file, if not $KUBECONFIG or ~/.kube/config.
-    #[arg(long, global = true, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context.
-    #[arg(long, global = true)]
-    pub context: Option<String>,
-    /// The kubeconfig's cluster.
-    #[arg(long, global = true)]
-    pub cluster: Option<String>,
-    /// The kubeconfig's user.
-    #[arg(long, global = true)]
-    pub user: Option<String>,
-    /// A user to impersonate.
-    #[arg(long = "as", global = true, value_name = "USER")]
-    pub as_user: Option<String>,
-    /// A group to impersonate. It may be repeated.
-    #[arg(long, global = true, value_name = "GROUP")]
-    pub as_group: Vec<String>,
-    /// The namespace that the webhook runs in.
-    #[arg(long, global = true, value_name = "NAMESPACE", env = "SLURM_INJECTOR_NAMESPACE", default_value = common::api::NAME)]
-    pub injector_namespace: String,
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The API server, found as kubectl finds it.
 
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -9,7 +10,34 @@ use hyper::header::WARNING;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
-use crate::cli::Target;
+#[derive(Debug, Default, clap::Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Target {
+    /// The namespace, if not the context's.
+    #[arg(short, long, global = true)]
+    pub namespace: Option<String>,
+    /// The kubeconfig file, if not $KUBECONFIG or ~/.kube/config.
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context.
+    #[arg(long, global = true)]
+    pub context: Option<String>,
+    /// The kubeconfig's cluster.
+    #[arg(long, global = true)]
+    pub cluster: Option<String>,
+    /// The kubeconfig's user.
+    #[arg(long, global = true)]
+    pub user: Option<String>,
+    /// A user to impersonate.
+    #[arg(long = "as", global = true, value_name = "USER")]
+    pub as_user: Option<String>,
+    /// A group to impersonate. It may be repeated.
+    #[arg(long, global = true, value_name = "GROUP")]
+    pub as_group: Vec<String>,
+    /// The namespace that the webhook runs in.
+    #[arg(long, global = true, value_name = "NAMESPACE", env = "SLURM_INJECTOR_NAMESPACE", default_value = common::api::NAME)]
+    pub injector_namespace: String,
+}
 
 pub struct Cluster {
     pub client: Client,

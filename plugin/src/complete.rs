@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::api::ListParams;
 use kube::{Api, Resource};
 
-use crate::cli::{Cli, Target};
+use crate::cli::Cli;
+use crate::cluster::Target;
 use crate::cluster::{self, Cluster};
 use crate::output;
 

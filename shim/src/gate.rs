@@ -3,13 +3,9 @@
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, bail};
-use common::api::protocol::{SHIM_CONTAINER, STATE_DIR};
+use anyhow::Context;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
-
-use crate::pod::Annotations;
-use crate::poll::PollInterval;
 
 /// Open for as long as this lives.
 #[derive(Debug)]
@@ -32,30 +28,11 @@ pub fn open(dir: &Path) -> anyhow::Result<OpenGate> {
     })
 }
 
-fn is_open(dir: &Path) -> anyhow::Result<bool> {
+pub fn is_open(dir: &Path) -> anyhow::Result<bool> {
     match Flock::lock(file(dir)?, FlockArg::LockSharedNonblock) {
         Ok(_) => Ok(false),
         Err((_, Errno::EWOULDBLOCK)) => Ok(true),
         Err((_, cause)) => Err(cause).context("cannot test the gate's lock"),
-    }
-}
-
-/// The init container.
-pub async fn wait(termination: impl Future<Output = ()>) -> anyhow::Result<()> {
-    tracing::info!("Waiting for Slurm. `kubectl logs POD -c {SHIM_CONTAINER}` tells why.");
-    let opened = async {
-        let interval = PollInterval::from_now();
-        while !is_open(Path::new(STATE_DIR))? {
-            tokio::time::sleep(interval.pause()).await;
-        }
-        Ok(())
-    };
-    tokio::select! {
-        result = opened => result,
-        () = termination => match Annotations::read() {
-            Annotations { stopped: true, reason, .. } => bail!("{reason}"),
-            _ => bail!("The pod was stopped before Slurm granted its job."),
-        },
     }
 }
 

@@ -10,6 +10,7 @@ mod poll;
 mod sidecar;
 mod tracker;
 mod user_log;
+mod wait;
 mod webhook;
 
 use std::sync::Arc;
@@ -37,7 +38,7 @@ pub async fn run() -> anyhow::Result<()> {
         .as_deref()
     {
         None => run_sidecar().await,
-        Some("wait") => gate::wait(termination()?).await,
+        Some("wait") => wait::run(termination()?).await,
         Some("minicluster") => {
             let arguments: Vec<_> = std::env::args_os()
                 .skip(2)

@@ -11,7 +11,7 @@ fn main() -> ExitCode {
     let cli = Cli::from_arguments();
     let logs_json = cli.command.is_none() && cli.flags.logs_json();
     let result = match cli.command {
-        Some(Command::Generate { what }) => generate::text(what).map(|text| {
+        Some(Command::Generate { what }) => generate::text(what, &Cli::definition()).map(|text| {
             print!("{text}");
             ExitCode::SUCCESS
         }),

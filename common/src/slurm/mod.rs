@@ -8,6 +8,7 @@ mod job;
 pub mod keeper;
 mod occupancy;
 mod partition;
+mod partition_choice;
 pub mod reply;
 pub mod sbatch;
 pub mod script;

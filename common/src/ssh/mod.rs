@@ -1,10 +1,11 @@
 //! The SSH client of both binaries. Every step has a deadline, and no host is trusted unchecked.
 
+pub mod channel;
 mod keys;
 mod known_hosts;
 mod session;
 mod tcp;
-pub mod transport;
+mod transport;
 
 use std::fmt;
 

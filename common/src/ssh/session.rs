@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::Error;
-use super::transport::{Channel, Exec, Output};
+use super::channel::{Channel, Exec, Output};
 use crate::text::one_line;
 
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(15);

@@ -10,8 +10,8 @@ use russh::{ChannelMsg, Preferred, kex};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::channel::{Channel, Exec, Output};
 use super::session::{STEP_TIMEOUT, in_time};
-use super::transport::{Channel, Exec, Output};
 use super::{Connection, Endpoint, Error, Identity, KnownHosts, Login, Transport};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(4);

@@ -8,19 +8,19 @@ mod guard;
 mod kubernetes;
 mod login;
 mod other_pods;
+mod retry;
 mod slurm;
 mod trial;
 mod volume_stats;
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use common::api::inspection::{Checkup, Question};
-use common::api::keys::Key;
 
 use self::finding::{Check, Finding, Outcome};
 use self::kubernetes::{Registration, Replica};
+use self::retry::retry_while;
 use crate::cluster::{Cluster, describe};
 use crate::output::{self, Data};
 use crate::webhook;
@@ -30,34 +30,13 @@ pub struct DoctorArgs {
     /// Runs no trial pod, and so creates nothing.
     #[arg(long)]
     no_trial: bool,
-    /// The node for the trial pod. By default any that Slurm knows.
-    #[arg(long)]
-    node: Option<String>,
-    /// One of our keys for the trial pod, such as `account=physics` or `ngpus=1`. It may be repeated.
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key)]
-    key: Vec<(Key, String)>,
-    /// How long the trial pod may take.
-    #[arg(long, value_name = "TIME", default_value = "90s", value_parser = timeout)]
-    timeout: Duration,
+    #[command(flatten)]
+    trial: trial::TrialArgs,
     /// The output's format.
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Data>,
 }
 
-fn key(text: &str) -> Result<(Key, String), String> {
-    let pair = text
-        .split_once('=')
-        .and_then(|(name, value)| Some((Key::from_name(name)?, value.to_owned())));
-    let names: Vec<_> = Key::ALL.iter().map(|key| key.name()).collect();
-    pair.ok_or_else(|| format!("use KEY=VALUE, with one of {}", names.join(", ")))
-}
-
-fn timeout(text: &str) -> Result<Duration, &'static str> {
-    common::units::duration::parse(text).ok_or("use a form such as 90s or 5m")
-}
-
-/// Long enough for a new leader to take over the lease of an earlier installation.
-const SETTLING_TIME: Duration = Duration::from_secs(20);
 const UNASKED: &str = "the webhook cannot be asked";
 
 type Judge = fn(&Checkup) -> Finding;
@@ -138,7 +117,7 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
 
     let [pod, keeper, gpu] = match &checkup {
         _ if args.no_trial => skipped("--no-trial"),
-        Ok(checkup) if !report.has_failed() => trial::run(cluster, args, checkup).await?,
+        Ok(checkup) if !report.has_failed() => trial::run(cluster, &args.trial, checkup).await?,
         _ => skipped("mend the failures above first"),
     };
     report.add("trial-pod", pod)?;
@@ -168,18 +147,6 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     } else {
         ExitCode::SUCCESS
     })
-}
-
-/// For what follows a moment after `helm --wait` returns: the `caBundle`, and the Service's route to the webhook.
-async fn retry_while<T, F: Future<Output = T>>(is_early: impl Fn(&T) -> bool, attempt: impl Fn() -> F) -> T {
-    let deadline = Instant::now() + SETTLING_TIME;
-    loop {
-        let result = attempt().await;
-        if !is_early(&result) || Instant::now() >= deadline {
-            return result;
-        }
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
 }
 
 fn skipped<const N: usize>(why: &str) -> [Finding; N] {

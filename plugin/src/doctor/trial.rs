@@ -14,10 +14,36 @@ use serde_json::{Map, Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::finding::{Finding, Outcome};
-use super::{DoctorArgs, gpu};
+use super::gpu;
+use super::retry::retry_while;
 use crate::cluster::{Cluster, describe};
 use crate::why::{self, WhyInputs};
 use crate::{output, pods};
+
+#[derive(Debug, clap::Args)]
+pub struct TrialArgs {
+    /// The node for the trial pod. By default any that Slurm knows.
+    #[arg(long)]
+    node: Option<String>,
+    /// One of our keys for the trial pod, such as `account=physics` or `ngpus=1`. It may be repeated.
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key)]
+    key: Vec<(Key, String)>,
+    /// How long the trial pod may take.
+    #[arg(long, value_name = "TIME", default_value = "90s", value_parser = timeout)]
+    timeout: Duration,
+}
+
+fn key(text: &str) -> Result<(Key, String), String> {
+    let pair = text
+        .split_once('=')
+        .and_then(|(name, value)| Some((Key::from_name(name)?, value.to_owned())));
+    let names: Vec<_> = Key::ALL.iter().map(|key| key.name()).collect();
+    pair.ok_or_else(|| format!("use KEY=VALUE, with one of {}", names.join(", ")))
+}
+
+fn timeout(text: &str) -> Result<Duration, &'static str> {
+    common::units::duration::parse(text).ok_or("use a form such as 90s or 5m")
+}
 
 const NO_JOB: &str = "the trial pod got no job";
 const CONTAINER: &str = "trial";
@@ -30,7 +56,7 @@ enum Trial {
 }
 
 /// The findings of the pod, of its keeper and of its GPU. A second pod asks for that, since all GPUs may be busy.
-pub async fn run(cluster: &Cluster, args: &DoctorArgs, checkup: &Checkup) -> anyhow::Result<[Finding; 3]> {
+pub async fn run(cluster: &Cluster, args: &TrialArgs, checkup: &Checkup) -> anyhow::Result<[Finding; 3]> {
     let ranges = Api::<LimitRange>::default_namespaced(cluster.client.clone());
     // Whoever may not read them learns of them from the refusal.
     let limits = size(
@@ -85,12 +111,12 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs, checkup: &Checkup) -> any
     Ok([pod, keeper, gpu])
 }
 
-async fn try_pod(cluster: &Cluster, args: &DoctorArgs, pod: &Pod) -> anyhow::Result<Trial> {
+async fn try_pod(cluster: &Cluster, args: &TrialArgs, pod: &Pod) -> anyhow::Result<Trial> {
     let api = Api::<Pod>::default_namespaced(cluster.client.clone());
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let is_unreached = |made: &kube::Result<Pod>| matches!(made, Err(kube::Error::Api(status)) if status.message.contains("failed calling webhook"));
     let params = PostParams::default();
-    let name = match super::retry_while(is_unreached, || api.create(&params, pod)).await {
+    let name = match retry_while(is_unreached, || api.create(&params, pod)).await {
         Ok(pod) => pod.name_any(),
         Err(error) => return Ok(Trial::Refused(describe(error))),
     };
@@ -140,7 +166,7 @@ fn size(ranges: &[LimitRange]) -> Value {
 
 /// It meets the `restricted` Pod Security level and a ResourceQuota.
 fn manifest(
-    args: &DoctorArgs,
+    args: &TrialArgs,
     image: &str,
     limits: &Value,
     key: Option<(Key, String)>,

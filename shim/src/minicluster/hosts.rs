@@ -14,7 +14,7 @@ pub type Present = BTreeMap<u32, IpAddr>;
 pub fn publish(directory: &Path, config: &MiniClusterConfig, present: &Present) -> anyhow::Result<()> {
     files(config, present)
         .iter()
-        .try_for_each(|(name, text)| super::replace(&directory.join(name), text))
+        .try_for_each(|(name, text)| super::local::replace(&directory.join(name), text))
 }
 
 /// The addresses come first, so that a host in a hostfile can always be reached.

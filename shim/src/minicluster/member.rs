@@ -12,9 +12,11 @@ use common::text::count;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::local::{rank, read, replace, run_file, say, ssh_key};
 use super::process::{Group, TERMINATED};
+use super::roll::{self, ROLL_PORT};
+use super::rshd::{self, SHELL_PORT};
 use super::setup::LEAD_FILE;
-use super::{ROLL_PORT, SHELL_PORT, rank, read, replace, roll, rshd, run_file, say, ssh_key};
 
 /// After rank 0 has ended, a worker's command has this long to end by itself, and as long again after SIGTERM.
 const LAST_WORDS: Duration = Duration::from_secs(10);

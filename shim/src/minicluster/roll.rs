@@ -21,6 +21,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::hosts::{self, Present};
 
+pub const ROLL_PORT: u16 = 8051;
 const GREETING: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(200);
 /// How long a quorum waits for the next of the expected pods.

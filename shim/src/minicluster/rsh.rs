@@ -12,7 +12,8 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use super::hosts::{ADDRESSES_FILE, address_of};
-use super::{SHELL_PORT, read, run_file, ssh_key};
+use super::local::{read, run_file, ssh_key};
+use super::rshd::SHELL_PORT;
 
 const LOGIN: Duration = Duration::from_secs(30);
 /// `ssh`'s code for its own failures.

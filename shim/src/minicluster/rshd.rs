@@ -15,6 +15,8 @@ use tokio::net::unix::pipe;
 
 use super::process::Group;
 
+pub const SHELL_PORT: u16 = 8052;
+
 const STDERR: u32 = 1;
 
 pub async fn serve(listener: TcpListener, key: PrivateKey) {

@@ -8,7 +8,8 @@ use anyhow::Context;
 use common::api::minicluster::{ADDRESS_VARIABLE, MiniClusterConfig};
 use tokio::time::{sleep, timeout};
 
-use super::{ROLL_PORT, rank, replace, roll, run_file, say};
+use super::local::{rank, replace, run_file, say};
+use super::roll::{self, ROLL_PORT};
 
 /// Holds the address of rank 0.
 pub const LEAD_FILE: &str = "lead";

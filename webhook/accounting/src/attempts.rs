@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::plan::SyncPlan;
 use super::resources::Ownership;
+use super::state::SyncPlan;
 use super::writes::Write;
 
 const RETRIES_PER_CHECK: usize = 20;

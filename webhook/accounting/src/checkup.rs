@@ -28,7 +28,7 @@ pub async fn examine(context: &Context) -> AccountingFacts {
     let mut facts = AccountingFacts {
         enabled: settings.enabled,
         admin_levels: settings.admin_levels,
-        user: sacctmgr::user(context).to_owned(),
+        user: context.user().to_owned(),
         resources: listed.len() as u64,
         unready: unready(listed),
         ..AccountingFacts::default()

@@ -16,6 +16,11 @@ pub struct Context {
 }
 
 impl Context {
+    /// The account that runs `sacctmgr`.
+    pub(crate) fn user(&self) -> &str {
+        self.flags.ssh_user.as_deref().unwrap_or(self.slurm.logins.site_user())
+    }
+
     /// The namespace that we run in.
     pub(crate) fn namespace(&self) -> &str {
         self.client.default_namespace()

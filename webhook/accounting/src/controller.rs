@@ -17,11 +17,12 @@ use tokio::time::Instant;
 use super::attempts::Attempts;
 use super::db::AccountingDb;
 use super::entry::{Entry, Kind};
-use super::plan::{Reason, SyncInputs, SyncPlan, plan};
+use super::plan::{SyncInputs, plan};
 use super::policy::Policy;
 use super::report;
 use super::resources::{Account, User};
 use super::sacctmgr::Sacctmgr;
+use super::state::{Reason, SyncPlan};
 use crate::context::Context;
 
 const WRITES_PER_ROUND: usize = 250;

@@ -14,6 +14,7 @@ mod report;
 mod resources;
 mod review;
 mod sacctmgr;
+mod state;
 mod values;
 mod writes;
 

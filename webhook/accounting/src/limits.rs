@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::resources::NAME;
-
+/// A cluster's or a QOS's name. Lower case, since Slurm keeps it so; and nothing that means something in the name of an SQL table.
+pub const NAME: &str = "^[a-z0-9_][a-z0-9._-]*$";
 /// Slurm keeps counts as signed 32-bit numbers, and the largest stands for `fairshare: parent`.
 const LARGEST_COUNT: u32 = 2_147_483_646;
 

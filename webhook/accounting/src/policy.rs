@@ -28,7 +28,7 @@ impl Policy {
         if namespaces.is_empty() {
             namespaces.push(context.namespace().to_owned());
         }
-        let own_user = super::sacctmgr::user(context).to_owned();
+        let own_user = context.user().to_owned();
         Self {
             enabled: settings.enabled,
             namespaces,

@@ -6,8 +6,8 @@ use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::json;
 
 use super::entry::{Entry, FINALIZER};
-use super::plan::{Reason, SyncPlan, SyncState};
 use super::resources::{Ownership, Status};
+use super::state::{Reason, SyncPlan, SyncState};
 use crate::context::Context;
 use runtime::k8s::EventType;
 

@@ -7,11 +7,9 @@ use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::limits::Limits;
+use super::limits::{Limits, NAME};
 
 pub const ROOT: &str = "root";
-/// A cluster's name. Lower case, since Slurm keeps it so; and nothing that means something in the name of an SQL table.
-pub const NAME: &str = "^[a-z0-9_][a-z0-9._-]*$";
 /// Any name of an account or a partition that `sacctmgr` keeps as it is written.
 /// It folds capitals, rewrites quotes, reads `,`, `=`, `\` and brackets itself, and prints `|` between columns.
 const RECORD_NAME: &str = r#"^[^\pC\pZ\p{Lu},=|\\"'\[\]-]( ?[^\pC\pZ\p{Lu},=|\\"'\[\]])*$"#;

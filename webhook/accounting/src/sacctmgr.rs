@@ -116,14 +116,6 @@ fn next_batch<'a, T>(queue: &mut Vec<&'a [T]>) -> Vec<&'a [T]> {
     batch
 }
 
-pub fn user(context: &Context) -> &str {
-    context
-        .flags
-        .ssh_user
-        .as_deref()
-        .unwrap_or(context.slurm.logins.site_user())
-}
-
 pub(super) async fn identity(context: &Context) -> anyhow::Result<SshLogin> {
     context.slurm.logins.filled().await;
     let secret = Api::<Secret>::default_namespaced(context.client.clone())
@@ -134,7 +126,7 @@ pub(super) async fn identity(context: &Context) -> anyhow::Result<SshLogin> {
         None => context.slurm.logins.site()?.key,
     };
     Ok(SshLogin {
-        user: user(context).to_owned(),
+        user: context.user().to_owned(),
         key,
     })
 }

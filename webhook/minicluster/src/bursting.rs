@@ -5,15 +5,9 @@ use common::units::hostlist;
 use super::flux::{BROKER_PORT, LeadBroker};
 use super::layout::Layout;
 
-/// Present if this MiniCluster is a follower.
-pub fn lead<'a>(layout: &Layout<'a>) -> Option<&'a LeadBroker> {
-    let lead = layout.spec.flux.bursting.as_ref()?.lead_broker.as_ref();
-    lead.filter(|lead| !lead.address.is_empty())
-}
-
 /// As ZeroMQ takes it.
 pub fn lead_address(layout: &Layout<'_>) -> Option<String> {
-    let LeadBroker { address, port, .. } = lead(layout)?;
+    let LeadBroker { address, port, .. } = layout.lead_broker()?;
     let port = port.unwrap_or(BROKER_PORT);
     Some(if address.contains(':') {
         format!("[{address}]:{port}")
@@ -29,7 +23,7 @@ pub fn hosts(layout: &Layout<'_>) -> String {
     if let Some(given) = bursting.and_then(|bursting| bursting.hostlist.clone()) {
         return given;
     }
-    let first = match lead(layout) {
+    let first = match layout.lead_broker() {
         Some(lead) => of(&lead.name, lead.size.unwrap_or(0)),
         None => of(&layout.name, layout.greatest),
     };
@@ -43,7 +37,7 @@ pub fn hosts(layout: &Layout<'_>) -> String {
 
 /// Why this MiniCluster's brokers could not take their places.
 pub fn problem(layout: &Layout<'_>) -> Option<String> {
-    let (flux, lead) = (&layout.spec.flux, lead(layout));
+    let (flux, lead) = (&layout.spec.flux, layout.lead_broker());
     let bursting = flux.bursting.as_ref()?;
     let (list, own) = (hosts(layout), |rank| format!("{}-{rank}", layout.name));
     let is_host = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c));

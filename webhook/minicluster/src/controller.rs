@@ -16,12 +16,13 @@ use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tracing::{debug, info, warn};
 
+use super::conditions::next_status;
 use super::group::{self, Group, Stored};
 use super::layout::{CLUSTER_LABEL, Layout, Part};
 use super::member::members;
 use super::objects::{Installation, cluster_domain};
 use super::provision::{NameTaken, api, is_owned_by, provision};
-use super::status::{Phase, Progress, Status};
+use super::status::{Phase, Progress, Reason, Status};
 use super::template::InvalidSpec;
 use super::{growth, objects, progress, serving};
 use crate::context::Context;
@@ -100,7 +101,7 @@ impl Reconciler {
                     spec: json!({ "containers": [] }),
                     ..stored.clone()
                 };
-                let progress = Progress::new(Phase::Failed, "Invalid", format!("cannot read the spec: {error}"));
+                let progress = Reason::Invalid.because(format!("cannot read the spec: {error}"));
                 return self
                     .report(&Layout::of(&group::read(&blank)?.0), &progress, |_| {})
                     .await;
@@ -111,12 +112,8 @@ impl Reconciler {
             _ if cluster.metadata.deletion_timestamp.is_some() => Ok(Action::await_change()),
             // The bounds go on record first: from then on the API server keeps the size within them.
             None => {
-                self.report(
-                    &layout,
-                    &Progress::new(Phase::Pending, "Creating", "creating the Job"),
-                    |_| {},
-                )
-                .await
+                self.report(&layout, &Reason::Creating.because("creating the Job"), |_| {})
+                    .await
             }
             Some(status) if status.phase == Phase::Pending => self.create(&layout).await,
             Some(status) => match status.finished() {
@@ -141,10 +138,10 @@ impl Reconciler {
             ..self.installation.clone()
         };
         let progress = match provision(&self.context.client, layout, &installation).await {
-            Ok(()) => Progress::new(Phase::Queued, "Queued", "waiting for Slurm"),
-            Err(error) if error.is::<InvalidSpec>() => Progress::new(Phase::Failed, "Invalid", error.to_string()),
-            Err(error) if error.is::<NameTaken>() => Progress::new(Phase::Pending, "NameTaken", error.to_string()),
-            Err(error) => Progress::new(Phase::Pending, "CreateFailed", error.to_string()),
+            Ok(()) => Reason::Queued.because("waiting for Slurm"),
+            Err(error) if error.is::<InvalidSpec>() => Reason::Invalid.because(error.to_string()),
+            Err(error) if error.is::<NameTaken>() => Reason::NameTaken.because(error.to_string()),
+            Err(error) => Reason::CreateFailed.because(error.to_string()),
         };
         self.report(layout, &progress, |_| {}).await?;
         Ok(Action::requeue(RETRY))
@@ -153,7 +150,7 @@ impl Reconciler {
     async fn follow(&self, layout: &Layout<'_>) -> anyhow::Result<Action> {
         // A Job that is made again would run the command again.
         let Some(job) = self.job(layout, Part::Members).await? else {
-            let progress = Progress::new(Phase::Failed, "JobDeleted", "its Job was deleted");
+            let progress = Reason::JobDeleted.because("its Job was deleted");
             return self.report(layout, &progress, |status| status.size = 0).await;
         };
         let pods = self.pods(layout, &job).await?;
@@ -173,7 +170,7 @@ impl Reconciler {
             }
         })
         .await?;
-        if progress.phase.is_final() {
+        if progress.reason.phase().is_final() {
             return Ok(Action::await_change());
         }
 
@@ -318,7 +315,7 @@ impl Reconciler {
         progress: &Progress,
         amend: impl FnOnce(&mut Status),
     ) -> anyhow::Result<Action> {
-        let mut status = Status::next(layout, progress, &Time(jiff::Timestamp::now()));
+        let mut status = next_status(layout, progress, &Time(jiff::Timestamp::now()));
         amend(&mut status);
         let before = layout.cluster.status.as_ref();
         if before != Some(&status) {
@@ -327,24 +324,22 @@ impl Reconciler {
         let reason_before = before
             .and_then(|before| before.conditions.first())
             .map(|condition| &condition.reason);
-        if reason_before.is_some_and(|reason| *reason != progress.reason) {
-            let is_as_planned = progress.phase != Phase::Failed && progress.reason == format!("{:?}", progress.phase);
-            let event_type = if is_as_planned {
-                EventType::Normal
-            } else {
-                EventType::Warning
+        let reason = progress.reason.to_string();
+        if reason_before.is_some_and(|before| *before != reason) {
+            let event_type = match progress.reason {
+                Reason::Queued | Reason::Starting | Reason::Running | Reason::Succeeded => EventType::Normal,
+                _ => EventType::Warning,
             };
             info!(
                 namespace = layout.cluster.namespace(),
                 minicluster = layout.name,
-                "{}: {}",
-                progress.reason,
+                "{reason}: {}",
                 progress.message
             );
             self.context.events.publish(
                 layout.cluster.object_ref(&layout.group.resource()),
                 event_type,
-                &progress.reason,
+                &reason,
                 &progress.message,
             );
         }

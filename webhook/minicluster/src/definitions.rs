@@ -7,6 +7,7 @@ use kube::{CustomResourceExt, ResourceExt};
 use serde_json::json;
 
 use super::flux::{BROKER_PORT, CONNECT_TIMEOUT, LOG_LEVEL};
+use super::layout;
 use super::spec::{Definition, NO_DEADLINE};
 use super::validation::{self, at};
 use super::{operator, view};
@@ -107,7 +108,7 @@ fn loosen(spec: &mut JSONSchemaProps) {
         (&["flux", "logLevel"], json!(LOG_LEVEL)),
         (&["flux", "container", "image"], json!(view::DEFAULT_IMAGE)),
         (&["flux", "container", "name"], json!(view::DEFAULT_NAME)),
-        (&["flux", "container", "mountPath"], json!(view::DEFAULT_MOUNT)),
+        (&["flux", "container", "mountPath"], json!(layout::DEFAULT_FLUX_MOUNT)),
         (&["flux", "bursting", "leadBroker", "port"], json!(BROKER_PORT)),
     ] {
         if let Some(field) = at(spec, path) {

@@ -7,8 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::container::Resources;
-use super::spec::LARGEST;
 
+/// The most pods of a MiniCluster, and so the most brokers.
+pub const LARGEST: u32 = 10_000;
 pub const CONNECT_TIMEOUT: &str = "5s";
 pub const LOG_LEVEL: u8 = 6;
 pub const BROKER_PORT: u16 = 8050;

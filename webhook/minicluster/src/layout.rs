@@ -4,10 +4,9 @@ use common::api::minicluster::{MiniClusterConfig, RUN_DIR};
 use kube::ResourceExt;
 
 use super::container::Container;
-use super::flux::View;
+use super::flux::{LeadBroker, View};
 use super::group::Group;
 use super::spec::{MiniCluster, MiniClusterSpec, NO_DEADLINE};
-use super::{bursting, view};
 
 /// On everything that we make for one MiniCluster. The value is its name.
 pub const CLUSTER_LABEL: &str = "k8s-slurm-injector.io/minicluster";
@@ -18,7 +17,8 @@ pub const HEADLESS_LABEL: &str = "k8s-slurm-injector.io/headless";
 
 /// The Flux Operator's, for autoscalers.
 pub const SCALE_LABEL: &str = "hpa-selector";
-/// What that operator gives a Job.
+pub const DEFAULT_FLUX_MOUNT: &str = "/mnt/flux";
+/// What the Flux Operator gives a Job.
 const USUAL_RETRIES: u32 = 100;
 
 /// The two Jobs of a MiniCluster.
@@ -130,6 +130,12 @@ impl<'a> Layout<'a> {
         (self.group, part) == (Group::FluxOperator, Part::Services)
     }
 
+    /// Present if this MiniCluster is a follower.
+    pub fn lead_broker(&self) -> Option<&'a LeadBroker> {
+        let lead = self.spec.flux.bursting.as_ref()?.lead_broker.as_ref();
+        lead.filter(|lead| !lead.address.is_empty())
+    }
+
     pub fn view(&self) -> Option<&'a View> {
         self.spec.flux.container.as_ref().filter(|view| !view.disable)
     }
@@ -138,7 +144,7 @@ impl<'a> Layout<'a> {
     pub fn flux_mount(&self) -> Option<&'a str> {
         let view = self.spec.flux.container.as_ref()?;
         let is_used = !view.disable || view.mount_path.is_some() || self.group == Group::FluxOperator;
-        is_used.then(|| view.mount_path.as_deref().unwrap_or(view::DEFAULT_MOUNT))
+        is_used.then(|| view.mount_path.as_deref().unwrap_or(DEFAULT_FLUX_MOUNT))
     }
 
     pub fn flux_socket(&self) -> String {
@@ -234,7 +240,7 @@ impl<'a> Layout<'a> {
             },
             slots: self.slots(),
             remote_shell: role == Some(Role::Launcher),
-            flux: role == Some(Role::Flux) && bursting::lead(self).is_none(),
+            flux: role == Some(Role::Flux) && self.lead_broker().is_none(),
             only_lead_is_named: self.spec.flux.minimal_service,
             stay: self.spec.interactive && role != Some(Role::Flux),
             quiet: self.spec.logging.quiet,

@@ -2,12 +2,13 @@
 //!
 //! `spec`, `container`, `flux`, `definitions`, `validation`, `checks` and `warnings` define the resource, and `group` and
 //! `operator` read it from either API group. `layout`, `objects`, `template`, `view`, `bursting` and `files` turn it into
-//! Kubernetes objects, and `member`, `progress`, `growth` and `status` read them back. `review`, `serving`,
-//! `provision` and `controller` do the I/O. The pods run `scripts/` and the shim's `minicluster` commands, so a running
-//! cluster needs no webhook.
+//! Kubernetes objects, and `member`, `progress`, `growth`, `status` and `conditions` read them back. `review`,
+//! `serving`, `provision` and `controller` do the I/O. The pods run `scripts/` and the shim's `minicluster` commands, so a
+//! running cluster needs no webhook.
 
 mod bursting;
 mod checks;
+mod conditions;
 mod container;
 mod context;
 mod controller;

@@ -5,6 +5,7 @@ use common::api::minicluster::JOINED;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
 use kube::ResourceExt;
 
+use super::status::{Progress, Reason};
 use super::template::INDEX_KEY;
 
 #[derive(Debug, Clone, Copy)]
@@ -87,17 +88,16 @@ impl<'a> Member<'a> {
         waiting.find_map(|waiting| waiting.message.clone())
     }
 
-    /// A reason in one word, and a sentence.
-    pub fn failure(self) -> (String, String) {
+    pub fn failure(self) -> Progress {
         let (status, name) = (self.pod.status.as_ref(), self.pod.name_any());
         if let Some(why) = self.annotation(annotation::STOPPED) {
             let more = self.annotation(annotation::REASON).unwrap_or(why);
-            return ("StoppedBySlurm".into(), format!("{name} lost its Slurm job: {more}"));
+            return Reason::StoppedBySlurm.because(format!("{name} lost its Slurm job: {more}"));
         }
         if let Some(status) = status
             && let (Some(reason), Some(message)) = (&status.reason, &status.message)
         {
-            return (reason.clone(), format!("{name}: {message}"));
+            return Reason::Kubernetes(reason.clone()).because(format!("{name}: {message}"));
         }
         match self.end() {
             Some(end) if self.pod.metadata.deletion_timestamp.is_none() => {
@@ -106,12 +106,9 @@ impl<'a> Member<'a> {
                     .filter(|text| *text != "Error" && *text != JOINED)
                     .map(|text| format!(": {text}"))
                     .collect();
-                (
-                    "CommandFailed".into(),
-                    format!("{name} exited with code {}{more}", end.exit_code),
-                )
+                Reason::CommandFailed.because(format!("{name} exited with code {}{more}", end.exit_code))
             }
-            _ => ("PodLost".into(), format!("{name} was deleted, or could not start")),
+            _ => Reason::PodLost.because(format!("{name} was deleted, or could not start")),
         }
     }
 }

@@ -6,7 +6,7 @@ use k8s_openapi::api::batch::v1::JobStatus;
 
 use super::layout::Layout;
 use super::member::Member;
-use super::status::{Phase, Progress};
+use super::status::{Phase, Progress, Reason};
 
 /// `refusal` is why the Job last failed to create a pod.
 pub fn assess(layout: &Layout<'_>, job: &JobStatus, members: &[Member<'_>], refusal: Option<&str>) -> Progress {
@@ -18,16 +18,16 @@ pub fn assess(layout: &Layout<'_>, job: &JobStatus, members: &[Member<'_>], refu
         .as_ref()
         .is_some_and(|status| status.phase == Phase::Running);
     let is_running = was_running || lead.is_some_and(Member::is_up);
-    let failure = |rank| match of_rank(rank).map(Member::failure) {
-        Some((reason, message)) => Progress::new(Phase::Failed, reason, message),
-        None => Progress::new(Phase::Failed, "PodLost", format!("the pod of rank {rank} was deleted")),
+    let failure = |rank| match of_rank(rank) {
+        Some(member) => member.failure(),
+        None => Reason::PodLost.because(format!("the pod of rank {rank} was deleted")),
     };
 
     // The pod tells first. The Job remembers each rank's result when the pod is gone.
     let lead_phase = lead.and_then(Member::phase);
     let failed = ranks(job.failed_indexes.as_deref());
     if lead_phase == Some("Succeeded") || ranks(job.completed_indexes.as_deref()).contains(&0) {
-        return Progress::new(Phase::Succeeded, "Succeeded", "rank 0 exited with code 0");
+        return Reason::Succeeded.because("rank 0 exited with code 0");
     }
     if lead_phase == Some("Failed") || failed.contains(&0) {
         return failure(0);
@@ -38,8 +38,8 @@ pub fn assess(layout: &Layout<'_>, job: &JobStatus, members: &[Member<'_>], refu
         .flatten()
         .find(|c| c.type_ == "Failed" && c.status == "True")
     {
-        let reason = end.reason.as_deref().unwrap_or("Failed");
-        return Progress::new(Phase::Failed, reason, end.message.as_deref().unwrap_or_default());
+        let reason = Reason::Kubernetes(end.reason.as_deref().unwrap_or("Failed").into());
+        return reason.because(end.message.as_deref().unwrap_or_default());
     }
     // Rank 0 would wait for such a pod for ever, and hold the nodes.
     let never_joined = |rank: &u32| {
@@ -62,17 +62,13 @@ pub fn assess(layout: &Layout<'_>, job: &JobStatus, members: &[Member<'_>], refu
     };
     if is_running {
         let up = format!("{} of {} up", size(members), count(layout.spec.size, "pod"));
-        Progress::new(Phase::Running, "Running", with_obstacle(up))
+        Reason::Running.because(with_obstacle(up))
     } else if lead.is_some_and(|lead| lead.annotation(annotation::GRANTED).is_some()) {
-        Progress::new(
-            Phase::Starting,
-            "Starting",
-            with_obstacle("the pods are starting".into()),
-        )
+        Reason::Starting.because(with_obstacle("the pods are starting".into()))
     } else if let Some(refusal) = refusal {
-        Progress::new(Phase::Queued, "PodsRefused", refusal)
+        Reason::PodsRefused.because(refusal)
     } else {
-        Progress::new(Phase::Queued, "Queued", with_obstacle("waiting for Slurm".into()))
+        Reason::Queued.because(with_obstacle("waiting for Slurm".into()))
     }
 }
 
@@ -142,7 +138,7 @@ mod tests {
             &members(&pods),
             None,
         );
-        (progress.phase, progress.message)
+        (progress.reason.phase(), progress.message)
     }
 
     #[test]

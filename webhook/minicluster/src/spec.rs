@@ -9,12 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::container::{Amounts, Container};
-use super::flux::Flux;
+use super::flux::{Flux, LARGEST};
 use super::status::Status;
 
 /// About a year. No partition would take it as a time limit, so it stands for "not set".
 pub const NO_DEADLINE: i64 = 31_500_000;
-pub const LARGEST: u32 = 10_000;
 pub const MOST_CONTAINERS: usize = 16;
 
 /// Of either group, in our own meanings.

@@ -37,7 +37,7 @@ pub fn containers(layout: &Layout<'_>, part: Part, shim_image: &str) -> Result<(
         first.push(setup(layout, part, wrapped, shim_image));
     }
     let main = named.iter().find(|named| named.is_main);
-    first.extend(main.and_then(|main| view::container(layout, main)));
+    first.extend(main.and_then(|main| view_container(layout, main)));
     for named in &named {
         let mut container = container(layout, part, named)?;
         if part == Part::Members && !named.is_main {
@@ -51,8 +51,38 @@ pub fn containers(layout: &Layout<'_>, part: Part, shim_image: &str) -> Result<(
     Ok((first, then))
 }
 
+fn view_container(layout: &Layout<'_>, main: &NamedContainer<'_>) -> Option<Value> {
+    let (view, path) = (layout.view()?, layout.flux_mount()?);
+    let security = view.security_context.clone().unwrap_or_else(|| {
+        let mut like_main = main.container.security_context.core.clone();
+        like_main.privileged = None;
+        like_main
+            .capabilities
+            .iter_mut()
+            .for_each(|capabilities| capabilities.add = None);
+        like_main
+    });
+    let resources = view
+        .resources
+        .clone()
+        .unwrap_or_else(|| resources_for_init(layout, main));
+    let mut mounts = our_mounts().to_vec();
+    mounts.push(json!({ "name": view::VOLUME, "mountPath": path }));
+    Some(json!({
+        "name": view.name.as_deref().unwrap_or(view::DEFAULT_NAME),
+        "image": view::image(&layout.spec.flux, view),
+        "imagePullPolicy": if view.pull_always == Some(true) { "Always" } else { "IfNotPresent" },
+        "command": ["/bin/sh", format!("{FILES_DIR}/view.sh")],
+        "env": [{ "name": "MINICLUSTER_CONTAINER", "value": main.name }],
+        "workingDir": view.working_dir,
+        "resources": quantities(&resources),
+        "volumeMounts": mounts,
+        "securityContext": security,
+    }))
+}
+
 /// An init container with the amounts of a later one costs nothing, and keeps a quota and the QoS class content.
-pub fn resources_for_init(layout: &Layout<'_>, like: &NamedContainer<'_>) -> Resources {
+fn resources_for_init(layout: &Layout<'_>, like: &NamedContainer<'_>) -> Resources {
     let mut resources = resources(layout, like);
     for amounts in [&mut resources.requests, &mut resources.limits] {
         amounts.retain(|name, _| matches!(name.as_str(), "cpu" | "memory" | "ephemeral-storage"));
@@ -146,7 +176,7 @@ fn container(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>) -> Res
     }))
 }
 
-pub fn our_mounts() -> [Value; 2] {
+fn our_mounts() -> [Value; 2] {
     [
         json!({ "name": FILES_VOLUME, "mountPath": FILES_DIR, "readOnly": true }),
         json!({ "name": RUN_VOLUME, "mountPath": RUN_DIR }),

@@ -1,15 +1,12 @@
 //! The view: Flux from an image of its own, in a volume that the pod's containers share.
 
-use common::api::minicluster::FILES_DIR;
 use serde_json::{Value, json};
 
 use super::flux::{Flux, View};
-use super::layout::{Layout, NamedContainer};
-use super::template;
+use super::layout::Layout;
 
 pub const DEFAULT_IMAGE: &str = "ghcr.io/converged-computing/flux-view-ubuntu:tag-noble";
 pub const DEFAULT_NAME: &str = "flux-view";
-pub const DEFAULT_MOUNT: &str = "/mnt/flux";
 pub const VOLUME: &str = "minicluster-flux";
 /// The view's programs were built for this path.
 const SOFTWARE: &str = "/opt/software";
@@ -24,7 +21,7 @@ pub fn architecture(arch: &str) -> Option<&'static str> {
 }
 
 /// The published images for Arm have `arm-` for `tag-`, and none of them is of Ubuntu noble.
-fn image(flux: &Flux, view: &View) -> String {
+pub fn image(flux: &Flux, view: &View) -> String {
     let image = view.image.as_deref().unwrap_or(DEFAULT_IMAGE);
     match flux.arch.as_deref().and_then(architecture) {
         Some("arm64") if image == DEFAULT_IMAGE => image.replace(":tag-noble", ":arm-jammy"),
@@ -41,36 +38,6 @@ pub fn mounts(layout: &Layout<'_>) -> Vec<Value> {
         .view()
         .map(|_| json!({ "name": VOLUME, "mountPath": SOFTWARE, "subPath": "software" }));
     whole.into_iter().chain(software).collect()
-}
-
-pub fn container(layout: &Layout<'_>, main: &NamedContainer<'_>) -> Option<Value> {
-    let (view, path) = (layout.view()?, layout.flux_mount()?);
-    let security = view.security_context.clone().unwrap_or_else(|| {
-        let mut like_main = main.container.security_context.core.clone();
-        like_main.privileged = None;
-        like_main
-            .capabilities
-            .iter_mut()
-            .for_each(|capabilities| capabilities.add = None);
-        like_main
-    });
-    let resources = view
-        .resources
-        .clone()
-        .unwrap_or_else(|| template::resources_for_init(layout, main));
-    let mut mounts = template::our_mounts().to_vec();
-    mounts.push(json!({ "name": VOLUME, "mountPath": path }));
-    Some(json!({
-        "name": view.name.as_deref().unwrap_or(DEFAULT_NAME),
-        "image": image(&layout.spec.flux, view),
-        "imagePullPolicy": if view.pull_always == Some(true) { "Always" } else { "IfNotPresent" },
-        "command": ["/bin/sh", format!("{FILES_DIR}/view.sh")],
-        "env": [{ "name": "MINICLUSTER_CONTAINER", "value": main.name }],
-        "workingDir": view.working_dir,
-        "resources": template::quantities(&resources),
-        "volumeMounts": mounts,
-        "securityContext": security,
-    }))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use super::container::{Container, SHARED_MEMORY};
 use super::flux::View;
 use super::group::Group;
 use super::layout::Layout;
-use super::{bursting, view};
+use super::view;
 use admission::podspec::json::entries;
 
 pub fn warnings(layout: &Layout<'_>) -> Vec<String> {
@@ -17,7 +17,7 @@ pub fn warnings(layout: &Layout<'_>) -> Vec<String> {
     let has_leads_work = main.container.text().is_some() || spec.archive.path.is_some() || layout.retries().is_some();
     let mut warnings = Vec::from_iter(holding([
         (
-            bursting::lead(layout).is_some() && has_leads_work,
+            layout.lead_broker().is_some() && has_leads_work,
             "a command, archive and backoffLimit have no effect on a follower: only the lead runs a command",
         ),
         (

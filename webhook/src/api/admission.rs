@@ -103,7 +103,7 @@ impl Admission {
     /// All that a review may have to wait for. A denial comes with the review's UID.
     async fn look_up(&self, mut review: AdmissionRequest) -> Result<Prepared, (Denial, String)> {
         if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
-            match read_owner(&self.context, &review.namespace, &owner).await {
+            match read_owner(&self.context.client, &review.namespace, &owner).await {
                 Ok(object) => review.owner = object,
                 Err(error) if is_needed => {
                     let (Owner { plural, name, .. }, key) = (owner, Key::GangSize.qualified());
@@ -115,7 +115,7 @@ impl Admission {
                 Err(_) => {}
             }
         }
-        match super::claims::look_up(&self.context, &review).await {
+        match super::claims::look_up(&self.context.client, &review).await {
             Ok(claims) => review.claims = claims,
             Err(denial) => return Err((denial, review.uid)),
         }
@@ -143,7 +143,7 @@ struct Prepared {
 }
 
 /// Null if it does not exist.
-async fn read_owner(context: &Context, namespace: &str, owner: &Owner) -> anyhow::Result<Value> {
+async fn read_owner(client: &kube::Client, namespace: &str, owner: &Owner) -> anyhow::Result<Value> {
     let resource = ApiResource {
         group: owner.api_version.split('/').next().unwrap_or_default().to_owned(),
         version: String::new(),
@@ -151,7 +151,7 @@ async fn read_owner(context: &Context, namespace: &str, owner: &Owner) -> anyhow
         kind: String::new(),
         plural: owner.plural.to_owned(),
     };
-    let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &resource);
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
     let found = tokio::time::timeout(OWNER_TIMEOUT, api.get(&owner.name)).await?;
     match found {
         // With no CRD, the answer is plain text and has no reason.

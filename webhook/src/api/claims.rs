@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use common::k8s::claims::Known;
 
-use crate::context::Context;
 use admission::{AdmissionRequest, Denial};
+use kube::Client;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn look_up(context: &Context, review: &AdmissionRequest) -> Result<Known, Denial> {
-    let looked_up = Known::look_up(&context.client, &review.namespace, review.new_pod());
+pub async fn look_up(client: &Client, review: &AdmissionRequest) -> Result<Known, Denial> {
+    let looked_up = Known::look_up(client, &review.namespace, review.new_pod());
     let mut known = async { anyhow::Ok(tokio::time::timeout(TIMEOUT, looked_up).await??) }
         .await
         .map_err(|error| {

@@ -7,8 +7,6 @@ use strum::VariantNames;
 use common::api::keys::Key;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
-use super::Cli;
-
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum Generated {
     /// docs/reference.md
@@ -17,9 +15,9 @@ pub enum Generated {
     Crds,
 }
 
-pub fn text(what: Generated) -> anyhow::Result<String> {
+pub fn text(what: Generated, command: &clap::Command) -> anyhow::Result<String> {
     match what {
-        Generated::Reference => Ok(reference()?),
+        Generated::Reference => Ok(reference(command)?),
         Generated::Crds => {
             let documents = crds()
                 .iter()
@@ -35,13 +33,13 @@ fn crds() -> Vec<CustomResourceDefinition> {
     kinds.concat()
 }
 
-fn reference() -> Result<String, std::fmt::Error> {
+fn reference(command: &clap::Command) -> Result<String, std::fmt::Error> {
     let mut keys = String::new();
     for key in Key::ALL {
         writeln!(keys, "| `{}` | {} | {} |", key.name(), key.allowed(), key.meaning())?;
     }
     let mut flags = String::new();
-    for flag in Cli::definition().get_arguments().filter(|flag| !flag.is_hide_set()) {
+    for flag in command.get_arguments().filter(|flag| !flag.is_hide_set()) {
         let (Some(long), Some(help)) = (flag.get_long(), flag.get_help()) else {
             continue;
         };
@@ -78,7 +76,7 @@ mod tests {
         ] {
             let stored = std::fs::read_to_string(format!("{}/../{path}", env!("CARGO_MANIFEST_DIR")));
             assert!(
-                stored.is_ok_and(|stored| stored == text(what).unwrap()),
+                stored.is_ok_and(|stored| stored == text(what, &crate::cli::Cli::definition()).unwrap()),
                 "{path} is stale: run `make generate`"
             );
         }

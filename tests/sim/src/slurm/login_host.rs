@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use common::slurm::script::READ_FROM_STDIN;
-use common::ssh::transport::{Channel, Exec, Output};
+use common::ssh::channel::{Channel, Exec, Output};
 use common::ssh::{Connection, Endpoint, Error, Identity, Login, Transport};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};

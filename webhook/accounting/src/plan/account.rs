@@ -1,8 +1,9 @@
 //! How an account differs from its Account.
 
-use super::{Case, Draft, Reason, SyncState};
+use super::case::{Case, Draft};
 use crate::db::Place;
 use crate::resources::AccountSpec;
+use crate::state::{Reason, SyncState};
 use crate::values::Wanted;
 use crate::writes::Target;
 

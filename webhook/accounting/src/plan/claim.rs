@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::{Case, Reason, SyncState, some_of};
+use super::case::{Case, some_of};
 use crate::entry::{ADOPT, Entry, Kind, Spec};
 use crate::policy::Policy;
 use crate::resources::{AdminLevel, Ownership};
+use crate::state::{Reason, SyncState};
 use crate::writes::Target;
 
 /// The resource that owns each name. Names span clusters, as Slurm's accounts and users do.

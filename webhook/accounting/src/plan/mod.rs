@@ -1,6 +1,7 @@
 //! Decides, from all resources and one reading of Slurm, what to write and what to report. It does no I/O.
 
 mod account;
+mod case;
 mod claim;
 mod removal;
 #[cfg(test)]
@@ -9,13 +10,14 @@ mod user;
 
 use std::collections::{HashMap, HashSet};
 
+use self::case::{Case, some_of};
 use self::claim::Claims;
 use super::attempts::Attempts;
 use super::db::AccountingDb;
 use super::entry::{Entry, Kind, Spec};
 use super::policy::Policy;
-use super::resources::{DeletionPolicy, Ownership};
-use super::writes::Write;
+use super::resources::DeletionPolicy;
+use super::state::{Reason, SyncPlan, SyncState};
 
 /// All that a plan depends on.
 pub struct SyncInputs<'a> {
@@ -27,70 +29,6 @@ pub struct SyncInputs<'a> {
     /// Namespaces that are being deleted.
     pub terminating: &'a HashSet<String>,
     pub attempts: &'a Attempts,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reason {
-    Synced,
-    Syncing,
-    SyncFailed,
-    Rewritten,
-    Conflict,
-    AlreadyExists,
-    NotAllowed,
-    NoClient,
-    AccountNotReady,
-    DeleteFailed,
-    Deleted,
-    Orphaned,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct SyncState {
-    pub reason: Reason,
-    pub message: String,
-}
-
-/// What to do for one resource. Its writes do not depend on each other: what must follow comes in a later plan.
-#[derive(Debug)]
-pub struct SyncPlan {
-    pub state: SyncState,
-    pub writes: Vec<Write>,
-    pub ownership: Option<Ownership>,
-    pub cluster: Option<String>,
-}
-
-/// How one resource differs from Slurm.
-#[derive(Debug, Default)]
-struct Draft {
-    writes: Vec<Write>,
-    /// What cannot be written yet.
-    obstacles: Vec<SyncState>,
-    /// What Slurm keeps in another form than the spec's.
-    rewrites: Vec<String>,
-}
-
-/// One resource, and what it is measured against.
-struct Case<'a> {
-    entry: &'a Entry,
-    cluster: &'a str,
-    db: &'a AccountingDb,
-    /// The states of the Accounts so far, by their names in Slurm.
-    accounts: &'a HashMap<&'a str, SyncState>,
-}
-
-impl Reason {
-    fn because(self, message: impl Into<String>) -> SyncState {
-        SyncState {
-            reason: self,
-            message: message.into(),
-        }
-    }
-
-    /// Whether the resource may go.
-    pub fn is_final(self) -> bool {
-        matches!(self, Self::Deleted | Self::Orphaned)
-    }
 }
 
 /// One plan for each entry, in their order.
@@ -196,58 +134,4 @@ fn plan_one(
         ownership,
         cluster: Some(cluster.to_owned()),
     })
-}
-
-impl Draft {
-    fn state(&self, attempts: &Attempts, failed: Reason) -> SyncState {
-        let failure = |write| attempts.failure(write).map(|why| failed.because(why));
-        let problems: Vec<_> = self
-            .writes
-            .iter()
-            .filter_map(failure)
-            .chain(self.obstacles.iter().cloned())
-            .collect();
-        let is_waiting = problems.iter().any(|problem| problem.reason == Reason::Syncing);
-        if is_waiting || self.writes.iter().any(|write| attempts.is_new(write)) {
-            Reason::Syncing.because("writing to Slurm")
-        } else if let Some(first) = problems.first() {
-            first
-                .reason
-                .because(some_of(problems.iter().map(|problem| &problem.message), "; "))
-        } else if !self.rewrites.is_empty() {
-            let rewrites = some_of(self.rewrites.iter(), ", and ");
-            Reason::Rewritten.because(format!("Slurm keeps {rewrites}: write it so in the spec"))
-        } else {
-            Reason::Synced.because("Slurm matches the spec")
-        }
-    }
-}
-
-impl Case<'_> {
-    /// Nothing new goes into an account before its limits are in force.
-    fn check_account(&self, name: &str) -> Result<(), SyncState> {
-        match self.accounts.get(name) {
-            Some(state) if state.reason == Reason::Syncing => Err(state.clone()),
-            Some(SyncState { reason, message }) if !matches!(reason, Reason::Synced | Reason::Rewritten) => {
-                // A chain of waiting accounts would repeat itself at every link.
-                let cause = message
-                    .rsplit_once(" is not ready: ")
-                    .map_or(message.as_str(), |(_, cause)| cause);
-                Err(Reason::AccountNotReady.because(format!("account {name} is not ready: {cause}")))
-            }
-            _ if self.db.account(self.cluster, name).is_some() => Ok(()),
-            _ => Err(Reason::AccountNotReady.because(format!("cluster {} has no account {name}", self.cluster))),
-        }
-    }
-}
-
-/// The first few of a list that may be long.
-fn some_of(items: impl Iterator<Item = impl std::fmt::Display>, separator: &str) -> String {
-    const SHOWN: usize = 5;
-    let mut items = items.map(|item| item.to_string());
-    let shown = items.by_ref().take(SHOWN).collect::<Vec<_>>().join(separator);
-    match items.count() {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
 }

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use super::case::{Case, Draft, some_of};
 use super::claim::Claims;
-use super::{Case, Draft, Reason, SyncState, account, some_of, user};
+use super::{account, user};
 use crate::db::Place;
 use crate::entry::{Entry, Kind, Spec};
 use crate::resources::{AccountSpec, DeletionPolicy};
+use crate::state::{Reason, SyncState};
 use crate::writes::{Target, Write};
 
 /// An error is the last word on the resource.

@@ -5,7 +5,7 @@ use super::*;
 use crate::db::{AccountRecord, AssociationRecord, Place, UserRecord};
 use crate::entry::ADOPT;
 use crate::report::next_status;
-use crate::resources::{Account, User};
+use crate::resources::{Account, Ownership, User};
 
 struct World {
     policy: Policy,

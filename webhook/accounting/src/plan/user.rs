@@ -1,8 +1,9 @@
 //! How a user differs from its User.
 
-use super::{Case, Draft, Reason};
+use super::case::{Case, Draft};
 use crate::db::{AssociationRecord, Place};
 use crate::resources::{Association, UserSpec};
+use crate::state::Reason;
 use crate::values::Wanted;
 use crate::writes::{Target, Write, remove_from_default};
 

@@ -46,6 +46,10 @@ impl Rule {
         self.who.is_some() || self.run_as.is_some()
     }
 
+    pub(super) fn named_run_as(&self) -> Option<(&str, &RunAs)> {
+        Some((&self.name, self.run_as.as_ref()?))
+    }
+
     /// The rule that `MATCH_LABEL_KEY` and its five companions define.
     pub fn of_environment(settings: &Settings) -> anyhow::Result<Option<Self>> {
         let Some(spec) = settings.rules.rule_spec() else {

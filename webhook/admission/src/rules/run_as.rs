@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use common::text::one_line;
 use common::units::is_login_name;
 
-use super::Rule;
 use super::who::{User, decode, encode};
 use crate::settings::Settings;
 
@@ -32,11 +31,11 @@ pub fn objection(login: &str, settings: &Settings) -> Option<&'static str> {
 
 impl RunAs {
     /// No rule of `all` may list the same name for someone else, and none of the namespace's may strip another suffix.
-    pub fn map(
+    pub fn map<'a>(
         &self,
         user: User<'_>,
-        all: &[Rule],
-        of_namespace: &[&Rule],
+        mut all: impl Iterator<Item = (&'a str, &'a Self)>,
+        mut of_namespace: impl Iterator<Item = (&'a str, &'a Self)>,
         settings: &Settings,
     ) -> Result<String, String> {
         let name = self.plain_name(user);
@@ -62,24 +61,19 @@ impl RunAs {
         if let Some(why) = objection(login, settings) {
             return refuse(format!("and no pod runs as {:?}, which {why}", one_line(login)));
         }
-        let listed = |rule: &Rule| {
-            let mut names = rule.run_as.as_ref()?.names.iter();
+        let listed = |(rule, other): (&str, &Self)| {
+            let mut names = other.names.iter();
             let (someone, _) =
                 names.find(|(someone, theirs)| theirs.eq_ignore_ascii_case(login) && **someone != name)?;
-            Some(format!("and PodRule {} gives {login} to {someone:?}", rule.name))
+            Some(format!("and PodRule {rule} gives {login} to {someone:?}"))
         };
-        let stripped = |rule: &&Rule| {
-            let rival = rule.run_as.as_ref()?.rival_suffix(suffix)?;
+        let stripped = |(rule, other): (&str, &Self)| {
+            let rival = other.rival_suffix(suffix)?;
             Some(format!(
-                "and PodRule {} would give {login} to \"{login}{rival}\" too",
-                rule.name
+                "and PodRule {rule} would give {login} to \"{login}{rival}\" too"
             ))
         };
-        match all
-            .iter()
-            .find_map(listed)
-            .or_else(|| of_namespace.iter().find_map(stripped))
-        {
+        match all.find_map(listed).or_else(|| of_namespace.find_map(stripped)) {
             Some(clash) => refuse(format!(
                 "{clash}: have an administrator list the user in slurm.runAs.names"
             )),

@@ -8,9 +8,27 @@ use serde_json::Value;
 
 use super::selector::{View, labels_of};
 use super::who::{Names, User};
-use super::{Creator, Members, Rule, Rules};
+use super::{Creator, Labels, Members, Rule};
 use crate::settings::Settings;
 use common::k8s::Items;
+
+/// All that admission needs to apply the rules. The default is no rules.
+#[derive(Debug, Clone, Default)]
+pub struct Rules {
+    pub set: Arc<RuleSet>,
+    pub namespaces: Arc<Items<Labels>>,
+    /// Known to the replicas alone. It seals the record of who made a workload.
+    pub secret: Secret,
+}
+
+#[derive(Clone, Default)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct RuleSet {
@@ -115,11 +133,10 @@ impl<'a> NamespaceRules<'a> {
         let user = rule.who.as_ref().map_or(User::Authenticated(creator), |who| {
             who.user(creator, &labels, annotations)
         });
-        Some(
-            run_as
-                .map(user, &self.all.rules, &self.covering, settings)
-                .map_err(|why| format!("PodRule {}: {why}", rule.name)),
-        )
+        let all = self.all.rules.iter().filter_map(Rule::named_run_as);
+        let here = self.covering.iter().filter_map(|rule| rule.named_run_as());
+        let mapped = run_as.map(user, all, here, settings);
+        Some(mapped.map_err(|why| format!("PodRule {}: {why}", rule.name)))
     }
 
     /// Those of these rules that still exist, the winner first.

@@ -1,13 +1,14 @@
 //! Talks to the API server: watched copies of objects, the lease, Events, and the replicas' shared Secret.
 
+mod client;
 mod events;
 pub mod leader;
 mod mirror;
 mod node_map;
 mod state;
 
+pub use client::is_outdated;
 pub use events::{EventType, Events};
-pub use mirror::Mirror;
-pub use mirror::WatchBackoff;
+pub use mirror::{Mirror, WatchBackoff};
 pub use node_map::NodeMap;
 pub use state::{Entries, State, entries};

@@ -9,7 +9,7 @@ use common::slurm::{ClusterInfo, Config};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Slurm;
+use super::pools::Pools;
 
 const REFRESH: Duration = Duration::from_secs(120);
 const STALE: Duration = Duration::from_secs(300);
@@ -79,15 +79,14 @@ impl ClusterCache {
     }
 }
 
-pub async fn run(slurm: &Slurm) {
-    let cache = &slurm.cache;
-    slurm.logins.filled().await;
+pub async fn run(cache: &ClusterCache, pools: &Pools) {
+    pools.logins.filled().await;
     loop {
         let all_wanted = cache.all_wanted.swap(false, Ordering::Relaxed);
         let before = cache
             .last()
             .filter(|snapshot| !all_wanted && snapshot.whole_at.elapsed() < REFRESH);
-        let result = read(slurm, before.as_deref()).await;
+        let result = read(pools, before.as_deref()).await;
         let error = result.as_ref().err().map(|error| format!("{error:#}"));
         match (std::mem::replace(&mut *cache.error.lock(), error.clone()), &error) {
             (before, Some(why)) if before.as_ref() != Some(why) => tracing::warn!("Cannot see Slurm's nodes: {why}"),
@@ -108,16 +107,16 @@ pub async fn run(slurm: &Slurm) {
 }
 
 /// Reads the nodes, and the rest too unless `before` has it.
-async fn read(slurm: &Slurm, before: Option<&Snapshot>) -> anyhow::Result<Snapshot> {
+async fn read(pools: &Pools, before: Option<&Snapshot>) -> anyhow::Result<Snapshot> {
     let at = Instant::now();
     let show = |what| ["scontrol", "--all", "--oneliner", "--details", "show", what];
-    let mut script = slurm.script().ask("nodes", show("node"));
+    let mut script = pools.script().ask("nodes", show("node"));
     if before.is_none() {
         script = script
             .ask("partitions", show("partition"))
             .ask("config", ["scontrol", "show", "config"]);
     }
-    let answers = slurm.site_pool()?.run(script).await?;
+    let answers = pools.of_the_site()?.run(script).await?;
     let get = |tag| answers.get(tag).map_err(anyhow::Error::msg);
     let snapshot = match before {
         Some(before) => {

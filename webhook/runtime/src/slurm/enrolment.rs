@@ -10,9 +10,9 @@ use common::backoff::Backoff;
 use common::ssh::{self, Identity};
 use futures::future::join_all;
 
-use super::Slurm;
 use super::SshLogin;
 use super::forced_command::{self, CheckResult};
+use super::pools::Pools;
 use crate::flags::SlurmFlags;
 use crate::k8s::Entries;
 use crate::readiness::Readiness;
@@ -22,15 +22,15 @@ pub const READINESS: &str = "ssh";
 const PASSED: &str = "ssh-checked";
 const RECHECK: Duration = Duration::from_secs(60);
 
-pub async fn run(slurm: &Slurm, flags: &SlurmFlags, readiness: &Readiness) {
-    let logins = &slurm.logins;
+pub async fn run(pools: &Pools, flags: &SlurmFlags, readiness: &Readiness) {
+    let logins = &pools.logins;
     let mut changes = logins.site_secret_data.changes();
-    tokio::join!(logins.filled(), slurm.hosts.state.mirror.filled());
+    tokio::join!(logins.filled(), pools.hosts.state.mirror.filled());
     let mut backoff = Backoff::up_to(Duration::from_secs(10));
     loop {
         changes.mark_unchanged();
-        let result = async { verify(slurm, flags, &logins.site()?).await }.await;
-        let can_issue = slurm.hosts.for_certificates(logins.site_user()).is_ok();
+        let result = async { verify(pools, flags, &logins.site()?).await }.await;
+        let can_issue = pools.hosts.for_certificates(logins.site_user()).is_ok();
         let is_settled = matches!(result, Ok(true)) && (can_issue || !flags.ssh_certificates);
         let pause = if is_settled { RECHECK } else { backoff.next_delay() };
         readiness.set(READINESS, result.map(drop).map_err(|error| format!("{error:#}")));
@@ -39,7 +39,7 @@ pub async fn run(slurm: &Slurm, flags: &SlurmFlags, readiness: &Readiness) {
 }
 
 /// Tells whether the next check can wait. An outage leaves standing what was proved before, so that admission goes on.
-async fn verify(slurm: &Slurm, flags: &SlurmFlags, ssh_login: &SshLogin) -> anyhow::Result<bool> {
+async fn verify(pools: &Pools, flags: &SlurmFlags, ssh_login: &SshLogin) -> anyhow::Result<bool> {
     let public = ssh_login
         .key
         .public_key()
@@ -49,11 +49,11 @@ async fn verify(slurm: &Slurm, flags: &SlurmFlags, ssh_login: &SshLogin) -> anyh
         .collect::<Vec<_>>()
         .join(" ");
     let subject = format!("{} {public}", ssh_login.user);
-    let passed_before = slurm.hosts.state.now().get(PASSED) == Some(&subject);
-    let mut result = check(slurm, flags, ssh_login).await;
+    let passed_before = pools.hosts.state.now().get(PASSED) == Some(&subject);
+    let mut result = check(pools, flags, ssh_login).await;
     if flags.enroll && matches!(result, Err(ssh::Error::CertificateRefused { .. })) {
-        let script = slurm.script().enroll(public.split(' ').nth(1).unwrap_or_default());
-        let answers = slurm.trusted_pool(ssh_login).run(script).await?;
+        let script = pools.script().enroll(public.split(' ').nth(1).unwrap_or_default());
+        let answers = pools.of(ssh_login, true).run(script).await?;
         answers
             .get("enroll")
             .map_err(|why| anyhow!("cannot enroll: {why}. The line is: cert-authority,restrict {public}"))?;
@@ -61,7 +61,7 @@ async fn verify(slurm: &Slurm, flags: &SlurmFlags, ssh_login: &SshLogin) -> anyh
             "Made sure of the cert-authority line in the authorized_keys of {}",
             ssh_login.user
         );
-        result = check(slurm, flags, ssh_login).await;
+        result = check(pools, flags, ssh_login).await;
     }
     match result {
         Ok(()) if passed_before => Ok(true),
@@ -70,7 +70,7 @@ async fn verify(slurm: &Slurm, flags: &SlurmFlags, ssh_login: &SshLogin) -> anyh
                 entries.insert(PASSED.to_owned(), subject.clone());
                 Ok(())
             };
-            Ok(slurm.hosts.state.update(record).await.is_ok())
+            Ok(pools.hosts.state.update(record).await.is_ok())
         }
         Err(error) if passed_before && is_outage(&error) => Ok(false),
         // sshd also refuses a good key while it cannot read the account's home. Trying sooner would get us blocked.
@@ -86,24 +86,24 @@ async fn verify(slurm: &Slurm, flags: &SlurmFlags, ssh_login: &SshLogin) -> anyh
     }
 }
 
-async fn check(slurm: &Slurm, flags: &SlurmFlags, ssh_login: &SshLogin) -> Result<(), ssh::Error> {
-    if let Err(error) = slurm.trusted_pool(ssh_login).run(slurm.script()).await {
-        slurm.hosts.checks.record(&ssh_login.user, std::iter::empty()).await;
+async fn check(pools: &Pools, flags: &SlurmFlags, ssh_login: &SshLogin) -> Result<(), ssh::Error> {
+    if let Err(error) = pools.of(ssh_login, true).run(pools.script()).await {
+        pools.hosts.checks.record(&ssh_login.user, std::iter::empty()).await;
         return Err(error);
     }
     let identity = Identity {
         key: ssh_login.key.clone(),
         certificate: None,
     };
-    slurm.hosts.pin_new_hosts(&ssh_login.user, &identity).await;
+    pools.hosts.pin_new_hosts(&ssh_login.user, &identity).await;
     if !flags.ssh_certificates {
         return Ok(());
     }
-    let (login, hosts) = (slurm.hosts.login(&ssh_login.user, &identity), slurm.hosts.endpoints());
+    let (login, hosts) = (pools.hosts.login(&ssh_login.user, &identity), pools.hosts.endpoints());
     let results = join_all(
         hosts
             .iter()
-            .map(|host| forced_command::prove(&*slurm.hosts.transport, &login, host, "readiness")),
+            .map(|host| forced_command::prove(&*pools.hosts.transport, &login, host, "readiness")),
     )
     .await;
     let checks = hosts
@@ -115,9 +115,9 @@ async fn check(slurm: &Slurm, flags: &SlurmFlags, ssh_login: &SshLogin) -> Resul
         .flatten()
         .filter(|proof| proof.result != CheckResult::Refuses);
     if let Some(needs_ecdsa) = proofs.map(|proof| proof.needs_ecdsa).max() {
-        slurm.hosts.checks.needs_ecdsa.store(needs_ecdsa, Ordering::Relaxed);
+        pools.hosts.checks.needs_ecdsa.store(needs_ecdsa, Ordering::Relaxed);
     }
-    slurm.hosts.checks.record(&ssh_login.user, checks).await;
+    pools.hosts.checks.record(&ssh_login.user, checks).await;
     let taken = hosts
         .into_iter()
         .zip(results)

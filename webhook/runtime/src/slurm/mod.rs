@@ -7,21 +7,22 @@ mod hosts;
 mod logins;
 pub mod owners;
 mod pool;
+mod pools;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use cache::{ClusterCache, Snapshot};
 use common::slurm::script::{Script, Site};
-use common::ssh::Transport;
+use common::ssh::{Endpoint, Transport};
 pub use enrolment::READINESS;
 pub use hosts::Hosts;
 use kube::Client;
 pub use logins::{Logins, SshLogin, key_in};
-use parking_lot::Mutex;
 pub use pool::ConnectionPool;
 
-use self::owners::Owners;
+use self::owners::{OwnerError, Owners};
+use self::pools::Pools;
 use crate::k8s::State;
 use crate::readiness::Readiness;
 
@@ -33,7 +34,7 @@ pub struct Slurm {
     pub hosts: Arc<Hosts>,
     pub cache: ClusterCache,
     pub owners: Owners,
-    pools: Mutex<Vec<Arc<ConnectionPool>>>,
+    pools: Pools,
 }
 
 impl Slurm {
@@ -43,10 +44,15 @@ impl Slurm {
         Self {
             site: flags.site(),
             owners: Owners::new(hosts.clone()),
+            pools: Pools {
+                site: flags.site(),
+                logins: logins.clone(),
+                hosts: hosts.clone(),
+                open: Default::default(),
+            },
             logins,
             hosts,
             cache: ClusterCache::default(),
-            pools: Mutex::default(),
         }
     }
 
@@ -55,18 +61,21 @@ impl Slurm {
         let close_idle_connections = async {
             loop {
                 tokio::time::sleep(Duration::from_secs(10)).await;
-                self.pools.lock().retain(|pool| {
-                    pool.close_idle() > 0 || Arc::strong_count(pool) > 1 || pool.recent_refusal().is_some()
-                });
+                self.pools.close_idle();
                 self.owners.close_idle();
             }
         };
         tokio::join!(
             self.logins.follow(client),
-            enrolment::run(self, flags, readiness),
-            cache::run(self),
+            enrolment::run(&self.pools, flags, readiness),
+            cache::run(&self.cache, &self.pools),
             close_idle_connections
         );
+    }
+
+    /// The hosts on which a namespace's pod may log in as the user. The check of the account may be `age` old.
+    pub async fn verify_owner(&self, namespace: &str, user: &str, age: Duration) -> Result<Vec<Endpoint>, OwnerError> {
+        self.owners.verify(&self.pools, &self.cache, namespace, user, age).await
     }
 
     /// Slurm's default, until its own is known.
@@ -89,26 +98,13 @@ impl Slurm {
 
     /// The one pool of connections for this user and key.
     pub fn pool(&self, login: &SshLogin) -> Arc<ConnectionPool> {
-        self.pool_of(login, self.logins.site().is_ok_and(|site| site == *login))
+        self.pools
+            .of(login, self.logins.site().is_ok_and(|site| site == *login))
     }
 
     /// For a login that an administrator has given.
     pub fn trusted_pool(&self, login: &SshLogin) -> Arc<ConnectionPool> {
-        self.pool_of(login, true)
-    }
-
-    fn pool_of(&self, login: &SshLogin, is_trusted: bool) -> Arc<ConnectionPool> {
-        let mut pools = self.pools.lock();
-        pools
-            .iter()
-            .find(|pool| pool.account() == login)
-            .cloned()
-            .unwrap_or_else(|| {
-                let pool = ConnectionPool::new(login.clone(), self.hosts.clone());
-                let pool = Arc::new(if is_trusted { pool } else { pool.of_a_tenant() });
-                pools.push(pool.clone());
-                pool
-            })
+        self.pools.of(login, true)
     }
 
     /// The account that submits for a namespace, if its pods' shims could log in as well.
@@ -124,6 +120,6 @@ impl Slurm {
 
     /// The site's login. Only what it says is believed: a tenant can make its own account say anything.
     pub fn site_pool(&self) -> anyhow::Result<Arc<ConnectionPool>> {
-        Ok(self.trusted_pool(&self.logins.site()?))
+        self.pools.of_the_site()
     }
 }

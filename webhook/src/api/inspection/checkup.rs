@@ -12,6 +12,7 @@ use common::ssh::{self, Connection, Endpoint, Identity};
 use futures::future::OptionFuture;
 
 use crate::context::Context;
+use runtime::slurm::Slurm;
 use runtime::slurm::SshLogin;
 use runtime::slurm::forced_command::{self, CheckResult};
 
@@ -64,7 +65,7 @@ pub async fn examine(context: &Context) -> Checkup {
     let checked_hosts = futures::future::join_all(
         endpoints
             .iter()
-            .map(|endpoint| check_host(context, &ssh_login, endpoint)),
+            .map(|endpoint| check_host(slurm, context.flags.slurm.ssh_certificates, &ssh_login, endpoint)),
     )
     .await;
     if context.flags.slurm.ssh_certificates {
@@ -111,8 +112,8 @@ struct HostCheck {
     checked: Option<CheckResult>,
 }
 
-async fn check_host(context: &Context, ssh_login: &SshLogin, endpoint: &Endpoint) -> HostCheck {
-    let (slurm, mut check) = (&context.slurm, HostCheck::default());
+async fn check_host(slurm: &Slurm, has_certificates: bool, ssh_login: &SshLogin, endpoint: &Endpoint) -> HostCheck {
+    let mut check = HostCheck::default();
     check.host.name = endpoint.to_string();
     let steps = async {
         let login = slurm.hosts.login(
@@ -126,7 +127,7 @@ async fn check_host(context: &Context, ssh_login: &SshLogin, endpoint: &Endpoint
             .connection
             .insert(slurm.hosts.transport.connect(&login, endpoint).await?);
         // Before any command, since a host that runs none of ours may still run a tenant's.
-        let proof = match context.flags.slurm.ssh_certificates {
+        let proof = match has_certificates {
             true => Some(
                 forced_command::prove(&*slurm.hosts.transport, &login, endpoint, "doctor")
                     .await

@@ -14,8 +14,7 @@ use kube::Api;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::PAUSE;
-use super::throttle::Throttled;
+use super::throttle::{PAUSE, Throttled};
 use crate::context::Context;
 
 /// A query starts on a multiple of this, so that it serves callers who ask for nearly the same.

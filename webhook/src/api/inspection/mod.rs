@@ -11,7 +11,6 @@ mod throttle;
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::Duration;
 
 use common::api::inspection::{AUDIENCE, Checkup, ENROLL_PATH, NodeView, Question, TOKEN_HEADER};
 use common::units::is_login_name;
@@ -21,12 +20,9 @@ use kube::Api;
 use kube::api::PostParams;
 
 use self::history::Histories;
-use self::throttle::Throttled;
+use self::throttle::{PAUSE, Throttled};
 use crate::context::Context;
 use runtime::http::{Rejection, Request, Response, respond_json};
-
-/// Between two looks at Slurm for one question, however many callers ask it.
-const PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Inspection {
     context: Arc<Context>,
@@ -61,7 +57,11 @@ impl Inspection {
         let context = self.context.clone();
         match question {
             Question::Nodes => {
-                let list = async move { nodes::list(&context).await.map_err(|why| format!("{why:#}")) };
+                let list = async move {
+                    nodes::list(&context.client, &context.slurm, &context.nodes)
+                        .await
+                        .map_err(|why| format!("{why:#}"))
+                };
                 let nodes = self.nodes.fresh(list).await.map_err(unavailable)?;
                 Ok(respond_json(nodes.as_ref().as_ref().map_err(unavailable)?))
             }

@@ -14,40 +14,38 @@ use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::api::{ListParams, ObjectMeta};
 
-use crate::context::Context;
+use kube::Client;
+use runtime::k8s::Mirror;
 use runtime::k8s::NodeMap;
+use runtime::slurm::Slurm;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// `NAMESPACE/NAME` by job and Slurm's node. A job's name and comment are anyone's to imitate, and a pod's annotations are not.
 type Pods = HashMap<(u32, String), String>;
 
-pub async fn list(context: &Context) -> anyhow::Result<Vec<NodeView>> {
-    let slurm = &context.slurm;
+pub async fn list(client: &Client, slurm: &Slurm, known: &Mirror<common::k8s::Node>) -> anyhow::Result<Vec<NodeView>> {
     let script = slurm.script().ask(
         "nodes",
         ["scontrol", "--all", "--oneliner", "--details", "show", "node"],
     );
     let both = async {
         let answers = slurm.site_pool()?.run(script.list_holders()).await?;
-        anyhow::Ok((answers, granted_pods(context).await.context("cannot list the pods")?))
+        anyhow::Ok((answers, granted_pods(client).await.context("cannot list the pods")?))
     };
     let (answers, pods) = tokio::time::timeout(TIMEOUT, both)
         .await
         .context("Slurm is slow to answer")??;
     let get = |tag| answers.get(tag).map_err(anyhow::Error::msg);
     let found = Occupancy::parse(get("nodes")?, get("holders")?, get("devices")?);
-    let (nodes, info) = (
-        context.nodes.now().unwrap_or_default(),
-        ClusterInfo::parse(get("nodes")?, ""),
-    );
+    let (nodes, info) = (known.now().unwrap_or_default(), ClusterInfo::parse(get("nodes")?, ""));
     let map = NodeMap::new(&nodes, &info);
     Ok(found.into_iter().map(|node| view(node, &map, &pods)).collect())
 }
 
 /// Only the leader watches pods, and any replica may be asked.
-async fn granted_pods(context: &Context) -> kube::Result<Pods> {
-    let api = Api::<core::Pod>::all(context.client.clone());
+async fn granted_pods(client: &Client) -> kube::Result<Pods> {
+    let api = Api::<core::Pod>::all(client.clone());
     let placed = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
     let (mut page, mut pods) = (
         ListParams::default().labels(Pod::SELECTOR).fields(placed).limit(500),
@@ -58,7 +56,7 @@ async fn granted_pods(context: &Context) -> kube::Result<Pods> {
         let served = |meta: &ObjectMeta| {
             meta.namespace
                 .as_deref()
-                .is_some_and(|name| is_served(name, context.namespace()))
+                .is_some_and(|name| is_served(name, client.default_namespace()))
         };
         pods.extend(
             list.items

@@ -7,6 +7,9 @@ use tokio::sync::Mutex;
 use tokio::task::JoinError;
 use tokio::time::{Instant, sleep_until};
 
+/// Between two looks at Slurm for one question, however many callers ask it.
+pub const PAUSE: Duration = Duration::from_secs(2);
+
 pub struct Throttled<T> {
     pause: Duration,
     last: Arc<Mutex<Option<Run<T>>>>,

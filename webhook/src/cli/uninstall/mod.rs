@@ -1,5 +1,6 @@
 //! Takes the injector out of a cluster in an order that leaves nothing waiting for it. It runs once, as a Job.
 
+mod bulk;
 mod nodes;
 mod workloads;
 
@@ -17,13 +18,12 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, Preconditions,
 };
 use kube::{Api, Client, ResourceExt};
-use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use self::bulk::{AT_ONCE, list};
 use admission::Settings;
 
 const GROUP: &str = "k8s-slurm-injector.io";
-const AT_ONCE: usize = 8;
 /// A gated pod has no shim, so the leader must live to cancel its job. Failing that, the job ends with its lease.
 const TIME_TO_REAP: Duration = Duration::from_secs(4);
 
@@ -92,26 +92,6 @@ async fn remove(client: &Client) -> anyhow::Result<()> {
     nodes::clean(client)
         .await
         .context("cannot take our taint and labels off the nodes")
-}
-
-/// What `keep` makes of each object. It reads by pages, since a cluster's Jobs may not fit in our memory together.
-/// A kind whose CRD is not installed has no objects.
-async fn list<K, T>(api: &Api<K>, params: ListParams, keep: impl Fn(K) -> Option<T>) -> kube::Result<Vec<T>>
-where
-    K: Clone + DeserializeOwned + std::fmt::Debug,
-{
-    let (mut params, mut kept) = (params.limit(200), Vec::new());
-    loop {
-        let page = match api.list(&params).await {
-            Err(kube::Error::Api(status)) if status.code == 404 => return Ok(kept),
-            page => page?,
-        };
-        kept.extend(page.items.into_iter().filter_map(&keep));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(kept);
-        }
-    }
 }
 
 /// Only the webhook can give a pod its grant.

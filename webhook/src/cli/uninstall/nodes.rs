@@ -9,8 +9,9 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::Value;
 
-use super::{AT_ONCE, list};
-use crate::controllers::taint::{NodeTaints, is_outdated};
+use super::bulk::{AT_ONCE, list};
+use crate::controllers::taint::NodeTaints;
+use runtime::k8s::is_outdated;
 
 /// No replica may be left, or it would put them back.
 pub async fn clean(client: &Client) -> kube::Result<()> {

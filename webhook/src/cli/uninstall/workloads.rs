@@ -10,7 +10,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::Value;
 
-use super::list;
+use super::bulk::list;
 use admission::Settings;
 use admission::podspec::json;
 use admission::podspec::keys::{Keys, parse_switch};

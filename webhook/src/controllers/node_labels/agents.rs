@@ -7,14 +7,13 @@ use common::api::agent::{HIDING_FILE, Hiding, KEY_FILE, NAME};
 use common::k8s::bypass::SWARM_VARIABLE;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
+use kube::{Api, Client};
 use serde_json::json;
 
-use crate::context::Context;
-use admission::GpuResource;
-use runtime::k8s::Mirror;
+use admission::{GpuResource, Settings};
+use runtime::k8s::{Mirror, State};
 
 /// How soon a ConfigMap that was edited or deleted is put right.
 const REFRESH: Duration = Duration::from_secs(60);
@@ -41,19 +40,19 @@ impl AgentPod {
 }
 
 /// Never returns.
-pub async fn follow(context: &Context, agents: &Mirror<AgentPod>) {
+pub async fn follow(client: &Client, state: &State, settings: &Settings, agents: &Mirror<AgentPod>) {
     let config = watcher::Config::default().labels(&format!("app={NAME}"));
     tokio::join!(
-        agents.follow(Api::default_namespaced(context.client.clone()), config, AgentPod::read),
-        publish_key(context, agents)
+        agents.follow(Api::default_namespaced(client.clone()), config, AgentPod::read),
+        publish_key(client, state, settings, agents)
     );
 }
 
-async fn publish_key(context: &Context, agents: &Mirror<AgentPod>) {
-    let (mut changes, mut state) = (agents.changes(), context.state.mirror.changes());
+async fn publish_key(client: &Client, state: &State, settings: &Settings, agents: &Mirror<AgentPod>) {
+    let (mut changes, mut keys) = (agents.changes(), state.mirror.changes());
     loop {
         let pause = match agents.filled().await.values().next() {
-            Some(agent) if let Err(error) = apply_key(context, agent).await => {
+            Some(agent) if let Err(error) = apply_key(client, state, settings, agent).await => {
                 tracing::warn!("Cannot write the ConfigMap {NAME}, without which no agent starts: {error:#}");
                 RETRY
             }
@@ -61,15 +60,15 @@ async fn publish_key(context: &Context, agents: &Mirror<AgentPod>) {
         };
         tokio::select! {
             _ = changes.changed() => {}
-            _ = state.changed() => {}
+            _ = keys.changed() => {}
             () = tokio::time::sleep(pause) => {}
         }
     }
 }
 
 /// The DaemonSet owns the ConfigMap, so that both go together.
-async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
-    let key = runtime::tls::grant_signer(&context.state)
+async fn apply_key(client: &Client, state: &State, settings: &Settings, agent: &AgentPod) -> anyhow::Result<()> {
+    let key = runtime::tls::grant_signer(state)
         .context("there is no key yet")?
         .public_key();
     let owners = agent.owner.iter().map(
@@ -80,10 +79,10 @@ async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
         "metadata": { "name": NAME, "ownerReferences": Vec::from_iter(owners) },
         "data": { KEY_FILE: key },
     });
-    if !context.settings.rules.allow_uninjected_gpus {
-        wanted["data"][HIDING_FILE] = json!(hiding(context)).to_string().into();
+    if !settings.rules.allow_uninjected_gpus {
+        wanted["data"][HIDING_FILE] = json!(hiding(settings, client.default_namespace())).to_string().into();
     }
-    let api = Api::<core::ConfigMap>::default_namespaced(context.client.clone());
+    let api = Api::<core::ConfigMap>::default_namespaced(client.clone());
     api.patch(
         NAME,
         &PatchParams::apply(common::api::NAME).force(),
@@ -93,9 +92,8 @@ async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn hiding(context: &Context) -> Hiding {
-    let settings = &context.settings;
-    let unserved = [context.namespace(), "kube-system"].map(|name| format!("^{name}$"));
+fn hiding(settings: &Settings, own_namespace: &str) -> Hiding {
+    let unserved = [own_namespace, "kube-system"].map(|name| format!("^{name}$"));
     let exempt = settings.rules.guard_exempt_namespaces.sources().map(str::to_owned);
     let variables = settings.device_variables().into_iter().chain([SWARM_VARIABLE]);
     Hiding {

@@ -13,9 +13,10 @@ use common::k8s::Node;
 use common::slurm;
 use common::units::{Gres, is_label_value};
 use k8s_openapi::api::core::v1 as core;
-use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
+use kube::{Api, Client};
+use runtime::slurm::ClusterCache;
 use serde_json::{Value, json};
 
 use self::agents::AgentPod;
@@ -30,29 +31,41 @@ pub async fn run(context: Arc<Context>) {
     let (agents, residents) = (Mirror::default(), Mirror::default());
     let bound = watcher::Config::default().fields("spec.nodeName!=");
     tokio::join!(
-        agents::follow(&context, &agents),
+        agents::follow(&context.client, &context.state, &context.settings, &agents),
         residents.follow(Api::all(context.client.clone()), bound, Resident::read),
-        label_nodes(&context, &agents, &residents)
+        label_nodes(
+            &context.client,
+            &context.nodes,
+            &context.slurm.cache,
+            &agents,
+            &residents
+        )
     );
 }
 
-async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &Mirror<Resident>) {
-    let api = Api::<core::Node>::all(context.client.clone());
-    let (mut nodes, mut snapshots) = (context.nodes.changes(), context.slurm.cache.changes());
+async fn label_nodes(
+    client: &Client,
+    mirror: &Mirror<Node>,
+    cache: &ClusterCache,
+    agents: &Mirror<AgentPod>,
+    residents: &Mirror<Resident>,
+) {
+    let api = Api::<core::Node>::all(client.clone());
+    let (mut nodes, mut snapshots) = (mirror.changes(), cache.changes());
     let (mut agent_changes, mut refresh) = (agents.changes(), tokio::time::interval(REFRESH));
     let mut resident_changes = residents.changes();
     loop {
         tokio::select! {
-            _ = refresh.tick() => context.slurm.cache.refresh_nodes(),
+            _ = refresh.tick() => cache.refresh_nodes(),
             _ = nodes.changed() => {}
             _ = snapshots.changed() => {}
             _ = agent_changes.changed() => {}
             _ = resident_changes.changed() => {}
         }
-        let Some(snapshot) = context.slurm.cache.last() else {
+        let Some(snapshot) = cache.last() else {
             continue;
         };
-        let (known, agents, residents) = tokio::join!(context.nodes.filled(), agents.filled(), residents.filled());
+        let (known, agents, residents) = tokio::join!(mirror.filled(), agents.filled(), residents.filled());
         let mut by_node = HashMap::<_, Vec<&Resident>>::new();
         for resident in residents.values() {
             by_node.entry(&resident.node).or_default().push(resident);
@@ -77,7 +90,7 @@ async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &M
             };
             let patch = Patch::Merge(patch);
             match api.patch_metadata(&node.name, &PatchParams::default(), &patch).await {
-                Ok(written) => context.nodes.catch_up_with(&written).await,
+                Ok(written) => mirror.catch_up_with(&written).await,
                 Err(error) => tracing::warn!("Cannot label node {}: {error}", node.name),
             }
         }

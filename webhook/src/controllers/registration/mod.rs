@@ -5,7 +5,6 @@
 
 pub mod match_conditions;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,7 +33,7 @@ pub async fn run(context: Arc<Context>) {
     let config = watcher::Config::default().fields(&format!("metadata.name={CONFIGURATION}"));
     let keep = async {
         let (mut edits, mut bundles) = (mirror.changes(), context.serving.ca_bundle.subscribe());
-        let mut rule_sets = context.rules.rule_set.subscribe();
+        let (mut rule_sets, mut nodes) = (context.rules.rule_set.subscribe(), context.nodes.changes());
         let mut flux_crd = context.miniclusters.owns_flux_crd.subscribe();
         loop {
             // Without the rules, we would take their entries out.
@@ -77,27 +76,18 @@ pub async fn run(context: Arc<Context>) {
                     pause = Duration::from_secs(2);
                 }
             }
+            let differ = |nodes: &_| guard::nodes(nodes, &context.settings) != guarded;
             tokio::select! {
                 _ = edits.changed() => {}
                 _ = bundles.changed() => {}
                 _ = rule_sets.changed() => {}
                 _ = flux_crd.changed() => {}
-                () = guarded_nodes_change(&context, &guarded) => {}
+                _ = nodes.wait_for(|nodes| nodes.as_deref().is_some_and(differ)) => {}
                 () = tokio::time::sleep(pause) => {}
             }
         }
     };
     tokio::join!(mirror.follow(api.clone(), config, |found| found.webhooks), keep);
-}
-
-async fn guarded_nodes_change(context: &Context, known: &BTreeSet<String>) {
-    let differ = |nodes: &_| guard::nodes(nodes, &context.settings) != *known;
-    context
-        .nodes
-        .changes()
-        .wait_for(|nodes| nodes.as_deref().is_some_and(differ))
-        .await
-        .ok();
 }
 
 /// Our fields of the configuration's entries.

@@ -13,7 +13,9 @@ use kube::runtime::watcher;
 
 pub(crate) use self::plan::NodeTaints;
 use crate::context::Context;
-use runtime::k8s::{Mirror, NodeMap};
+use common::k8s::Node;
+use runtime::k8s::{Mirror, NodeMap, is_outdated};
+use runtime::slurm::ClusterCache;
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -21,20 +23,26 @@ const RETRY: Duration = Duration::from_secs(2);
 pub async fn run(context: Arc<Context>) {
     // The replica's own copy of the nodes lacks their versions, which change too often for its other readers.
     let (api, nodes) = (Api::all(context.client.clone()), Mirror::default());
+    let key = context.settings.rules.guard_taint.as_deref();
     tokio::select! {
         () = nodes.follow(api.clone(), watcher::Config::default(), NodeTaints::read) => {}
-        () = keep_taints(&context, &api, &nodes) => {}
-        () = tolerations::run(&context) => {}
+        () = keep_taints(&context.nodes, &context.slurm.cache, key, &api, &nodes) => {}
+        () = tolerations::run(&context.client, key) => {}
     }
 }
 
-async fn keep_taints(context: &Context, api: &Api<core::Node>, nodes: &Mirror<NodeTaints>) {
-    let key = context.settings.rules.guard_taint.as_deref();
-    let (mut changes, mut names) = (nodes.changes(), context.nodes.changes());
-    let mut snapshots = context.slurm.cache.changes();
+async fn keep_taints(
+    known: &Mirror<Node>,
+    cache: &ClusterCache,
+    key: Option<&str>,
+    api: &Api<core::Node>,
+    nodes: &Mirror<NodeTaints>,
+) {
+    let (mut changes, mut names) = (nodes.changes(), known.changes());
+    let mut snapshots = cache.changes();
     loop {
         let mut has_failed = false;
-        for node in due(context, key, nodes).await {
+        for node in due(known, cache, key, nodes).await {
             let patch = Patch::Merge(node.patch());
             match api.patch_metadata(&node.name, &PatchParams::default(), &patch).await {
                 Ok(written) => nodes.catch_up_with(&written).await,
@@ -59,9 +67,14 @@ async fn keep_taints(context: &Context, api: &Api<core::Node>, nodes: &Mirror<No
 }
 
 /// The nodes that must change, as they should be.
-async fn due(context: &Context, key: Option<&str>, nodes: &Mirror<NodeTaints>) -> Vec<NodeTaints> {
-    let (nodes, known) = tokio::join!(nodes.filled(), context.nodes.filled());
-    let snapshot = context.slurm.cache.last();
+async fn due(
+    known: &Mirror<Node>,
+    cache: &ClusterCache,
+    key: Option<&str>,
+    nodes: &Mirror<NodeTaints>,
+) -> Vec<NodeTaints> {
+    let (nodes, known) = tokio::join!(nodes.filled(), known.filled());
+    let snapshot = cache.last();
     let map = snapshot.as_ref().map(|snapshot| NodeMap::new(&known, &snapshot.info));
     let wanted = |node: &NodeTaints| {
         if key.is_none() {
@@ -75,9 +88,4 @@ async fn due(context: &Context, key: Option<&str>, nodes: &Mirror<NodeTaints>) -
     };
     let change = |node: &Arc<NodeTaints>| wanted(node).filter(|wanted| *wanted != **node);
     nodes.values().filter_map(change).collect()
-}
-
-/// Whether the object has changed or gone since we read it.
-pub(crate) fn is_outdated(error: &kube::Error) -> bool {
-    matches!(error, kube::Error::Api(status) if [404, 409].contains(&status.code))
 }

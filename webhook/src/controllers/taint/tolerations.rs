@@ -1,20 +1,22 @@
 //! Lets the injected pods that have no node yet past the taint, if they were admitted without the guard: before it was
 //! turned on, or by an old replica during that rollout.
 
+use std::time::Duration;
+
 use common::k8s::{Pod, fit};
 use k8s_openapi::api::core::v1::{self as core, Taint};
-use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::{RETRY, is_outdated};
-use crate::context::Context;
-use runtime::k8s::Mirror;
+use runtime::k8s::{Mirror, is_outdated};
+
+const RETRY: Duration = Duration::from_secs(2);
 
 /// Never returns.
-pub async fn run(context: &Context) {
-    let Some(key) = &context.settings.rules.guard_taint else {
+pub async fn run(client: &Client, key: Option<&str>) {
+    let Some(key) = key else {
         return std::future::pending().await;
     };
     let unbound = watcher::Config::default()
@@ -22,21 +24,21 @@ pub async fn run(context: &Context) {
         .fields("spec.nodeName=");
     let lacking = |pod: core::Pod| {
         let patch = patch_to_tolerate(&pod, key)?;
-        Some((Pod::read_own(pod, context.namespace())?, patch))
+        Some((Pod::read_own(pod, client.default_namespace())?, patch))
     };
     let pods = Mirror::default();
     tokio::join!(
-        pods.follow(Api::all(context.client.clone()), unbound, lacking),
-        patch_pods(context, &pods)
+        pods.follow(Api::all(client.clone()), unbound, lacking),
+        patch_pods(client, &pods)
     );
 }
 
-async fn patch_pods(context: &Context, pods: &Mirror<(Pod, Value)>) {
+async fn patch_pods(client: &Client, pods: &Mirror<(Pod, Value)>) {
     let mut changes = pods.changes();
     loop {
         let lacking = pods.filled().await;
         for (pod, patch) in lacking.values().map(AsRef::as_ref) {
-            let (api, patch) = (pod.api(&context.client), Patch::Merge(patch));
+            let (api, patch) = (pod.api(client), Patch::Merge(patch));
             match api.patch_metadata(&pod.name, &PatchParams::default(), &patch).await {
                 Err(error) if !is_outdated(&error) => tracing::warn!(
                     "Cannot let pod {}/{} tolerate the guard's taint: {error}. Make the pod anew",

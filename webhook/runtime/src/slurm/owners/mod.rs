@@ -22,7 +22,8 @@ use tokio::time::{Instant, sleep_until};
 use self::record::Record;
 use super::forced_command::{self, CheckResult};
 use super::pool::{IDLE, TIMEOUT};
-use super::{Hosts, Slurm};
+use super::pools::Pools;
+use super::{ClusterCache, Hosts};
 
 /// For how long a check of a user holds.
 pub const RECHECK: Duration = Duration::from_secs(60);
@@ -73,57 +74,6 @@ struct Owner {
     was_accepted: AtomicBool,
 }
 
-impl Slurm {
-    /// The hosts on which a namespace's pod may log in as the user. A check of the account may be so old.
-    pub async fn verify_owner(&self, namespace: &str, user: &str, age: Duration) -> Result<Vec<Endpoint>, OwnerError> {
-        let (owners, owner) = (&self.owners, self.owners.owner(user));
-        let mut checked = owner.account_checked.lock().await;
-        if owners.is_refused(user) {
-            return Err(OwnerError::NotEnrolled(user.to_owned()));
-        }
-        let is_due = checked.is_none_or(|at| at.elapsed() >= age);
-        let level = if is_due {
-            Some(self.check_account(user).await?)
-        } else {
-            None
-        };
-        // Before any job, so that a later leader looks for it.
-        Record::edit(&owners.hosts.state, user, |record| {
-            record.serve(namespace, common::now())
-        })
-        .await?;
-        let hosts = owners.prove(user, &owner).await?;
-        // Under `PrivateData=users` only the user can ask. One who lies then risks their own rights.
-        if level == Some(AdminLevel::Unknown) {
-            let answers = owners
-                .run(user, self.script().admin_level(user), Duration::ZERO)
-                .await?;
-            check_level(&answers, user)?;
-        }
-        if is_due {
-            *checked = Some(Instant::now());
-        }
-        Ok(hosts)
-    }
-
-    async fn check_account(&self, user: &str) -> Result<AdminLevel, OwnerError> {
-        let answers = self.site_pool()?.run(self.script().describe_user(user)).await?;
-        let forbidden = |why: String| OwnerError::Forbidden(user.to_owned(), why);
-        let Some(account) = Account::parse(answers.get("user").map_err(anyhow::Error::msg)?) else {
-            // For a user who was known, it is more likely that the directory service is down.
-            return Err(match self.owners.record(user) {
-                Some(_) => anyhow!("the login host cannot look up {user}").into(),
-                None => forbidden("is unknown to the login host".into()),
-            });
-        };
-        let snapshot = self.cache.last().context("Slurm's configuration is not known yet")?;
-        match account.objection(user, snapshot.config.slurm_uid) {
-            Some(why) => Err(forbidden(why)),
-            None => check_level(&answers, user),
-        }
-    }
-}
-
 fn check_level(answers: &Answers, user: &str) -> Result<AdminLevel, OwnerError> {
     match AdminLevel::parse(answers.get("level").map_err(anyhow::Error::msg)?, user) {
         AdminLevel::Raised(level) => Err(OwnerError::Forbidden(user.to_owned(), format!("is a Slurm {level}"))),
@@ -137,6 +87,56 @@ impl Owners {
             hosts,
             known: Mutex::default(),
             next_trial: Instant::now().into(),
+        }
+    }
+
+    pub(super) async fn verify(
+        &self,
+        pools: &Pools,
+        cache: &ClusterCache,
+        namespace: &str,
+        user: &str,
+        age: Duration,
+    ) -> Result<Vec<Endpoint>, OwnerError> {
+        let owner = self.owner(user);
+        let mut checked = owner.account_checked.lock().await;
+        if self.is_refused(user) {
+            return Err(OwnerError::NotEnrolled(user.to_owned()));
+        }
+        let is_due = checked.is_none_or(|at| at.elapsed() >= age);
+        let level = if is_due {
+            Some(self.check_account(pools, cache, user).await?)
+        } else {
+            None
+        };
+        // Before any job, so that a later leader looks for it.
+        Record::edit(&self.hosts.state, user, |record| record.serve(namespace, common::now())).await?;
+        let hosts = self.prove(user, &owner).await?;
+        // Under `PrivateData=users` only the user can ask. One who lies then risks their own rights.
+        if level == Some(AdminLevel::Unknown) {
+            let answers = self.run(user, pools.script().admin_level(user), Duration::ZERO).await?;
+            check_level(&answers, user)?;
+        }
+        if is_due {
+            *checked = Some(Instant::now());
+        }
+        Ok(hosts)
+    }
+
+    async fn check_account(&self, pools: &Pools, cache: &ClusterCache, user: &str) -> Result<AdminLevel, OwnerError> {
+        let answers = pools.of_the_site()?.run(pools.script().describe_user(user)).await?;
+        let forbidden = |why: String| OwnerError::Forbidden(user.to_owned(), why);
+        let Some(account) = Account::parse(answers.get("user").map_err(anyhow::Error::msg)?) else {
+            // For a user who was known, it is more likely that the directory service is down.
+            return Err(match self.record(user) {
+                Some(_) => anyhow!("the login host cannot look up {user}").into(),
+                None => forbidden("is unknown to the login host".into()),
+            });
+        };
+        let snapshot = cache.last().context("Slurm's configuration is not known yet")?;
+        match account.objection(user, snapshot.config.slurm_uid) {
+            Some(why) => Err(forbidden(why)),
+            None => check_level(&answers, user),
         }
     }
 

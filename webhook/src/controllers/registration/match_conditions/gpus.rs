@@ -5,7 +5,7 @@ use common::api::keys::{Key, annotation};
 use common::k8s::bypass;
 use serde_json::json;
 
-use super::{Entry, Trigger, not_exempt};
+use super::entry::{Entry, Trigger, not_exempt};
 use admission::Settings;
 use admission::rules::selector::Selector;
 

@@ -1,0 +1,127 @@
+//! Which partition to pick for a job that names none.
+
+use std::cmp::Reverse;
+
+use super::{ClusterInfo, Node, Partition};
+use crate::api::request::Request;
+
+impl ClusterInfo {
+    /// [`Self::partition_for_request`] for a request with no limits of its own.
+    pub fn partition_for(&self, nodes: &[&Node], needed: usize) -> Option<&Partition> {
+        self.pick(&Request::default(), nodes, needed)
+    }
+
+    /// The partition for a job that names none, among those that hold enough of the nodes.
+    ///
+    /// One whose limits do not fit comes last and is not ruled out: a QOS or a parent account can lift them.
+    pub fn partition_for_request(&self, request: &Request, nodes: &[&Node]) -> Option<&Partition> {
+        self.pick(request, nodes, request.nodes() as usize)
+    }
+
+    fn pick(&self, request: &Request, nodes: &[&Node], needed: usize) -> Option<&Partition> {
+        let held = |partition: &Partition| {
+            nodes
+                .iter()
+                .filter(|node| node.is_in(&partition.name))
+                .take(needed)
+                .count()
+        };
+        let present: Vec<_> = self
+            .partitions
+            .iter()
+            .map(|it| (it, held(it)))
+            .filter(|(_, held)| *held > 0)
+            .collect();
+        let usual_tier = self
+            .partitions
+            .iter()
+            .find(|it| it.default)
+            .map_or(1, |default| default.tier);
+        let is_scavenger = |it: &Partition| it.is_preemptible && it.tier < usual_tier;
+        // A scavenger's jobs are there to be preempted.
+        let preempts = |it: &Partition| {
+            let mut others = present.iter();
+            others.any(|(other, _)| other.is_preemptible && other.tier < it.tier && !is_scavenger(other))
+        };
+        let able = present
+            .iter()
+            .filter(|(it, held)| *held == needed && (it.default || !preempts(it)));
+        able.map(|(it, _)| *it).min_by_key(|it| {
+            let allows = it.allows(request);
+            let unfit = (allows == Some(false), !it.is_up);
+            (
+                unfit,
+                !it.default,
+                allows.is_none(),
+                is_scavenger(it),
+                it.is_preemptible,
+                it.tier,
+                Reverse(it.most_minutes),
+            )
+        })
+    }
+
+    /// Whether a partition that the job could get on this node allows it.
+    pub fn has_partition_for(&self, request: &Request, node: &Node) -> bool {
+        let allows = |partition: &Partition| partition.allows(request) != Some(false);
+        match &request.partition {
+            Some(_) => {
+                let is_named = |it: &&Partition| node.is_in(&it.name) && request.may_use_partition(&it.name);
+                self.partitions.iter().filter(is_named).any(allows)
+            }
+            None => self.partition_for_request(request, &[node]).is_some_and(allows),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::request::SlurmOption;
+
+    const PARTITIONS: &str = "PartitionName=urgent PriorityTier=10 PreemptMode=CANCEL
+PartitionName=scavenger PriorityTier=0 PreemptMode=REQUEUE
+PartitionName=debug MaxTime=00:30:00 PreemptMode=CANCEL
+PartitionName=physics AllowAccounts=physics MaxTime=7-00:00:00
+PartitionName=gold DenyQos=normal State=DOWN
+PartitionName=long MaxTime=1-00:00:00 PreemptMode=CANCEL
+PartitionName=main Default=YES MaxTime=02:00:00 PreemptMode=CANCEL";
+
+    fn picked(of_node: &str, hours: u32, account: Option<&str>) -> Option<(String, bool)> {
+        let node = format!("NodeName=n CPUTot=1 RealMemory=1 State=IDLE Partitions={of_node}");
+        let info = ClusterInfo::parse(&node, PARTITIONS);
+        let request = Request {
+            minutes: Some(hours * 60),
+            options: account
+                .map(|name| (SlurmOption::Account, name.into()))
+                .into_iter()
+                .collect(),
+            ..Request::default()
+        };
+        let partition = info.partition_for_request(&request, &[&info.nodes["n"]])?;
+        Some((
+            partition.name.clone(),
+            info.has_partition_for(&request, &info.nodes["n"]),
+        ))
+    }
+
+    #[test]
+    fn the_default_if_it_fits_then_an_ordinary_one_then_a_scavenger_and_never_one_that_preempts() {
+        const ALL: &str = "urgent,scavenger,debug,physics,gold,long,main";
+        for (of_node, hours, account, expected, fits) in [
+            (ALL, 1, None, "main", true),
+            (ALL, 4, None, "long", true),
+            (ALL, 48, Some("physics"), "physics", true),
+            (ALL, 48, Some("lab"), "scavenger", true),
+            ("urgent,debug", 4, None, "debug", false),
+            ("urgent", 4, None, "urgent", true),
+            ("debug,physics", 4, None, "physics", true),
+        ] {
+            assert_eq!(
+                picked(of_node, hours, account),
+                Some((expected.into(), fits)),
+                "{of_node} for {hours} h"
+            );
+        }
+    }
+}

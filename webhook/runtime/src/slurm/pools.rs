@@ -1,0 +1,44 @@
+//! One pool of connections for each user and key.
+
+use std::sync::Arc;
+
+use common::slurm::script::{Script, Site};
+use parking_lot::Mutex;
+
+use super::{ConnectionPool, Hosts, Logins, SshLogin};
+
+pub struct Pools {
+    pub site: Site,
+    pub logins: Arc<Logins>,
+    pub hosts: Arc<Hosts>,
+    pub open: Mutex<Vec<Arc<ConnectionPool>>>,
+}
+
+impl Pools {
+    pub fn script(&self) -> Script {
+        Script::new(&self.site)
+    }
+
+    pub fn of(&self, login: &SshLogin, is_trusted: bool) -> Arc<ConnectionPool> {
+        let mut pools = self.open.lock();
+        pools
+            .iter()
+            .find(|pool| pool.account() == login)
+            .cloned()
+            .unwrap_or_else(|| {
+                let pool = ConnectionPool::new(login.clone(), self.hosts.clone());
+                let pool = Arc::new(if is_trusted { pool } else { pool.of_a_tenant() });
+                pools.push(pool.clone());
+                pool
+            })
+    }
+
+    pub fn of_the_site(&self) -> anyhow::Result<Arc<ConnectionPool>> {
+        Ok(self.of(&self.logins.site()?, true))
+    }
+
+    pub fn close_idle(&self) {
+        let mut pools = self.open.lock();
+        pools.retain(|pool| pool.close_idle() > 0 || Arc::strong_count(pool) > 1 || pool.recent_refusal().is_some());
+    }
+}
