@@ -31,7 +31,7 @@ pub struct Keeper {
     process: Process,
     prefix: String,
     user_id: u32,
-    /// Absent in the keeper's first moments, and for good with a keeper of the first release.
+    /// Absent in the keeper's first moments.
     directory: Option<File>,
     path: PathBuf,
 }

@@ -74,7 +74,7 @@ pub struct Checkup {
     pub hosts: Vec<Host>,
     /// Absent if no host could run Slurm's commands.
     pub slurm: Option<Result<SlurmFacts, String>>,
-    /// Absent if no host let the site's user in, and from an older webhook.
+    /// Absent if no host let the site's user in.
     pub accounting: Option<AccountingFacts>,
 }
 

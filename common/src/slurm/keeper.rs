@@ -1,4 +1,4 @@
-//! What others know of `scripts/keeper.sh`: the signals that it takes, and the files in its directory.
+//! What others know of `scripts/keeper/`: the signals that it takes, and the files in its directory.
 
 use crate::units::signal::{self, WarningSignal};
 
@@ -21,9 +21,8 @@ pub const PASSED_SIGNALS: [&str; 7] = ["HUP", "INT", "QUIT", "USR1", "USR2", "AL
 pub const SUBSTITUTE_SIGNAL: &str = "WINCH";
 /// Slurm sends it before it suspends a job.
 pub const SUSPEND_SIGNAL: &str = "TSTP";
-/// Ends the lease. A keeper of the first release ignores it, and takes [`OLD_RELEASE_SIGNAL`].
+/// Ends the lease.
 pub const RELEASE_SIGNAL: &str = "URG";
-pub const OLD_RELEASE_SIGNAL: &str = "USR1";
 
 /// Those that the keeper records for the node's agent.
 pub fn recorded_signals() -> impl Iterator<Item = &'static str> {

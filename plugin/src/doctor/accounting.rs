@@ -10,8 +10,7 @@ const OTHER_USER: &str = "Or name an operator with --accounting-ssh-user.";
 
 pub fn judge(checkup: &Checkup) -> Finding {
     match &checkup.accounting {
-        None if checkup.hosts.iter().all(|host| host.missing.is_none()) => Finding::skip("there is no login"),
-        None => Finding::skip("the webhook is older than this check"),
+        None => Finding::skip("there is no login"),
         Some(facts) if facts.enabled => {
             let findings = [kubernetes(facts), slurm(facts), resources(facts)];
             Finding::worst(findings.into_iter().flatten()).unwrap_or_else(|| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use common::api::keys::annotation;
 use common::k8s::Pod;
-use common::slurm::keeper::{OLD_RELEASE_SIGNAL, RELEASE_SIGNAL};
+use common::slurm::keeper::RELEASE_SIGNAL;
 use common::slurm::script::Script;
 use common::slurm::{Job, Phase};
 use k8s_openapi::api::core::v1 as core;
@@ -53,11 +53,7 @@ pub async fn reap(reconciler: &Reconciler, mut orphans: Vec<Orphan>, known: Hash
     let Some(user) = orphans.first().map(|orphan| &orphan.job.user) else {
         return Ok(());
     };
-    let script = orphans
-        .iter()
-        .fold(reconciler.context.slurm.script(), |script, orphan| {
-            end(script, orphan, reconciler.reaped.lock().contains_key(&orphan.job.id))
-        });
+    let script = orphans.iter().fold(reconciler.context.slurm.script(), end);
     reconciler.run_as(user, script).await?;
     for Orphan { job, .. } in &orphans {
         if reconciler.reaped.lock().insert(job.id, common::now()).is_none() {
@@ -70,25 +66,18 @@ pub async fn reap(reconciler: &Reconciler, mut orphans: Vec<Orphan>, known: Hash
 
 /// A pod that the API server has forgotten can still have processes. `scancel` would give its devices away after
 /// `KillWait`, so a running job is only told to end, which its keeper does once they are gone.
-fn end(script: Script, Orphan { job, is_duplicate }: &Orphan, was_told: bool) -> Script {
+fn end(script: Script, Orphan { job, is_duplicate }: &Orphan) -> Script {
     let id = job.id.to_string();
     if *is_duplicate || job.phase() != Phase::Running {
         return script.ask("end", ["scancel", &id]);
     }
-    // A keeper of the first release needs the old signal. A new keeper would pass that on to the app, unless it has had
-    // the new one before.
-    let signals = [Some(RELEASE_SIGNAL), was_told.then_some(OLD_RELEASE_SIGNAL)];
-    signals.into_iter().flatten().fold(script, |script, signal| {
-        let (signal, batch) = (
-            format!("--signal={signal}"),
-            (!job.nodes.contains(['[', ','])).then_some("--batch"),
-        );
-        // Without --ctld, a scancel that sends a signal loads the site's whole table of jobs.
-        script.ask(
-            "end",
-            ["scancel", &signal, "--ctld"].into_iter().chain(batch).chain([&*id]),
-        )
-    })
+    let signal = format!("--signal={RELEASE_SIGNAL}");
+    let batch = (!job.nodes.contains(['[', ','])).then_some("--batch");
+    // Without --ctld, a scancel that sends a signal loads the site's whole table of jobs.
+    script.ask(
+        "end",
+        ["scancel", &signal, "--ctld"].into_iter().chain(batch).chain([&*id]),
+    )
 }
 
 /// Asks the API server itself, since the watch may lag or be cut off.

@@ -15,7 +15,12 @@ const LINES: &str = include_str!("../scripts/lines.sh");
 const QUEUE: &str = include_str!("../scripts/queue.sh");
 const PROCESSES: &str = include_str!("../scripts/processes.sh");
 const ACCOUNTING: &str = include_str!("../scripts/accounting.sh");
-const KEEPER: &str = include_str!("../scripts/keeper.sh");
+const KEEPER: &str = concat!(
+    include_str!("../scripts/keeper/keep.sh"),
+    include_str!("../scripts/keeper/gang_node.sh"),
+    include_str!("../scripts/keeper/gang_batch.sh"),
+    include_str!("../scripts/keeper/main.sh"),
+);
 const TETHER: &str = include_str!("../scripts/tether.sh");
 const SESSION: &str = include_str!("../scripts/session.sh");
 const INSPECT: &str = include_str!("../scripts/inspect.sh");

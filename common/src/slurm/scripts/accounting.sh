@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# shellcheck disable=SC2154 # $state_dir comes from keeper.sh, and $pattern from processes.sh.
+# shellcheck disable=SC2154 # $state_dir comes from keeper/keep.sh, and $pattern from processes.sh.
 # Gives the job its pods' exit code, and a comment with what they used. $COMMENT is empty where the site stores none.
 
 # read_counter CONTROLLER FILE: sets $value from that file of the pod's cgroup.

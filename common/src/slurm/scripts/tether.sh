@@ -20,7 +20,7 @@ after_sigterm() {
     [ $((tries += 1)) -le 70 ] || return 0
     sleep 0.05
   done
-  # A keeper of the first release tells nothing, so the shim must ask Slurm.
+  # If no keeper has been seen yet, its absence proves nothing, and the shim must ask Slurm.
   [ -z "$keeper_pid" ] || say ended
   # A process that is left behind makes slurmstepd hold the job a second longer.
   trap '' HUP TERM

@@ -126,7 +126,6 @@ impl Slurm {
                 }
             }),
             ["scancel", ..] if is_webhook && self.lacks(Safeguard::Reaper) => Ok(String::new()),
-            ["scancel", "--signal=USR1", .., id] => self.edit(caller, id, |_| {}),
             ["scancel", "--signal=URG", .., id] => self.edit(caller, id, |job| {
                 job.keeper.iter_mut().for_each(|keeper| keeper.is_released = true)
             }),
