@@ -89,9 +89,7 @@ async fn live(flags: Flags) -> anyhow::Result<()> {
         readiness.clone(),
         flags.metrics_path.clone(),
     ));
-    let client = Client::try_default()
-        .await
-        .context("cannot find a Kubernetes cluster to run in")?;
+    let client = runtime::k8s::client().await?;
     let context = tokio::select! {
         context = connect(flags, client, Arc::new(Tcp), readiness) => Arc::new(context?),
         () = &mut stop => return Ok(()),

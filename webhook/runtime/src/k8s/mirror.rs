@@ -13,6 +13,7 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 pub struct Mirror<V> {
     items: watch::Sender<Option<Arc<Items<V>>>>,
@@ -48,6 +49,31 @@ impl Iterator for WatchBackoff {
 impl kube::runtime::utils::Backoff for WatchBackoff {
     fn reset(&mut self) {
         self.0.reset();
+    }
+}
+
+/// Tells an outage's first failure from its repeats, so that each outage is logged once.
+#[derive(Default)]
+struct Outage {
+    last_failure: Option<Instant>,
+}
+
+impl Outage {
+    /// Longer than a try to connect. A watch that resumes says nothing until an object changes, so this much time
+    /// without a failure also ends an outage.
+    const QUIET: Duration = Duration::from_secs(60);
+
+    /// A list that has only begun does not count, since it can fail again at every try.
+    fn hear<K>(&mut self, event: &watcher::Result<Event<K>>) {
+        if let Ok(Event::InitDone | Event::Apply(_) | Event::Delete(_)) = event {
+            self.last_failure = None;
+        }
+    }
+
+    fn is_new(&mut self, now: Instant) -> bool {
+        self.last_failure
+            .replace(now)
+            .is_none_or(|last| now - last > Self::QUIET)
     }
 }
 
@@ -100,11 +126,12 @@ impl<V: PartialEq> Mirror<V> {
         let what = api.resource_url().to_owned();
         let mut events = watcher::watcher(api, config.page_size(100)).boxed();
         let WatchBackoff(mut backoff) = WatchBackoff::default();
-        let (mut listed, mut newest, mut failing) = (Items::new(), 0, false);
+        let (mut listed, mut newest, mut outage) = (Items::new(), 0, Outage::default());
         while let Some(event) = events.next().await {
             if let Ok(Event::InitApply(object) | Event::Apply(object) | Event::Delete(object)) = &event {
                 newest = version(object).max(newest);
             }
+            outage.hear(&event);
             match event {
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(object)) => {
@@ -114,7 +141,6 @@ impl<V: PartialEq> Mirror<V> {
                 Ok(Event::InitDone) => {
                     self.items.send_replace(Some(Arc::new(std::mem::take(&mut listed))));
                     self.version.send_replace(newest);
-                    failing = false;
                 }
                 Ok(Event::Apply(object)) => self.put(key(&object), keep(object), newest),
                 Ok(Event::Delete(object)) => self.put(key(&object), None, newest),
@@ -126,7 +152,7 @@ impl<V: PartialEq> Mirror<V> {
                     backoff.wait().await;
                 }
                 Err(error) => {
-                    if !std::mem::replace(&mut failing, true) {
+                    if outage.is_new(Instant::now()) {
                         tracing::warn!("Cannot watch {what}: {error}. Trying again");
                     }
                     backoff.wait().await;
@@ -167,4 +193,21 @@ fn version(object: &impl Resource) -> u64 {
         .as_ref()
         .and_then(|version| version.parse().ok())
         .unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_outage_is_logged_once_even_if_the_watch_resumed_without_a_list() {
+        let (mut outage, start) = (Outage::default(), Instant::now());
+        let at = |seconds| start + Duration::from_secs(seconds);
+        assert!(outage.is_new(at(0)));
+        outage.hear(&Ok(Event::<()>::Init));
+        assert!([2, 34, 66, 98].iter().all(|second| !outage.is_new(at(*second))));
+        outage.hear(&Ok(Event::Apply(())));
+        assert!(outage.is_new(at(100)) && !outage.is_new(at(102)));
+        assert!(outage.is_new(at(200)), "after a watch that resumed in silence");
+    }
 }

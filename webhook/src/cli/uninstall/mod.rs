@@ -35,9 +35,7 @@ const FORCE: (&str, &str) = ("k8s-slurm-injector/uninstall", "force");
 pub fn run(settings: &Settings) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let client = Client::try_default()
-            .await
-            .context("cannot find a Kubernetes cluster to run in")?;
+        let client = runtime::k8s::client().await?;
         let refusal = refusal(&client, settings).await;
         if let Some(refusal) = refusal.context("cannot look for workloads that need the injector")? {
             eprintln!("{refusal}");
