@@ -33,9 +33,9 @@ enum Order {
 }
 
 /// One line of `gres.conf`.
-struct Line<'a>(&'a str);
+struct GresLine<'a>(&'a str);
 
-impl Line<'_> {
+impl GresLine<'_> {
     fn get(&self, key: &str) -> Option<&str> {
         let pairs = self.0.split_whitespace().filter_map(|word| word.split_once('='));
         let mut values = pairs.filter(|(name, _)| name.eq_ignore_ascii_case(key));
@@ -71,17 +71,17 @@ impl Numbering {
     /// `offered` is what Slurm has on the node of the GRES that stands for GPUs.
     pub fn read(gres_conf: &str, node: &str, offered: &[Gres], vendor: Vendor) -> Self {
         let lines = gres_conf.lines().filter_map(|line| line.split('#').next());
-        let lines = Vec::from_iter(lines.map(Line).filter(|line| line.is_for(node)));
+        let lines = Vec::from_iter(lines.map(GresLine).filter(|line| line.is_for(node)));
         let detects = lines.iter().filter(|line| line.get("AutoDetect").is_some());
         let detection = detects.max_by_key(|line| line.get("NodeName").is_some());
         let mut files = Vec::new();
         for gres in offered {
-            let is_of_type = |line: &&Line<'_>| gres.kind.as_ref().is_none_or(|kind| line.has("Type", kind));
+            let is_of_type = |line: &&GresLine<'_>| gres.kind.as_ref().is_none_or(|kind| line.has("Type", kind));
             let listed = lines
                 .iter()
                 .filter(|line| line.has("Name", &gres.name))
                 .filter(is_of_type);
-            files.extend(listed.flat_map(Line::files).take(gres.count as usize));
+            files.extend(listed.flat_map(GresLine::files).take(gres.count as usize));
         }
         let order = match detection {
             Some(line) if line.has("AutoDetect", "nvml") => Order::ByAddress,

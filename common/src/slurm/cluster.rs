@@ -267,7 +267,7 @@ mod tests {
         let cluster = cluster();
         let chosen = |name: &str| {
             cluster
-                .partition_for(&[&cluster.nodes[name]], 1)
+                .partition_for_request(&Request::default(), &[&cluster.nodes[name]])
                 .map(|p| p.name.as_str())
         };
         assert_eq!(

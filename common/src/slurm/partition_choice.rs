@@ -6,19 +6,11 @@ use super::{ClusterInfo, Node, Partition};
 use crate::api::request::Request;
 
 impl ClusterInfo {
-    /// [`Self::partition_for_request`] for a request with no limits of its own.
-    pub fn partition_for(&self, nodes: &[&Node], needed: usize) -> Option<&Partition> {
-        self.pick(&Request::default(), nodes, needed)
-    }
-
     /// The partition for a job that names none, among those that hold enough of the nodes.
     ///
     /// One whose limits do not fit comes last and is not ruled out: a QOS or a parent account can lift them.
     pub fn partition_for_request(&self, request: &Request, nodes: &[&Node]) -> Option<&Partition> {
-        self.pick(request, nodes, request.nodes() as usize)
-    }
-
-    fn pick(&self, request: &Request, nodes: &[&Node], needed: usize) -> Option<&Partition> {
+        let needed = request.nodes() as usize;
         let held = |partition: &Partition| {
             nodes
                 .iter()

@@ -169,13 +169,13 @@ fn limits(database: &DatabaseFacts) -> Option<Finding> {
 mod tests {
     use common::api::inspection::UnreadyResources;
 
-    use super::super::finding::Outcome::{self, *};
+    use super::super::finding::Verdict::{self, *};
     use super::*;
 
     type Change = fn(&mut AccountingFacts, &mut DatabaseFacts);
 
     #[track_caller]
-    fn check(outcome: Outcome, words: &str, change: Change) {
+    fn check(outcome: Verdict, words: &str, change: Change) {
         let mut facts = AccountingFacts {
             enabled: true,
             user: "clerk".into(),

@@ -96,7 +96,7 @@ fn faults((node, status): &Answer) -> Vec<Finding> {
 mod tests {
     use common::api::agent::ProblemReport;
 
-    use super::super::finding::Outcome::*;
+    use super::super::finding::Verdict::*;
     use super::*;
 
     #[test]

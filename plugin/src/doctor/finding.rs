@@ -7,7 +7,7 @@ use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum Verdict {
     Pass,
     /// Nothing is known, and the finding says why.
     Skip,
@@ -18,7 +18,7 @@ pub enum Outcome {
 /// What a check found. A warning or a failure cannot be made without its fix.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Finding {
-    pub outcome: Outcome,
+    pub outcome: Verdict,
     pub message: String,
     pub fix: Option<String>,
 }
@@ -26,7 +26,7 @@ pub struct Finding {
 impl Finding {
     pub fn pass(message: impl Into<String>) -> Self {
         Self {
-            outcome: Outcome::Pass,
+            outcome: Verdict::Pass,
             message: message.into(),
             fix: None,
         }
@@ -34,7 +34,7 @@ impl Finding {
 
     pub fn skip(why: &str) -> Self {
         Self {
-            outcome: Outcome::Skip,
+            outcome: Verdict::Skip,
             message: format!("not checked: {why}"),
             fix: None,
         }
@@ -42,7 +42,7 @@ impl Finding {
 
     pub fn warn(message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
-            outcome: Outcome::Warn,
+            outcome: Verdict::Warn,
             message: message.into(),
             fix: Some(fix.into()),
         }
@@ -50,7 +50,7 @@ impl Finding {
 
     pub fn fail(message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
-            outcome: Outcome::Fail,
+            outcome: Verdict::Fail,
             message: message.into(),
             fix: Some(fix.into()),
         }
@@ -87,7 +87,7 @@ pub struct Check {
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Finding { outcome, message, fix } = &self.finding;
-        let outcome = if *outcome == Outcome::Pass {
+        let outcome = if *outcome == Verdict::Pass {
             "ok".to_owned()
         } else {
             format!("{outcome:?}").to_uppercase()

@@ -150,7 +150,7 @@ fn for_no_device(checkup: &Checkup) -> String {
 mod tests {
     use serde_json::json;
 
-    use super::super::finding::Outcome::*;
+    use super::super::finding::Verdict::*;
     use super::*;
     use crate::pods::samples::{container, injected};
 

@@ -279,7 +279,7 @@ impl Workload {
 mod tests {
     use serde_json::{Value, from_value};
 
-    use super::super::finding::Outcome::{self, *};
+    use super::super::finding::Verdict::{self, *};
     use super::*;
 
     fn taint(effect: &str) -> Taint {
@@ -309,7 +309,7 @@ mod tests {
     }
 
     /// In a cluster with a shared node and another, with the guard off and on.
-    fn outcomes_with(injected_pods: Value, kind: &str, namespace: &str, mut spec: Value) -> [Outcome; 2] {
+    fn outcomes_with(injected_pods: Value, kind: &str, namespace: &str, mut spec: Value) -> [Verdict; 2] {
         let container = json!({ "name": "a", "resources": { "limits": spec["limits"].take() }, "securityContext": spec["context"].take() });
         spec["containers"] = json!([container]);
         let node = |name: &str, label: &str| Node {
@@ -347,7 +347,7 @@ mod tests {
         })
     }
 
-    fn outcomes(kind: &str, namespace: &str, spec: Value) -> [Outcome; 2] {
+    fn outcomes(kind: &str, namespace: &str, spec: Value) -> [Verdict; 2] {
         outcomes_with(json!([]), kind, namespace, spec)
     }
 

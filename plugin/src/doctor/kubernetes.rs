@@ -264,7 +264,7 @@ pub fn admission(registration: &Result<Registration, String>) -> Finding {
 mod tests {
     use serde_json::json;
 
-    use super::super::finding::Outcome::*;
+    use super::super::finding::Verdict::*;
     use super::*;
     use crate::pods::samples::{container, injected};
 

@@ -2,7 +2,7 @@
 
 use common::api::inspection::{Checkup, Host, LoginFailure, SLURM_PROGRAMS};
 
-use super::finding::{Finding, Outcome};
+use super::finding::{Finding, Verdict};
 
 const NO_LOGIN: &str = "there is no login";
 
@@ -28,7 +28,7 @@ pub fn ssh(checkup: &Checkup) -> Finding {
             Some(LoginFailure::Unreachable(cause)) => {
                 let fix =
                     "Check --webhook-ssh-destination and its port, the host's sshd, and any firewall or NetworkPolicy.";
-                let outcome = if has_spare { Outcome::Warn } else { Outcome::Fail };
+                let outcome = if has_spare { Verdict::Warn } else { Verdict::Fail };
                 Finding {
                     outcome,
                     ..Finding::fail(format!("cannot reach {name}: {cause}"), fix)
@@ -115,10 +115,10 @@ pub fn path(checkup: &Checkup) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::Outcome::*;
+    use super::Verdict::*;
     use super::*;
 
-    fn outcomes(troubles: &[Option<LoginFailure>]) -> [Outcome; 3] {
+    fn outcomes(troubles: &[Option<LoginFailure>]) -> [Verdict; 3] {
         let host = |trouble: &Option<LoginFailure>| Host {
             trouble: trouble.clone(),
             ..Host::default()

@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use common::api::inspection::{Checkup, Question};
 
-use self::finding::{Check, Finding, Outcome};
+use self::finding::{Check, Finding, Verdict};
 use self::kubernetes::{Registration, Replica};
 use self::retry::retry_while;
 use crate::cluster::{Cluster, describe};
@@ -68,7 +68,7 @@ impl Report {
     }
 
     fn has_failed(&self) -> bool {
-        self.checks.iter().any(|check| check.finding.outcome == Outcome::Fail)
+        self.checks.iter().any(|check| check.finding.outcome == Verdict::Fail)
     }
 }
 

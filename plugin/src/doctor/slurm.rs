@@ -130,7 +130,7 @@ pub fn kill_wait(checkup: &Checkup) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::finding::Outcome::*;
+    use super::super::finding::Verdict::*;
     use super::*;
 
     fn checkup(facts: SlurmFacts) -> Checkup {

@@ -13,7 +13,7 @@ use kube::{Api, ResourceExt};
 use serde_json::{Map, Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::finding::{Finding, Outcome};
+use super::finding::{Finding, Verdict};
 use super::gpu;
 use super::retry::retry_while;
 use crate::cluster::{Cluster, describe};
@@ -104,7 +104,7 @@ pub async fn run(cluster: &Cluster, args: &TrialArgs, checkup: &Checkup) -> anyh
     let gpu = match with_gpu? {
         None => Finding::skip("Slurm has no GPU on a node that the trial may use"),
         Some(trial) if let Some(finding) = of_the_gpu(&trial) => finding,
-        Some(_) if pod.outcome == Outcome::Fail => Finding::skip("mend the failure of the trial pod first"),
+        Some(_) if pod.outcome == Verdict::Fail => Finding::skip("mend the failure of the trial pod first"),
         Some(Trial::Refused(why)) => refused(&why),
         Some(Trial::Made(inputs, _)) => judge_pod(&inputs),
     };
@@ -311,7 +311,7 @@ fn judge_keeper(inputs: &WhyInputs, agent_nodes: &[String]) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::finding::Outcome::*;
+    use super::super::finding::Verdict::*;
     use super::*;
     use crate::pods::samples::injected;
 

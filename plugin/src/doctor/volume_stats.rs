@@ -67,7 +67,7 @@ pub fn judge(periods: &[Period]) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::finding::Outcome::*;
+    use super::super::finding::Verdict::*;
     use super::*;
 
     #[test]

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use super::group::Group;
 use super::layout::Layout;
-use super::status::{Phase, Progress, Status};
+use super::status::{ClusterPhase, Progress, Status};
 
 /// The status that follows the MiniCluster's present one, with the counts left as they were.
 pub fn next_status(layout: &Layout<'_>, progress: &Progress, now: &Time) -> Status {
@@ -23,20 +23,23 @@ pub fn next_status(layout: &Layout<'_>, progress: &Progress, now: &Time) -> Stat
         }
     };
     let mut kinds = vec![
-        ("Queued", phase == Phase::Queued),
-        ("Running", phase == Phase::Running),
+        ("Queued", phase == ClusterPhase::Queued),
+        ("Running", phase == ClusterPhase::Running),
         ("Finished", phase.is_final()),
     ];
     if layout.group == Group::FluxOperator {
         kinds.extend([
-            ("JobRequested", phase == Phase::Pending),
+            ("JobRequested", phase == ClusterPhase::Pending),
             (
                 "JobWaitingForResources",
-                matches!(phase, Phase::Queued | Phase::Starting),
+                matches!(phase, ClusterPhase::Queued | ClusterPhase::Starting),
             ),
-            ("JobRunning", phase == Phase::Running),
+            ("JobRunning", phase == ClusterPhase::Running),
             // It stays true, as under the operator, or a script that waits for it could miss a short job.
-            ("JobMiniClusterReady", phase == Phase::Running || phase.is_final()),
+            (
+                "JobMiniClusterReady",
+                phase == ClusterPhase::Running || phase.is_final(),
+            ),
             ("JobFinished", phase.is_final()),
         ]);
     }

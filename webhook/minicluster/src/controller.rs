@@ -22,7 +22,7 @@ use super::layout::{CLUSTER_LABEL, Layout, Part};
 use super::member::members;
 use super::objects::{Installation, cluster_domain};
 use super::provision::{NameTaken, api, is_owned_by, provision};
-use super::status::{Phase, Progress, Reason, Status};
+use super::status::{ClusterPhase, Progress, Reason, Status};
 use super::template::InvalidSpec;
 use super::{growth, objects, progress, serving};
 use crate::context::Context;
@@ -115,7 +115,7 @@ impl Reconciler {
                 self.report(&layout, &Reason::Creating.because("creating the Job"), |_| {})
                     .await
             }
-            Some(status) if status.phase == Phase::Pending => self.create(&layout).await,
+            Some(status) if status.phase == ClusterPhase::Pending => self.create(&layout).await,
             Some(status) => match status.finished() {
                 None => self.follow(&layout).await,
                 Some(finished) => self.clean_up(&layout, status, &finished.last_transition_time).await,

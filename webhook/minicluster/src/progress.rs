@@ -6,7 +6,7 @@ use k8s_openapi::api::batch::v1::JobStatus;
 
 use super::layout::Layout;
 use super::member::Member;
-use super::status::{Phase, Progress, Reason};
+use super::status::{ClusterPhase, Progress, Reason};
 
 /// `refusal` is why the Job last failed to create a pod.
 pub fn assess(layout: &Layout<'_>, job: &JobStatus, members: &[Member<'_>], refusal: Option<&str>) -> Progress {
@@ -16,7 +16,7 @@ pub fn assess(layout: &Layout<'_>, job: &JobStatus, members: &[Member<'_>], refu
         .cluster
         .status
         .as_ref()
-        .is_some_and(|status| status.phase == Phase::Running);
+        .is_some_and(|status| status.phase == ClusterPhase::Running);
     let is_running = was_running || lead.is_some_and(Member::is_up);
     let failure = |rank| match of_rank(rank) {
         Some(member) => member.failure(),
@@ -126,7 +126,7 @@ mod tests {
         )
     }
 
-    fn progress(job: Value, pods: &[Value]) -> (Phase, String) {
+    fn progress(job: Value, pods: &[Value]) -> (ClusterPhase, String) {
         let cluster = layout::example(json!({ "size": 2, "containers": [{ "image": "i", "command": "true" }] }));
         let pods: Vec<_> = (0..)
             .zip(pods)
@@ -146,14 +146,14 @@ mod tests {
         let queued = json!({ "metadata": { "annotations": { annotation::REASON: "Resources" } } });
         assert_eq!(
             progress(json!({}), std::slice::from_ref(&queued)),
-            (Phase::Queued, "waiting for Slurm: Resources".into())
+            (ClusterPhase::Queued, "waiting for Slurm: Resources".into())
         );
         let pulling = main_is("Pending", false, &json!({ "waiting": { "message": "no such image" } }));
-        let starting = (Phase::Starting, "the pods are starting: no such image".into());
+        let starting = (ClusterPhase::Starting, "the pods are starting: no such image".into());
         assert_eq!(progress(json!({}), &[at_the_roll_call(), pulling]), starting);
         assert_eq!(
             progress(json!({}), &[up(), queued]),
-            (Phase::Running, "1 of 2 pods up: Resources".into())
+            (ClusterPhase::Running, "1 of 2 pods up: Resources".into())
         );
     }
 
@@ -161,20 +161,23 @@ mod tests {
     fn the_result_is_that_of_rank_0_even_with_its_pod_gone() {
         assert_eq!(
             progress(json!({ "completedIndexes": "0", "failedIndexes": "1" }), &[]).0,
-            Phase::Succeeded
+            ClusterPhase::Succeeded
         );
-        assert_eq!(progress(json!({ "failedIndexes": "0-1" }), &[]).0, Phase::Failed);
+        assert_eq!(progress(json!({ "failedIndexes": "0-1" }), &[]).0, ClusterPhase::Failed);
         let failed = progress(json!({ "completedIndexes": "1" }), &[exited(3, Some(JOINED))]);
-        assert_eq!(failed, (Phase::Failed, "sim-0-x exited with code 3".into()));
+        assert_eq!(failed, (ClusterPhase::Failed, "sim-0-x exited with code 3".into()));
     }
 
     #[test]
     fn a_worker_fails_the_cluster_only_if_rank_0_would_wait_for_it_for_ever() {
         let phase = |pods: &[Value]| progress(json!({ "failedIndexes": "1" }), pods).0;
-        assert_eq!(phase(&[at_the_roll_call(), exited(1, None)]), Phase::Failed);
-        assert_eq!(phase(&[at_the_roll_call()]), Phase::Failed);
-        assert_eq!(phase(&[at_the_roll_call(), exited(1, Some(JOINED))]), Phase::Starting);
-        assert_eq!(phase(&[up()]), Phase::Running);
+        assert_eq!(phase(&[at_the_roll_call(), exited(1, None)]), ClusterPhase::Failed);
+        assert_eq!(phase(&[at_the_roll_call()]), ClusterPhase::Failed);
+        assert_eq!(
+            phase(&[at_the_roll_call(), exited(1, Some(JOINED))]),
+            ClusterPhase::Starting
+        );
+        assert_eq!(phase(&[up()]), ClusterPhase::Running);
     }
 
     #[test]

@@ -26,15 +26,15 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub fn phase(&self) -> Phase {
+    pub fn phase(&self) -> ClusterPhase {
         use Reason::*;
         match self {
-            Creating | NameTaken | CreateFailed => Phase::Pending,
-            Queued | PodsRefused => Phase::Queued,
-            Starting => Phase::Starting,
-            Running => Phase::Running,
-            Succeeded => Phase::Succeeded,
-            Invalid | JobDeleted | PodLost | StoppedBySlurm | CommandFailed | Kubernetes(_) => Phase::Failed,
+            Creating | NameTaken | CreateFailed => ClusterPhase::Pending,
+            Queued | PodsRefused => ClusterPhase::Queued,
+            Starting => ClusterPhase::Starting,
+            Running => ClusterPhase::Running,
+            Succeeded => ClusterPhase::Succeeded,
+            Invalid | JobDeleted | PodLost | StoppedBySlurm | CommandFailed | Kubernetes(_) => ClusterPhase::Failed,
         }
     }
 
@@ -52,7 +52,7 @@ pub struct Progress {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Phase {
+pub enum ClusterPhase {
     #[default]
     Pending,
     Queued,
@@ -62,7 +62,7 @@ pub enum Phase {
     Failed,
 }
 
-impl Phase {
+impl ClusterPhase {
     pub fn is_final(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed)
     }
@@ -73,7 +73,7 @@ impl Phase {
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     /// Pending until the Job exists, Queued until Slurm grants the nodes, Starting until the pods have met.
-    pub phase: Phase,
+    pub phase: ClusterPhase,
     /// The phase in words: what it waits for, or how it ended.
     pub message: String,
     /// The id of the Slurm job that the first `minimumSize` pods share. Empty until it is submitted.

@@ -19,7 +19,7 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 /// What became of an admission review.
 #[derive(Debug, Clone, Copy, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "lowercase")]
-pub enum Outcome {
+pub enum ReviewResult {
     Patched,
     Unchanged,
     Invalid,
@@ -119,7 +119,7 @@ pub struct Metrics {
 impl Metrics {
     fn new() -> Self {
         Self {
-            admissions: By::label("outcome", Outcome::VARIANTS),
+            admissions: By::label("outcome", ReviewResult::VARIANTS),
             admission_time: Histogram::new(exponential_buckets(0.000_125, 4.0, 9)),
             shim_calls: By::label("status", &["200", "400", "401", "403", "409", "429", "503", "dropped"]),
             ssh_errors: By::label("kind", SshFailure::VARIANTS),

@@ -21,7 +21,7 @@ use admission::rules::Rules;
 use admission::{AdmissionInputs, AdmissionRequest, Decision, Denial, NamespaceLimits, Review};
 use admission::{GpuQuota, LimitRange};
 use runtime::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
-use runtime::metrics::{METRICS, Outcome};
+use runtime::metrics::{METRICS, ReviewResult};
 use runtime::tls::issue::AUTHORITY;
 
 const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
@@ -55,7 +55,7 @@ impl Handler for Admission {
         let result = async { self.review_for(seat, &read_body(request, LARGEST).await?).await }.await;
         METRICS.admission_time.observe(began.elapsed().as_secs_f64());
         result
-            .inspect_err(|_| _ = METRICS.admissions.of(Outcome::Unreadable.into()).inc())
+            .inspect_err(|_| _ = METRICS.admissions.of(ReviewResult::Unreadable.into()).inc())
             .unwrap_or_else(Response::from)
     }
 }
@@ -252,12 +252,12 @@ pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> 
     Ok(())
 }
 
-fn outcome(decision: &Decision) -> Outcome {
+fn outcome(decision: &Decision) -> ReviewResult {
     match &decision.result {
-        Ok(patch) if patch.is_empty() => Outcome::Unchanged,
-        Ok(_) => Outcome::Patched,
-        Err(Denial::Invalid(_)) => Outcome::Invalid,
-        Err(Denial::Unservable(_)) => Outcome::Unservable,
-        Err(Denial::Forbidden(_)) => Outcome::Forbidden,
+        Ok(patch) if patch.is_empty() => ReviewResult::Unchanged,
+        Ok(_) => ReviewResult::Patched,
+        Err(Denial::Invalid(_)) => ReviewResult::Invalid,
+        Err(Denial::Unservable(_)) => ReviewResult::Unservable,
+        Err(Denial::Forbidden(_)) => ReviewResult::Forbidden,
     }
 }

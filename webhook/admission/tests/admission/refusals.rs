@@ -91,7 +91,7 @@ fn a_container_cannot_mount_the_shims_volumes() {
 }
 
 #[test]
-fn with_a_stale_picture_slurm_is_left_to_judge() {
+fn with_a_stale_view_of_the_cluster_slurm_is_left_to_judge() {
     let mut site = Site::new(&[]);
     site.cluster = None;
     assert_eq!(

@@ -25,7 +25,7 @@ impl<K: Hash + Eq> RateLimiter<K> {
         let level =
             |(tokens, at): &(f64, Instant)| (tokens + (now - *at).as_secs_f64() * self.per_second).min(self.burst);
         let mut buckets = self.buckets.lock();
-        // A full bucket says nothing, so those go before the table would grow.
+        // Drop full buckets before the table would grow, since they equal new ones.
         if buckets.len() == buckets.capacity() {
             buckets.retain(|_, bucket| level(bucket) < self.burst);
         }
