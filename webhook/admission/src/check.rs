@@ -16,7 +16,7 @@ use crate::podspec::keys::complaint;
 use runtime::k8s::NodeMap;
 
 /// Leaves Kubernetes' name for the node in `request.node`.
-pub fn against_slurm(request: &mut Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn against_slurm(request: &mut Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     match inputs.cluster {
         Some(info) => check(request, info, inputs).map_err(Denial::Unservable),
         None => {
@@ -31,7 +31,7 @@ pub fn against_slurm(request: &mut Request, inputs: &AdmissionInputs<'_>) -> Res
 }
 
 /// It is no refusal, since a QOS can lift a partition's limit.
-pub fn too_long(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+pub(crate) fn too_long(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
     let partitions = inputs
         .cluster?
         .partitions
@@ -48,7 +48,7 @@ pub fn too_long(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<Strin
 }
 
 /// How many of the nodes that the pod may use have the agent, and how many do not. Its affinity is not looked at.
-pub fn count_agents(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> (usize, usize) {
+pub(crate) fn count_agents(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> (usize, usize) {
     let spec = &pod["spec"];
     let named = request.node.as_deref().or(spec["nodeName"].as_str());
     let is_selected = |node: &&Arc<Node>| {
@@ -61,7 +61,7 @@ pub fn count_agents(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>
 }
 
 /// Only an agent passes signals on.
-pub fn signal_without_agent(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+pub(crate) fn signal_without_agent(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
     request.signal?;
     let key = Key::Signal.qualified();
     match count_agents(pod, request, inputs) {

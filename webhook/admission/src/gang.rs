@@ -31,7 +31,7 @@ fn able_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<usize> 
 }
 
 /// For a gang whose members are all alike.
-pub fn too_few_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+pub(crate) fn too_few_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
     let able = able_nodes(request, inputs).filter(|able| *able < request.nodes() as usize)?;
     if able == 0 {
         let allowed = format!("fewer, since no node holds so many pods of {request}");
@@ -51,7 +51,7 @@ pub fn too_few_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<
 }
 
 /// For a Job, a Deployment or a StatefulSet, whose pods ask for `request`. Other workloads may bring the rest of a gang.
-pub fn check_workload(
+pub(crate) fn check_workload(
     kind: &str,
     spec: &Value,
     request: &Request,
@@ -107,7 +107,7 @@ fn can_roll(strategy: &Value, replicas: u64, size: u64) -> bool {
 }
 
 /// For a LeaderWorkerSet or a JobSet that makes some of a gang's pods only once others have a node.
-pub fn waits_for_itself(object: &Value) -> Option<String> {
+pub(crate) fn waits_for_itself(object: &Value) -> Option<String> {
     let (spec, group) = (&object["spec"], &object["spec"]["leaderWorkerTemplate"]);
     let is_gang = |template: &Value| Keys::of_pod(template).get(Key::Gang).is_some();
     let is_exclusive = |holder: &Value, prefix: &str| operators::key(holder, prefix, "exclusive-topology").is_some();

@@ -13,7 +13,7 @@ use crate::podspec::json::{self, containers, text};
 use crate::settings::Settings;
 
 /// For a pod or a template that is injected. What `old` had already is let be.
-pub fn check_injected(pod: &Value, old: &Value, claims: &Known, settings: &Settings) -> Result<(), Denial> {
+pub(crate) fn check_injected(pod: &Value, old: &Value, claims: &Known, settings: &Settings) -> Result<(), Denial> {
     let [now, before] = [pod, old].map(|pod| {
         let mut ways = bypass::of_injected(pod, |name| settings.maps(name));
         ways.extend(claims.for_gpus(pod));
@@ -32,7 +32,7 @@ pub(super) fn not_granted(way: &str) -> Denial {
 }
 
 /// For a new pod or a template that is not injected. Tells whether it must keep off the nodes that Slurm knows.
-pub fn check_uninjected(
+pub(crate) fn check_uninjected(
     pod: &Value,
     review: &AdmissionRequest,
     inputs: &AdmissionInputs<'_>,
@@ -57,7 +57,7 @@ pub fn check_uninjected(
 }
 
 /// For a new pod that is not injected.
-pub fn admit_uninjected(
+pub(crate) fn admit_uninjected(
     pod: &mut Value,
     review: &AdmissionRequest,
     inputs: &AdmissionInputs<'_>,
@@ -77,7 +77,7 @@ pub fn admit_uninjected(
 }
 
 /// A pod can gain annotations and ephemeral containers.
-pub fn check_change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn check_change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     let (pod, old, settings) = (&review.object, &review.old_object, inputs.settings);
     if !old["metadata"]["labels"][annotation::STATUS].is_null() {
         return check_injected(pod, old, &review.claims, settings);

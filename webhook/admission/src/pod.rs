@@ -20,7 +20,7 @@ use crate::podspec::request;
 /// Each gets some thirty variables, so without a limit a small pod could make a huge patch.
 const MOST_CONTAINERS: usize = 200;
 
-pub fn admit(
+pub(crate) fn admit(
     pod: &mut Value,
     review: &AdmissionRequest,
     limits: &NamespaceLimits,
@@ -53,7 +53,7 @@ pub fn admit(
     Ok(())
 }
 
-pub fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> bool {
+pub(crate) fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> bool {
     let is_katib_suggestion = ["experiment", "suggestion"]
         .iter()
         .all(|label| !pod["metadata"]["labels"][label].is_null());
@@ -61,7 +61,7 @@ pub fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -
 }
 
 /// The request of a pod or a template, if it is to be injected.
-pub fn request_of(
+pub(crate) fn request_of(
     pod: &Value,
     owner: &Value,
     keys: &Keys,
@@ -163,7 +163,11 @@ fn keeps_off_the_shim(container: &Value) -> Result<(), Denial> {
 }
 
 /// Ephemeral containers that join an injected pod see no GPU.
-pub fn admit_ephemeral_containers(pod: &mut Value, old: &Value, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn admit_ephemeral_containers(
+    pod: &mut Value,
+    old: &Value,
+    inputs: &AdmissionInputs<'_>,
+) -> Result<(), Denial> {
     let warnings = &mut Vec::new();
     let mut environment = Environment {
         request: None,

@@ -17,7 +17,7 @@ use crate::podspec::json::{self, containers, list, text};
 use crate::podspec::resources;
 use crate::settings::{GpuResource, Settings};
 
-pub fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) {
+pub(crate) fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) {
     let old = &review.old_object;
     if pod["spec"] == old["spec"] {
         return;

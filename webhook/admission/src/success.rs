@@ -13,7 +13,7 @@ use crate::podspec::json::{self, list, text};
 
 const DISRUPTION: &str = "DisruptionTarget";
 
-pub fn correct(pod: &mut Value, old: &Value) {
+pub(crate) fn correct(pod: &mut Value, old: &Value) {
     if pod["status"]["phase"] != "Succeeded" {
         return;
     }

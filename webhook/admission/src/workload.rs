@@ -16,7 +16,7 @@ use crate::podspec::operators::{self, JOB_SET};
 const TEMPLATE: [&str; 2] = ["spec", "template"];
 const JOB_TEMPLATE: [&str; 2] = ["spec", "jobTemplate"];
 
-pub fn admit(
+pub(crate) fn admit(
     object: &mut Value,
     review: &AdmissionRequest,
     inputs: &AdmissionInputs<'_>,

@@ -52,7 +52,7 @@ impl SlurmFlags {
             .collect()
     }
 
-    pub fn site(&self) -> Site {
+    pub(crate) fn site(&self) -> Site {
         Site {
             bin_dir: self.slurm_bin_dir.clone(),
             lease_seconds: self.lease.as_secs(),

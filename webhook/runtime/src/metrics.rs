@@ -30,7 +30,7 @@ pub enum ReviewResult {
 
 #[derive(Debug, Clone, Copy, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
-pub enum SshFailure {
+pub(crate) enum SshFailure {
     Unreachable,
     HostKey,
     Refused,
@@ -140,7 +140,7 @@ impl Metrics {
     }
 
     /// A former leader forgets its counts, or a sum over the replicas would hold them twice.
-    pub fn set_leading(&self, leads: bool) {
+    pub(crate) fn set_leading(&self, leads: bool) {
         self.leader.set(leads.into());
         *self.leader_gauges.lock() = None;
     }

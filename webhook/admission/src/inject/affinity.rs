@@ -19,7 +19,7 @@ const PARTS: [&str; 2] = ["matchExpressions", "matchFields"];
 /// Of the required terms with ours merged in, in bytes. etcd stores no pod that is much larger.
 const LARGEST: usize = 1 << 20;
 
-pub fn add(pod: &mut Value, request: &Request, inputs: &AdmissionInputs<'_>) {
+pub(crate) fn add(pod: &mut Value, request: &Request, inputs: &AdmissionInputs<'_>) {
     let ours = our_terms(pod, request, inputs);
     if ours.is_empty() {
         return;
@@ -32,14 +32,14 @@ pub fn add(pod: &mut Value, request: &Request, inputs: &AdmissionInputs<'_>) {
 
 /// Keeps a pod that is not injected off the nodes that Slurm knows. Should its own node join Slurm, the leader gives
 /// that a label with the pod's `mark`, which no other pod can have.
-pub fn keep_off_shared_nodes(pod: &mut Value, mark: &str) {
+pub(crate) fn keep_off_shared_nodes(pod: &mut Value, mark: &str) {
     let mark: String = mark.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
     let outside = json!({ "key": label::SHARED, "operator": "DoesNotExist" });
     let spared = json!({ "key": format!("{}{mark}", label::SPARED), "operator": "Exists" });
     require(pod, vec![all_of([outside]), all_of([spared])]);
 }
 
-pub fn is_kept_off_shared_nodes(pod: &Value) -> bool {
+pub(crate) fn is_kept_off_shared_nodes(pod: &Value) -> bool {
     let terms = list(json::at(json::at(pod, &NODE_AFFINITY), &TERMS));
     terms
         .iter()
@@ -48,7 +48,7 @@ pub fn is_kept_off_shared_nodes(pod: &Value) -> bool {
 }
 
 /// Takes out what `keep_off_shared_nodes` put in.
-pub fn allow_shared_nodes(pod: &mut Value) {
+pub(crate) fn allow_shared_nodes(pod: &mut Value) {
     if is_kept_off_shared_nodes(pod) {
         remove_required(pod, |requirement| {
             is_mark(requirement) || requirement["key"] == label::SHARED
@@ -76,7 +76,7 @@ fn require(pod: &mut Value, ours: Vec<Value>) {
 }
 
 /// Refuses, before any is built, a pod whose terms and ours have too many combinations.
-pub fn check_size(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn check_size(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     let theirs = list(json::at(json::at(pod, &NODE_AFFINITY), &TERMS));
     if theirs.is_empty() {
         return Ok(());
@@ -102,7 +102,7 @@ pub fn check_size(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) 
 }
 
 /// Puts back the old pod's terms and preferences, where the new pod has them without ours.
-pub fn restore(pod: &mut Value, old: &Value, old_without_ours: &Value) {
+pub(crate) fn restore(pod: &mut Value, old: &Value, old_without_ours: &Value) {
     let Some(affinity) = json::find(pod, &NODE_AFFINITY) else {
         return;
     };
@@ -115,7 +115,7 @@ pub fn restore(pod: &mut Value, old: &Value, old_without_ours: &Value) {
 }
 
 /// Takes out what `add` and a pin to `pinned` put in.
-pub fn remove(pod: &mut Value, request: &Request, pinned: Option<&str>) {
+pub(crate) fn remove(pod: &mut Value, request: &Request, pinned: Option<&str>) {
     let terms: Vec<_> = required(request).into_iter().chain(pinned.map(on_node)).collect();
     let ours: HashSet<_> = terms
         .iter()

@@ -23,7 +23,7 @@ enum Fit {
 ///
 /// They name the nodes. A label stays as it is while a pod needs it, so a requirement that the node be available would
 /// keep every drained node from being marked.
-pub fn requirements(pod: &Value, request: &Request, info: &ClusterInfo, nodes: &Items<Node>) -> Vec<Value> {
+pub(crate) fn requirements(pod: &Value, request: &Request, info: &ClusterInfo, nodes: &Items<Node>) -> Vec<Value> {
     if request.mode != Mode::Auto || !text(&pod["spec"]["nodeName"]).is_empty() {
         return Vec::new();
     }
@@ -73,7 +73,7 @@ pub fn requirements(pod: &Value, request: &Request, info: &ClusterInfo, nodes: &
         .collect()
 }
 
-pub fn is_ours(requirement: &Value) -> bool {
+pub(crate) fn is_ours(requirement: &Value) -> bool {
     [label::NAME, label::UNAVAILABLE].contains(&text(&requirement["key"])) && requirement["operator"] == "NotIn"
 }
 

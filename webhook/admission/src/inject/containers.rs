@@ -15,14 +15,14 @@ use crate::LimitRange;
 use crate::podspec::json::{self, list};
 
 /// Where a variable or a file gets an annotation's value from.
-pub fn field_ref(annotation: &str) -> Value {
+pub(crate) fn field_ref(annotation: &str) -> Value {
     json::object([(
         "fieldPath",
         ["metadata.annotations['", annotation, "']"].concat().into(),
     )])
 }
 
-pub fn volumes() -> [Value; 2] {
+pub(crate) fn volumes() -> [Value; 2] {
     let file = |name: &&str| {
         json::object([
             ("path", name.trim_start_matches(PREFIX).into()),
@@ -47,10 +47,10 @@ pub fn volumes() -> [Value; 2] {
 /// What our two containers were when the pod came to us, or null. Admission plugins, other webhooks and the user may
 /// have set fields on them, and a policy that checks those afterwards must still find them.
 #[derive(Debug)]
-pub struct Earlier([Value; 2]);
+pub(crate) struct Earlier([Value; 2]);
 
 impl Earlier {
-    pub fn of(pod: &Value) -> Self {
+    pub(crate) fn of(pod: &Value) -> Self {
         let named = |name| {
             list(&pod["spec"]["initContainers"])
                 .iter()
@@ -61,7 +61,7 @@ impl Earlier {
 }
 
 /// Of the earlier containers it keeps the pull policy, the resources, and the user, group and SELinux options.
-pub fn shim_and_wait(
+pub(crate) fn shim_and_wait(
     pod: &Value,
     request: &Request,
     Earlier([earlier_shim, earlier_wait]): &Earlier,

@@ -14,7 +14,7 @@ use crate::podspec::variables;
 use crate::settings::{GpuResource, Settings};
 
 /// CUDA numbers only the GPUs that it names, as in a batch job where devices are not constrained.
-pub const CUDA_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
+pub(crate) const CUDA_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
 fn from_annotation(name: &str, annotation: &str) -> Value {
     json::object([
@@ -24,7 +24,7 @@ fn from_annotation(name: &str, annotation: &str) -> Value {
 }
 
 /// Each variable from which a container runtime reads devices, and the resource that it is for.
-pub fn device_variables(settings: &Settings) -> impl Iterator<Item = (&str, &GpuResource)> {
+pub(crate) fn device_variables(settings: &Settings) -> impl Iterator<Item = (&str, &GpuResource)> {
     let usual = settings
         .gpu_resources
         .iter()
@@ -41,7 +41,7 @@ pub fn device_variables(settings: &Settings) -> impl Iterator<Item = (&str, &Gpu
     )
 }
 
-pub struct Environment<'a> {
+pub(crate) struct Environment<'a> {
     /// Without one, the container gets no GPU and no job variables.
     pub request: Option<&'a Request>,
     /// Whether the pod or a rule gave the `ntasks` key.
@@ -53,7 +53,7 @@ pub struct Environment<'a> {
 
 impl<'a> Environment<'a> {
     /// Ours come first, so that the user's can refer to them. A job variable that the user sets is left to the user.
-    pub fn give_to(&mut self, container: &mut Value) {
+    pub(crate) fn give_to(&mut self, container: &mut Value) {
         let gpus = self.gpu_variables(container);
         let wanted = self
             .request

@@ -19,7 +19,7 @@ const PATH: &str = "/slurm-injector/granted";
 const VARIABLES: [&str; 3] = ["SLURM_JOB_ID", "SLURM_JOBID", "SLURM_LOCALID"];
 
 /// To a container that has its variables. Those of a pod that runs without a job stay empty, so it gets no mount.
-pub fn add(container: &mut Value, request: &Request) {
+pub(crate) fn add(container: &mut Value, request: &Request) {
     let ours = list(&container["env"]).iter().filter(|it| is_our_variable(it));
     let variable = ours.map(|it| text(&it["name"])).find(|name| VARIABLES.contains(name));
     let is_in_the_way = |mount: &Value| {
@@ -35,12 +35,12 @@ pub fn add(container: &mut Value, request: &Request) {
     }
 }
 
-pub fn remove(container: &mut Value) {
+pub(crate) fn remove(container: &mut Value) {
     json::retain_items(container, &["volumeMounts"], |mount| !is_ours(mount));
 }
 
 /// Puts ours back, if the manifest's own mounts are those of the `original` container.
-pub fn restore(container: &mut Value, old: &Value, original: &Value) {
+pub(crate) fn restore(container: &mut Value, old: &Value, original: &Value) {
     let theirs = list(&container["volumeMounts"]).iter().filter(|mount| !is_ours(mount));
     if old["volumeMounts"] != original["volumeMounts"] && theirs.eq(list(&original["volumeMounts"])) {
         json::make(container, &["volumeMounts"]).clone_from(&old["volumeMounts"]);

@@ -16,7 +16,12 @@ const MIB: u64 = 1 << 20;
 const SMALLEST: u64 = 32 * MIB;
 
 /// A pod that asks for no memory asks for Slurm's default by number, so that the grant is known now.
-pub fn enforce(pod: &mut Value, request: &mut Request, inputs: &AdmissionInputs<'_>, warnings: &mut Vec<String>) {
+pub(crate) fn enforce(
+    pod: &mut Value,
+    request: &mut Request,
+    inputs: &AdmissionInputs<'_>,
+    warnings: &mut Vec<String>,
+) {
     if !inputs.settings.enforce_memory || inputs.settings.omit_memory {
         return;
     }
@@ -112,7 +117,7 @@ fn lower(holder: &mut Value, wanted: u64) {
 }
 
 /// For a manifest that is applied again: it has no limit where we set one, or a higher one.
-pub fn restore(holder: &mut Value, old: &Value) {
+pub(crate) fn restore(holder: &mut Value, old: &Value) {
     let is_same_request = [0, requested(old)].contains(&requested(holder));
     if is_same_request && limit(holder) > limit(old) {
         for path in [LIMIT, REQUEST]

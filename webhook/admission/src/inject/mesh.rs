@@ -11,7 +11,7 @@ const ANNOTATIONS: [&str; 2] = [
 /// For a mesh whose webhook ran before ours: the container that captures traffic, and its option.
 const CAPTURERS: [(&str, &str); 2] = [("istio-init", "-o"), ("linkerd-init", "--outbound-ports-to-ignore")];
 
-pub fn exclude_our_ports(pod: &mut Value, ssh_ports: &[u16]) {
+pub(crate) fn exclude_our_ports(pod: &mut Value, ssh_ports: &[u16]) {
     let ssh = ssh_ports.iter().copied();
     let ports: Vec<_> = ssh
         .chain([common::api::protocol::PORT])

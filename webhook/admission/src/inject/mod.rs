@@ -21,7 +21,7 @@ use crate::LimitRange;
 use crate::podspec::{json, resources};
 use crate::settings::{GpuResource, Settings};
 
-pub fn inject(
+pub(crate) fn inject(
     pod: &mut Value,
     request: &Request,
     sets_ntasks: bool,

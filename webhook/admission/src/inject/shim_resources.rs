@@ -53,7 +53,7 @@ const NEEDS: [Need; 2] = [
 ];
 
 /// In words, for a warning.
-pub fn usual_limits() -> String {
+pub(crate) fn usual_limits() -> String {
     let [cpu, memory] = NEEDS.map(|need| (need.show)(need.usual.limit));
     format!("{cpu} of CPU and {memory}")
 }
@@ -66,7 +66,7 @@ fn bytes(thousandths: u128) -> String {
 }
 
 /// `earlier` holds the resources that the container had when the pod came to us.
-pub fn choose(pod: &Value, earlier: &Value, range: &LimitRange) -> Value {
+pub(crate) fn choose(pod: &Value, earlier: &Value, range: &LimitRange) -> Value {
     let mut chosen = harmless(earlier).unwrap_or_else(|| usual(pod));
     // Under a maximum for the pod every container has a limit, and a default for ours could take the pod above it.
     let is_bounded = |bounds: &Bounds| bounds.pod_max.is_some() && bounds.ratio.is_none();

@@ -12,7 +12,7 @@ use crate::podspec::request::LONGEST_LIST;
 use crate::podspec::resources;
 
 /// Tells whether the pod had a shim.
-pub fn undo(pod: &mut Value) -> bool {
+pub(crate) fn undo(pod: &mut Value) -> bool {
     let had_shim = shim_of(pod).is_some();
     if let Some(request) = stored_request(pod) {
         let pinned = pod["metadata"]["annotations"][annotation::PINNED]

@@ -43,7 +43,7 @@ fn problem_of(resources: &Value, resource: &str) -> Option<String> {
 }
 
 /// What a key adds counts too.
-pub fn check_range(request: &Request, range: &LimitRange, known: &[GpuResource]) -> Result<(), String> {
+pub(crate) fn check_range(request: &Request, range: &LimitRange, known: &[GpuResource]) -> Result<(), String> {
     for GpuResource { resource, .. } in known {
         let Some(bounds) = range.0.get(resource) else { continue };
         if bounds.min.whole() > 0 {

@@ -9,10 +9,10 @@ use serde_json::Value;
 use super::json::{containers, entries, list, text};
 
 /// On a CronJob's template: which keys we copied there, so that an update can take them back.
-pub const INHERITED: &str = "k8s-slurm-injector/inherited";
+pub(crate) const INHERITED: &str = "k8s-slurm-injector/inherited";
 
 /// Nobody reads more, and each costs time or memory.
-pub const MOST_MESSAGES: usize = 20;
+pub(crate) const MOST_MESSAGES: usize = 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct Keys {
@@ -34,12 +34,12 @@ pub fn parse_switch(value: &str) -> Option<bool> {
 }
 
 /// Names the key, the value and what is allowed.
-pub fn complaint(key: Key, value: &str, allowed: &str) -> String {
+pub(crate) fn complaint(key: Key, value: &str, allowed: &str) -> String {
     format!("{} is {:?}: use {allowed}", key.qualified(), one_line(value))
 }
 
 /// Other injectors take their label on a Namespace, so people try ours there.
-pub fn on_a_namespace(metadata: &Value) -> Option<String> {
+pub(crate) fn on_a_namespace(metadata: &Value) -> Option<String> {
     let mut names = entries(&metadata["labels"])
         .chain(entries(&metadata["annotations"]))
         .map(|(name, _)| name);
@@ -124,7 +124,7 @@ impl Keys {
         }
     }
 
-    pub fn set(&mut self, key: Key, value: &str) {
+    pub(crate) fn set(&mut self, key: Key, value: &str) {
         let value = value.trim();
         if value.is_empty() {
             return;
@@ -138,7 +138,7 @@ impl Keys {
         self.values.insert(key, value.to_owned());
     }
 
-    pub fn get(&self, key: Key) -> Option<&str> {
+    pub(crate) fn get(&self, key: Key) -> Option<&str> {
         self.values.get(&key).map(String::as_str)
     }
 
@@ -147,12 +147,12 @@ impl Keys {
         self.get(Key::Injection).map(|_| !self.disabled)
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.values.is_empty()
     }
 
     /// Takes from an enclosing object the keys that are not set here, and returns them.
-    pub fn inherit(&mut self, outer: Self) -> Vec<(Key, String)> {
+    pub(crate) fn inherit(&mut self, outer: Self) -> Vec<(Key, String)> {
         let mut taken: BTreeMap<_, _> = outer
             .values
             .into_iter()

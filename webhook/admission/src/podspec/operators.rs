@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::json::{containers, entries, list, text};
 use super::keys::Keys;
 
-pub const JOB_SET: &str = "jobset.sigs.k8s.io/";
-pub const LEADER_WORKER_SET: &str = "leaderworkerset.sigs.k8s.io/";
+pub(crate) const JOB_SET: &str = "jobset.sigs.k8s.io/";
+pub(crate) const LEADER_WORKER_SET: &str = "leaderworkerset.sigs.k8s.io/";
 const KUBEFLOW: &str = "training.kubeflow.org/";
 const RAY: &str = "ray.io/";
 
@@ -22,7 +22,7 @@ pub struct Owner {
 }
 
 #[derive(Debug, Default)]
-pub struct Told {
+pub(crate) struct Told {
     pub size: Option<u32>,
     pub membership: Membership,
 }
@@ -37,14 +37,14 @@ struct Role {
 }
 
 /// Operators write some of their keys as labels, some as annotations and some as both.
-pub fn key<'a>(pod: &'a Value, prefix: &str, name: &str) -> Option<&'a str> {
+pub(crate) fn key<'a>(pod: &'a Value, prefix: &str, name: &str) -> Option<&'a str> {
     let (metadata, name) = (&pod["metadata"], [prefix, name].concat());
     metadata["labels"][&name]
         .as_str()
         .or(metadata["annotations"][&name].as_str())
 }
 
-pub fn number(pod: &Value, prefix: &str, name: &str) -> Option<u32> {
+pub(crate) fn number(pod: &Value, prefix: &str, name: &str) -> Option<u32> {
     key(pod, prefix, name)?.parse().ok()
 }
 
@@ -53,7 +53,7 @@ fn amount(value: &Value) -> Option<u32> {
 }
 
 /// A TrainJob's pods are a JobSet's, and a RayJob's or a RayService's are a RayCluster's.
-pub fn owner(pod: &Value) -> Option<Owner> {
+pub(crate) fn owner(pod: &Value) -> Option<Owner> {
     let kubeflow = || {
         let kind = text(&pod["metadata"]["ownerReferences"][0]["kind"]);
         let (api_version, plural) = match (key(pod, KUBEFLOW, "operator-name").unwrap_or_default(), kind) {
@@ -77,12 +77,12 @@ pub fn owner(pod: &Value) -> Option<Owner> {
 }
 
 /// KubeRay's Job that cleans up after a cluster is a copy of the head, our keys and all.
-pub fn is_outside_its_gang(pod: &Value) -> bool {
+pub(crate) fn is_outside_its_gang(pod: &Value) -> bool {
     key(pod, RAY, "node-type") == Some("redis-cleanup")
 }
 
 /// `object` is the pod's [`owner`], or null if there is none to read. `size` is what the pod's own key says.
-pub fn tell(pod: &Value, object: &Value, gang: &str, size: Option<u32>) -> Told {
+pub(crate) fn tell(pod: &Value, object: &Value, gang: &str, size: Option<u32>) -> Told {
     let Some(owner) = owner(pod) else {
         return Told {
             size: number(pod, LEADER_WORKER_SET, "size"),

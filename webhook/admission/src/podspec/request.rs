@@ -16,7 +16,7 @@ use super::{gpu_amounts, operators, resources};
 use crate::settings::{GpuResource, Settings};
 
 /// `owner` is the object that an operator made the pod for, or null.
-pub fn build(
+pub(crate) fn build(
     pod: &Value,
     owner: &Value,
     keys: &Keys,
@@ -83,7 +83,7 @@ pub fn build(
 }
 
 /// Whether a key can have this value, whatever the other keys are.
-pub fn accepts(key: Key, value: &str, settings: &Settings) -> bool {
+pub(crate) fn accepts(key: Key, value: &str, settings: &Settings) -> bool {
     let mut keys = Keys::default();
     keys.set(key, value);
     let wrong = complaint(key, value, key.allowed());
@@ -92,7 +92,7 @@ pub fn accepts(key: Key, value: &str, settings: &Settings) -> bool {
 }
 
 /// In bytes, of a key that holds a list or an expression.
-pub const LONGEST_LIST: usize = 512;
+pub(crate) const LONGEST_LIST: usize = 512;
 /// More than a kubelet runs.
 const MOST_PODS_PER_NODE: u32 = 256;
 /// Ten years. Slurm counts seconds in 32 bits.

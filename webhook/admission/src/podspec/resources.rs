@@ -13,13 +13,13 @@ use serde_json::Value;
 use super::json::{list, text};
 
 /// A request defaults to the limit. The API server has applied that to a pod, but not to a template.
-pub fn requested(holder: &Value, resource: &str) -> Option<Quantity> {
+pub(crate) fn requested(holder: &Value, resource: &str) -> Option<Quantity> {
     ["requests", "limits"]
         .iter()
         .find_map(|kind| quantity(&holder["resources"][kind][resource]))
 }
 
-pub fn quantity(value: &Value) -> Option<Quantity> {
+pub(crate) fn quantity(value: &Value) -> Option<Quantity> {
     match value {
         Value::String(text) => Quantity::parse(text),
         Value::Number(number) => Quantity::parse(&number.to_string()),
@@ -27,7 +27,7 @@ pub fn quantity(value: &Value) -> Option<Quantity> {
     }
 }
 
-pub fn is_sidecar(init_container: &Value) -> bool {
+pub(crate) fn is_sidecar(init_container: &Value) -> bool {
     common::k8s::is_sidecar(init_container["restartPolicy"].as_str())
 }
 
@@ -48,7 +48,7 @@ fn at_once(spec: &Value, of: impl Fn(&Value) -> Quantity) -> Quantity {
 }
 
 /// The most that the pod says it may use: by its limits, and by its requests where it has none.
-pub fn ceiling(spec: &Value, resource: &str) -> Quantity {
+pub(crate) fn ceiling(spec: &Value, resource: &str) -> Quantity {
     let of = |holder: &Value| {
         let amounts = ["requests", "limits"].map(|kind| quantity(&holder["resources"][kind][resource]));
         amounts.into_iter().flatten().max().unwrap_or_default()
@@ -57,7 +57,7 @@ pub fn ceiling(spec: &Value, resource: &str) -> Quantity {
 }
 
 /// The most that the pod needs at any time.
-pub fn effective(spec: &Value, resource: &str) -> Quantity {
+pub(crate) fn effective(spec: &Value, resource: &str) -> Quantity {
     let containers = at_once(spec, |container| requested(container, resource).unwrap_or_default());
     let pod_level = quantity(&spec["resources"]["requests"][resource]);
     let pod_limit = quantity(&spec["resources"]["limits"][resource]).filter(|_| containers == Quantity::default());
@@ -68,7 +68,12 @@ pub fn effective(spec: &Value, resource: &str) -> Quantity {
 ///
 /// Containers that run together get different GPUs. If the keys ask for more than the containers do, the first
 /// container that asked gets the rest. If only the keys ask, `by_key` or else all containers share them.
-pub fn share_gpus(spec: &Value, resource: &str, at_least: u32, by_key: &[String]) -> (u32, BTreeMap<String, Share>) {
+pub(crate) fn share_gpus(
+    spec: &Value,
+    resource: &str,
+    at_least: u32,
+    by_key: &[String],
+) -> (u32, BTreeMap<String, Share>) {
     let init = list(&spec["initContainers"])
         .iter()
         .map(|container| (container, is_sidecar(container)));
@@ -131,7 +136,7 @@ pub fn share_gpus(spec: &Value, resource: &str, at_least: u32, by_key: &[String]
 }
 
 /// Whether the pod's QoS class rests on every container having equal requests and limits.
-pub fn is_guaranteed(container: &Value) -> bool {
+pub(crate) fn is_guaranteed(container: &Value) -> bool {
     ["cpu", "memory"].iter().all(|resource| {
         let limit = quantity(&container["resources"]["limits"][resource]);
         limit > Some(Quantity::default()) && limit == requested(container, resource)
@@ -139,7 +144,7 @@ pub fn is_guaranteed(container: &Value) -> bool {
 }
 
 /// The GPUs of every kind that the containers ask for.
-pub fn gpus_of(pod: &Value, settings: &Settings) -> u64 {
+pub(crate) fn gpus_of(pod: &Value, settings: &Settings) -> u64 {
     let is_gpu = |name: &&str| {
         VENDORS_GPUS.iter().any(|start| name.starts_with(start))
             || settings.gpu_resources.iter().any(|known| known.resource == *name)

@@ -154,15 +154,15 @@ fn of(request: &Request) -> impl Iterator<Item = &'static Variable> + use<> {
 }
 
 /// What the grant gives a value. A container may get fewer: see `for_container`.
-pub fn names(request: &Request) -> impl Iterator<Item = &'static str> + use<> {
+pub(crate) fn names(request: &Request) -> impl Iterator<Item = &'static str> + use<> {
     of(request).map(|(name, _)| *name)
 }
 
-/// The names that admission adds to a container, in the order of `all_names`.
+/// The names that admission adds to a container.
 ///
 /// To Lightning, `SLURM_NTASKS` means that `srun` has started a process for each GPU, so it starts none. A pod with more
 /// GPUs than tasks therefore gets no count of tasks unless it set `ntasks`, as with `sbatch`.
-pub fn for_container(request: &Request, sets_ntasks: bool, container: &Value) -> Vec<&'static str> {
+pub(crate) fn for_container(request: &Request, sets_ntasks: bool, container: &Value) -> Vec<&'static str> {
     let theirs = Vec::from_iter(list(&container["env"]).iter().map(|variable| text(&variable["name"])));
     let counts_tasks = sets_ntasks || request.gpu_count() <= request.tasks.into() || theirs.contains(&NTASKS);
     let leaves_torchrun = request.gang.is_some() && sets_up_torchrun(container, &theirs);
@@ -170,13 +170,6 @@ pub fn for_container(request: &Request, sets_ntasks: bool, container: &Value) ->
         .filter(|name| !theirs.contains(name) && (counts_tasks || ![NTASKS, NTASKS_PER_NODE].contains(name)))
         .filter(|name| !(leaves_torchrun && is_for_torchrun(name)))
         .collect()
-}
-
-pub fn all_names() -> impl Iterator<Item = &'static str> {
-    [FOR_ALL, WITH_ONE_TASK, WITH_GPUS, IN_A_GANG, FOR_TORCHRUN]
-        .into_iter()
-        .flatten()
-        .map(|(name, _)| *name)
 }
 
 /// All of `names`, whichever the containers use: a pod of an earlier release refers to `SLURM_NTASKS` in any case.

@@ -46,7 +46,7 @@ fn key(secret: &Secret) -> hmac::Key {
 }
 
 /// The same for the same user and workload, so that a rollback finds its old ReplicaSet.
-pub fn stamp(review: &AdmissionRequest, secret: &Secret) -> String {
+pub(crate) fn stamp(review: &AdmissionRequest, secret: &Secret) -> String {
     let mut creator = review.user_info.clone();
     creator.groups.sort();
     let metadata = &review.object["metadata"];
@@ -65,7 +65,7 @@ pub fn stamp(review: &AdmissionRequest, secret: &Secret) -> String {
     json!(stamp).to_string()
 }
 
-pub fn is_controller(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> bool {
+pub(crate) fn is_controller(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> bool {
     let user = &review.user_info.username;
     // We make the Jobs of MiniClusters.
     let is_us = || *user == format!("system:serviceaccount:{}:{}", inputs.own_namespace, common::api::NAME);
@@ -73,7 +73,7 @@ pub fn is_controller(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) ->
 }
 
 /// The creator of the pod or the template that a request brings.
-pub fn of<'a>(pod: &Value, review: &'a AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Cow<'a, Creator> {
+pub(crate) fn of<'a>(pod: &Value, review: &'a AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Cow<'a, Creator> {
     let stamped = || {
         let stamp: Stamp = serde_json::from_str(pod["metadata"]["annotations"][STAMP].as_str()?).ok()?;
         let (sealed, seal) = (stamp.sealed_text(&review.namespace), BASE64.decode(&stamp.seal).ok()?);
@@ -88,7 +88,7 @@ pub fn of<'a>(pod: &Value, review: &'a AdmissionRequest, inputs: &AdmissionInput
         .map_or(Cow::Borrowed(&review.user_info), Cow::Owned)
 }
 
-pub fn controller_of(object: &Value) -> Option<&Value> {
+pub(crate) fn controller_of(object: &Value) -> Option<&Value> {
     list(&object["metadata"]["ownerReferences"])
         .iter()
         .find(|owner| owner["controller"] == true)

@@ -40,7 +40,7 @@ fn is_guarded(node: &Node, settings: &Settings) -> bool {
 }
 
 /// Lets an injected pod onto the nodes.
-pub fn add_toleration(pod: &mut Value, settings: &Settings) {
+pub(crate) fn add_toleration(pod: &mut Value, settings: &Settings) {
     if let Some(key) = settings.rules.guard_taint.clone() {
         tolerate(
             pod,
@@ -54,7 +54,7 @@ pub fn add_toleration(pod: &mut Value, settings: &Settings) {
 }
 
 /// For a pod that is not injected.
-pub fn check_uninjected(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn check_uninjected(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     let Some(taint) = taint(namespace, inputs.settings) else {
         return Ok(());
     };
@@ -79,7 +79,12 @@ pub fn check_uninjected(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'
 }
 
 /// A pod that waits to be scheduled can gain tolerations.
-pub fn check_uninjected_change(pod: &Value, old: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
+pub(crate) fn check_uninjected_change(
+    pod: &Value,
+    old: &Value,
+    namespace: &str,
+    settings: &Settings,
+) -> Result<(), Denial> {
     match taint(namespace, settings).filter(|taint| tolerations_of(pod, taint) > tolerations_of(old, taint)) {
         Some(taint) => Err(Denial::Forbidden(format!(
             "only pods under Slurm may tolerate the taint {taint}: make a new pod with the label {}: enabled",
@@ -119,6 +124,6 @@ pub(super) fn check_injected_since(
 }
 
 /// The same for a new pod.
-pub fn check_injected(pod: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
+pub(crate) fn check_injected(pod: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
     check_injected_since(pod, &Value::Null, namespace, settings)
 }

@@ -63,7 +63,7 @@ impl<'a> MatchedRules<'a> {
     }
 
     /// Checks a pod's spec. What `old` had already is let be, so that a pod older than its rule can still change.
-    pub fn check_spec(&self, pod: &Value, old: &Value, settings: &Settings) -> Result<(), Denial> {
+    pub(crate) fn check_spec(&self, pod: &Value, old: &Value, settings: &Settings) -> Result<(), Denial> {
         let mut violations = self.foreign_images(pod, old, settings);
         for size in [CPU, MEMORY] {
             let Some((rule, cap)) = self.limit(size.cap) else {
@@ -135,7 +135,7 @@ impl<'a> MatchedRules<'a> {
     }
 
     /// Checks what the keys ask of Slurm, which can be more than the spec does.
-    pub fn check_request(&self, request: &Request, keys: &Keys) -> Result<(), Denial> {
+    pub(crate) fn check_request(&self, request: &Request, keys: &Keys) -> Result<(), Denial> {
         let by_keys = |is_over: bool, asked: String| match (request.exclusive, is_over) {
             (true, _) => Some(format!("a whole node, by {}", Key::Exclusive.qualified())),
             (false, true) => Some(format!("{asked}, by its keys")),

@@ -18,7 +18,7 @@ use crate::rules::Rule;
 use crate::settings::Settings;
 
 #[derive(Debug, Default)]
-pub struct MatchedRules<'a> {
+pub(crate) struct MatchedRules<'a> {
     pub namespace: &'a str,
     /// The winner first.
     pub(super) rules: Vec<&'a Rule>,
@@ -36,7 +36,7 @@ impl<'a> MatchedRules<'a> {
     }
 
     /// Adds what the leader must know of the rules: whose job it is, and what that owner may not change.
-    pub fn record_in(&self, request: &mut Request) -> Result<(), Denial> {
+    pub(crate) fn record_in(&self, request: &mut Request) -> Result<(), Denial> {
         let enforced = self
             .merged(|rule| &rule.enforce)
             .into_keys()
@@ -59,7 +59,7 @@ impl<'a> MatchedRules<'a> {
     }
 
     /// Whether the pod is injected, given its own word on that. None if no one says.
-    pub fn switch(&self, own: Option<bool>, warnings: &mut Vec<String>) -> Option<bool> {
+    pub(crate) fn switch(&self, own: Option<bool>, warnings: &mut Vec<String>) -> Option<bool> {
         let enforced = |rule: &Rule| parse_switch(rule.enforce.get(&Key::Injection)?);
         let says = |rule: &&&Rule| enforced(rule).or(rule.inject).is_some();
         let Some(rule) = self.rules.iter().find(says) else {
@@ -74,7 +74,7 @@ impl<'a> MatchedRules<'a> {
     }
 
     /// The pod's keys, above the rules' defaults and below what they enforce.
-    pub fn keys<'k>(
+    pub(crate) fn keys<'k>(
         &self,
         pod: &Value,
         own: &'k Keys,

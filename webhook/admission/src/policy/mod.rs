@@ -6,7 +6,7 @@ mod limits;
 mod matched;
 mod tolerations;
 
-pub use self::matched::MatchedRules;
+pub(crate) use self::matched::MatchedRules;
 use std::collections::{BTreeSet, HashSet};
 
 use common::api::keys::annotation;
@@ -24,7 +24,7 @@ const ANNOTATIONS: [&str; 2] = ["metadata", "annotations"];
 const LABELS: [&str; 2] = ["metadata", "labels"];
 
 /// Gives a new pod its labels and tolerations, and the record of its rules.
-pub fn pod<'a>(
+pub(crate) fn pod<'a>(
     pod: &mut Value,
     review: &'a AdmissionRequest,
     inputs: &AdmissionInputs<'a>,
@@ -107,7 +107,7 @@ fn drop_forged_labels(
 }
 
 /// Records who changed a workload's template, and gives a Deployment's its tolerations.
-pub fn workload<'a>(
+pub(crate) fn workload<'a>(
     object: &mut Value,
     review: &'a AdmissionRequest,
     inputs: &AdmissionInputs<'a>,
@@ -155,7 +155,7 @@ pub fn workload<'a>(
 }
 
 /// Records who made a MiniCluster, among the annotations that pass to its pods. They cannot change afterwards.
-pub fn minicluster(object: &mut Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) {
+pub(crate) fn minicluster(object: &mut Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) {
     const PATH: [&str; 3] = ["spec", "pod", "annotations"];
     let asks_who = inputs.rules.of_namespace(&review.namespace).asks_who();
     let stamp = match &review.old_object {
@@ -188,7 +188,7 @@ fn selects_by(workload: &Value, key: &str) -> bool {
 }
 
 /// Holds a pod to its rules for the rest of its life. A Binding counts too, since its labels can pass to the pod.
-pub fn change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     let (namespace, pod, old) = (&review.namespace, &review.object, &review.old_object);
     if is_mirror(old) {
         return Ok(());
@@ -231,7 +231,7 @@ pub fn change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result
 }
 
 /// Puts back the old pod's tolerations, where the new pod's differ only by what the rules and the guard gave it.
-pub fn restore_tolerations(pod: &mut Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) {
+pub(crate) fn restore_tolerations(pod: &mut Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) {
     const PATH: [&str; 2] = ["spec", "tolerations"];
     let (namespace, old) = (&review.namespace, &review.old_object);
     let recorded = text(&json::at(old, &ANNOTATIONS)[annotation::RULES]).split(',');
@@ -265,7 +265,7 @@ pub(super) fn shared_logins(rule: &Value, inputs: &AdmissionInputs<'_>) -> Optio
 }
 
 /// Refuses a bad PodRule.
-pub fn rule(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn rule(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     let (name, spec) = (text(&review.object["metadata"]["name"]), &review.object["spec"]);
     // The API server checks the schema after this call, and names the field of the wrong type, which serde does not.
     if PodRuleSpec::deserialize(spec).is_err() {

@@ -11,14 +11,14 @@ const DEFAULT_KEYS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernete
 const DEFAULT_SECONDS: i64 = 300;
 
 /// Adds one at the end, unless the pod has it.
-pub fn tolerate(pod: &mut Value, ours: &Toleration) {
+pub(crate) fn tolerate(pod: &mut Value, ours: &Toleration) {
     if !list(json::at(pod, &PATH)).iter().any(|theirs| is_same(ours, theirs)) {
         json::make_list(pod, &PATH).push(json!(ours));
     }
 }
 
 /// Adds the rules' tolerations, the winner's first. Each goes before those of the pod's that would hide its time.
-pub fn add<'a>(pod: &mut Value, of_rules: impl Iterator<Item = &'a Toleration>) {
+pub(crate) fn add<'a>(pod: &mut Value, of_rules: impl Iterator<Item = &'a Toleration>) {
     let mut winners: Vec<&Toleration> = Vec::new();
     for ours in of_rules {
         tolerate(pod, ours);

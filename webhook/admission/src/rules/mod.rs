@@ -11,8 +11,10 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 pub use rule::Rule;
 pub use selector::Labels;
-pub use set::{NamespaceRules, RuleSet, Rules, Secret};
-pub use who::{Creator, Members};
+pub(crate) use set::NamespaceRules;
+pub use set::{RuleSet, Rules, Secret};
+pub(crate) use who::Creator;
+pub use who::Members;
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![spec::PodRule::crd()]

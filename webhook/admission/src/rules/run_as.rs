@@ -15,7 +15,7 @@ pub struct RunAs {
 }
 
 /// Why no pod may run under this login name, in words that follow it.
-pub fn objection(login: &str, settings: &Settings) -> Option<&'static str> {
+pub(crate) fn objection(login: &str, settings: &Settings) -> Option<&'static str> {
     let is = |other: Option<&str>| other.is_some_and(|other| other.eq_ignore_ascii_case(login));
     let objections = [
         (!is_login_name(login), "is no login name"),
@@ -31,7 +31,7 @@ pub fn objection(login: &str, settings: &Settings) -> Option<&'static str> {
 
 impl RunAs {
     /// No rule of `all` may list the same name for someone else, and none of the namespace's may strip another suffix.
-    pub fn map<'a>(
+    pub(crate) fn map<'a>(
         &self,
         user: User<'_>,
         mut all: impl Iterator<Item = (&'a str, &'a Self)>,
@@ -82,7 +82,7 @@ impl RunAs {
     }
 
     /// Its suffix, if that is another domain than this one. Names with no suffix are taken for the same people.
-    pub fn rival_suffix(&self, suffix: &str) -> Option<&str> {
+    pub(crate) fn rival_suffix(&self, suffix: &str) -> Option<&str> {
         self.suffix
             .as_deref()
             .filter(|own| !own.is_empty() && !suffix.is_empty() && *own != suffix)

@@ -68,13 +68,13 @@ impl RuleSet {
 }
 
 /// The rules that cover one namespace.
-pub struct NamespaceRules<'a> {
+pub(crate) struct NamespaceRules<'a> {
     all: &'a RuleSet,
     covering: Vec<&'a Rule>,
 }
 
 impl Rules {
-    pub fn of_namespace(&self, name: &str) -> NamespaceRules<'_> {
+    pub(crate) fn of_namespace(&self, name: &str) -> NamespaceRules<'_> {
         let labels = self.namespaces.get(name).into_iter().flat_map(|labels| labels.iter());
         let labels: View<'_> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
         let covers = |rule: &&Rule| {
@@ -89,19 +89,19 @@ impl Rules {
 
 impl<'a> NamespaceRules<'a> {
     /// A rule that sets this label here, for whichever pods.
-    pub fn owner_of(&self, key: &str) -> Option<&'a Rule> {
+    pub(crate) fn owner_of(&self, key: &str) -> Option<&'a Rule> {
         let key = self.all.owned_labels.get(key)?;
         self.covering.iter().copied().find(|rule| rule.labels.contains_key(key))
     }
 
-    pub fn asks_who(&self) -> bool {
+    pub(crate) fn asks_who(&self) -> bool {
         self.covering.iter().any(|rule| rule.asks_who())
     }
 
     /// The rules that match, the winner first.
     ///
     /// Of the labels that rules own, a rule sees those that the rules before it gave, and never the pod's own.
-    pub fn matching<'l>(&self, mut labels: View<'l>, annotations: &Value, creator: &Creator) -> Vec<&'a Rule>
+    pub(crate) fn matching<'l>(&self, mut labels: View<'l>, annotations: &Value, creator: &Creator) -> Vec<&'a Rule>
     where
         'a: 'l,
     {
@@ -121,7 +121,7 @@ impl<'a> NamespaceRules<'a> {
     }
 
     /// The pod's Slurm user by the first of its rules that has `runAs`, or why it has none.
-    pub fn slurm_user(
+    pub(crate) fn slurm_user(
         &self,
         rules: &[&Rule],
         pod: &Value,
@@ -140,7 +140,7 @@ impl<'a> NamespaceRules<'a> {
     }
 
     /// Those of these rules that still exist, the winner first.
-    pub fn by_names<'n>(&self, names: impl Iterator<Item = &'n str>) -> Vec<&'a Rule> {
+    pub(crate) fn by_names<'n>(&self, names: impl Iterator<Item = &'n str>) -> Vec<&'a Rule> {
         let names: BTreeSet<_> = names.collect();
         self.all
             .rules

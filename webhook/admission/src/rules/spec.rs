@@ -146,7 +146,7 @@ pub struct Limits {
 pub struct Scalar(Value);
 
 impl Scalar {
-    pub fn text(&self) -> Option<String> {
+    pub(crate) fn text(&self) -> Option<String> {
         match &self.0 {
             Value::String(text) => Some(text.trim().to_owned()),
             Value::Number(_) | Value::Bool(_) => Some(self.0.to_string()),

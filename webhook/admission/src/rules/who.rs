@@ -20,7 +20,7 @@ pub struct Creator {
 pub type Members = Vec<String>;
 
 /// A name as a notebook's label holds it: `mary-jo@example.edu` is `mary-2djo-40example-2eedu`.
-pub fn encode(name: &str) -> String {
+pub(crate) fn encode(name: &str) -> String {
     name.bytes().fold(String::new(), |mut label, byte| {
         match byte.is_ascii_alphanumeric() {
             true => label.push(byte.to_ascii_lowercase().into()),
@@ -31,7 +31,7 @@ pub fn encode(name: &str) -> String {
 }
 
 /// Nothing unless [`encode`] could have made the label.
-pub fn decode(label: &str) -> Option<String> {
+pub(crate) fn decode(label: &str) -> Option<String> {
     let mut parts = label.split('-');
     let mut bytes = Vec::from(parts.next()?);
     for part in parts {
@@ -98,7 +98,7 @@ impl Who {
         self.users.plain.is_empty() && self.groups.is_empty() && self.members.plain.is_empty()
     }
 
-    pub fn user<'a>(&self, creator: &'a Creator, labels: &View<'a>, annotations: &'a Value) -> User<'a> {
+    pub(crate) fn user<'a>(&self, creator: &'a Creator, labels: &View<'a>, annotations: &'a Value) -> User<'a> {
         let Some(key) = self
             .label
             .as_deref()
@@ -116,7 +116,7 @@ impl Who {
         }
     }
 
-    pub fn matches(&self, creator: &Creator, labels: &View<'_>, annotations: &Value) -> bool {
+    pub(crate) fn matches(&self, creator: &Creator, labels: &View<'_>, annotations: &Value) -> bool {
         let user = self.user(creator, labels, annotations);
         let by_request =
             || matches!(user, User::Authenticated(_)) && creator.groups.iter().any(|group| self.groups.contains(group));

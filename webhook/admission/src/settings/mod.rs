@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use clap::{ArgAction, Args};
 use common::api::request::{Mode, Share};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
-pub use rules::RuleFlags;
+pub(crate) use rules::RuleFlags;
 pub use values::{GpuResource, Patterns};
 
 #[derive(Debug, Clone, Args)]
@@ -98,7 +98,7 @@ impl Settings {
     }
 
     /// Whether `--gpu-resources` names this extended resource.
-    pub fn maps(&self, resource: &str) -> bool {
+    pub(crate) fn maps(&self, resource: &str) -> bool {
         self.gpu_resources.iter().any(|gpu| gpu.resource == resource)
     }
 
@@ -109,7 +109,7 @@ impl Settings {
     }
 
     /// Whether the namespace's pods get the shared nodes' GPUs only through Slurm.
-    pub fn guards_gpus_in(&self, namespace: &str) -> bool {
+    pub(crate) fn guards_gpus_in(&self, namespace: &str) -> bool {
         !self.rules.allow_uninjected_gpus && !self.rules.guard_exempt_namespaces.matches(namespace)
     }
 }

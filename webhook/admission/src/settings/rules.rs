@@ -63,7 +63,7 @@ pub struct RuleFlags {
 
 impl RuleFlags {
     /// The spec of the PodRule that `MATCH_LABEL_KEY` and its five companions define.
-    pub fn rule_spec(&self) -> Option<Value> {
+    pub(crate) fn rule_spec(&self) -> Option<Value> {
         let text = |flag: &Option<String>| flag.as_deref().unwrap_or_default().trim().to_owned();
         let (key, value) = (text(&self.match_label_key), text(&self.match_label_value));
         let selector = match value.is_empty() {

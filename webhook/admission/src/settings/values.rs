@@ -73,14 +73,14 @@ impl FromStr for GpuResource {
     }
 }
 
-pub fn mebibytes(text: &str) -> Result<u64, &'static str> {
+pub(crate) fn mebibytes(text: &str) -> Result<u64, &'static str> {
     Quantity::parse_memory(text)
         .map(Quantity::mebibytes)
         .filter(|mib| *mib > 0)
         .ok_or("use a size such as 4Gi")
 }
 
-pub fn default_mode(text: &str) -> Result<Mode, &'static str> {
+pub(crate) fn default_mode(text: &str) -> Result<Mode, &'static str> {
     text.parse()
         .ok()
         .filter(|mode| *mode != Mode::Manual)
@@ -88,7 +88,7 @@ pub fn default_mode(text: &str) -> Result<Mode, &'static str> {
 }
 
 /// A CDI name is `VENDOR/CLASS=DEVICE`, and the variable lists devices with commas.
-pub fn device_prefix(text: &str) -> Result<String, &'static str> {
+pub(crate) fn device_prefix(text: &str) -> Result<String, &'static str> {
     let is_whole = text.contains('/') == text.contains('=');
     let is_one_word = !text.contains(|c: char| c == ',' || !c.is_ascii_graphic());
     (is_whole && is_one_word)

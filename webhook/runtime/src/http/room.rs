@@ -18,7 +18,7 @@ pub(super) struct Room {
 }
 
 impl Room {
-    pub fn new(port: u16, limits: Limits) -> Arc<Self> {
+    pub(crate) fn new(port: u16, limits: Limits) -> Arc<Self> {
         Arc::new(Self {
             port,
             callers: Mutex::new(Callers::new(limits)),
@@ -26,7 +26,7 @@ impl Room {
         })
     }
 
-    pub fn admit(self: &Arc<Self>, address: IpAddr) -> Arc<Seat> {
+    pub(crate) fn admit(self: &Arc<Self>, address: IpAddr) -> Arc<Seat> {
         let (room, eviction) = (self.clone(), Arc::new(Notify::new()));
         let handle = (address, eviction.clone());
         let (id, evicted) = self.callers.lock().admit(address, handle, Instant::now());

@@ -40,7 +40,7 @@ impl State {
         }
     }
 
-    pub fn namespace(&self) -> &str {
+    pub(crate) fn namespace(&self) -> &str {
         self.api.namespace().unwrap_or_default()
     }
 
@@ -51,7 +51,7 @@ impl State {
             .await;
     }
 
-    pub fn stored(&self) -> Option<Arc<Entries>> {
+    pub(crate) fn stored(&self) -> Option<Arc<Entries>> {
         self.mirror.now()?.values().next().cloned()
     }
 
@@ -64,7 +64,7 @@ impl State {
     }
 
     /// Edits the stored entries. If another replica writes first, the edit runs again on what that one wrote.
-    pub async fn update(&self, edit: impl Fn(&mut Entries) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    pub(crate) async fn update(&self, edit: impl Fn(&mut Entries) -> anyhow::Result<()>) -> anyhow::Result<()> {
         loop {
             let stored = self
                 .api

@@ -79,7 +79,7 @@ impl ClusterCache {
     }
 }
 
-pub async fn run(cache: &ClusterCache, pools: &Pools) {
+pub(crate) async fn run(cache: &ClusterCache, pools: &Pools) {
     pools.logins.filled().await;
     loop {
         let all_wanted = cache.all_wanted.swap(false, Ordering::Relaxed);

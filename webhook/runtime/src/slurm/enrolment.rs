@@ -22,7 +22,7 @@ pub const READINESS: &str = "ssh";
 const PASSED: &str = "ssh-checked";
 const RECHECK: Duration = Duration::from_secs(60);
 
-pub async fn run(pools: &Pools, flags: &SlurmFlags, readiness: &Readiness) {
+pub(crate) async fn run(pools: &Pools, flags: &SlurmFlags, readiness: &Readiness) {
     let logins = &pools.logins;
     let mut changes = logins.site_secret_data.changes();
     tokio::join!(logins.filled(), pools.hosts.state.mirror.filled());

@@ -157,7 +157,7 @@ pub struct CertificateChecks {
 }
 
 impl CertificateChecks {
-    pub fn new(state: Arc<State>) -> Self {
+    pub(crate) fn new(state: Arc<State>) -> Self {
         Self {
             state,
             own: Mutex::default(),
@@ -206,7 +206,7 @@ impl CertificateChecks {
     }
 
     /// Those of the hosts to which a new certificate of this user's may go, or why none may be issued.
-    pub fn allow(&self, user: &str, hosts: Vec<Endpoint>) -> anyhow::Result<Vec<Endpoint>> {
+    pub(crate) fn allow(&self, user: &str, hosts: Vec<Endpoint>) -> anyhow::Result<Vec<Endpoint>> {
         ensure!(
             self.own.lock().is_some(),
             "the webhook has not tried a certificate on the login hosts yet"

@@ -21,7 +21,7 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub fn over(
+    pub(crate) fn over(
         transport: Arc<dyn Transport>,
         endpoints: Vec<Endpoint>,
         logins: Arc<Logins>,
@@ -69,7 +69,7 @@ impl Hosts {
         }
     }
 
-    pub async fn connect(&self, user: &str, identity: &Identity) -> Result<Connection, ssh::Error> {
+    pub(crate) async fn connect(&self, user: &str, identity: &Identity) -> Result<Connection, ssh::Error> {
         // Before both are listed, a known host would look new.
         tokio::join!(self.logins.site_secret_data.filled(), self.state.mirror.filled());
         let (mut endpoints, known) = (self.endpoints(), self.known_hosts());
@@ -89,7 +89,7 @@ impl Hosts {
     }
 
     /// Pins every host that has no key yet, so that shims can fail over without us. Tells whether it pinned any.
-    pub async fn pin_new_hosts(&self, user: &str, identity: &Identity) -> bool {
+    pub(crate) async fn pin_new_hosts(&self, user: &str, identity: &Identity) -> bool {
         if self.logins.given_known_hosts().is_some() {
             return false;
         }

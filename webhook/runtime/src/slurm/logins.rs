@@ -13,7 +13,7 @@ use crate::flags::SlurmFlags;
 use crate::k8s::{Entries, Mirror, entries};
 
 /// The Secret by which a namespace brings its own user and key.
-pub const OWN_SECRET: &str = "k8s-slurm-injector-ssh";
+pub(crate) const OWN_SECRET: &str = "k8s-slurm-injector-ssh";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct SshLogin {
@@ -78,7 +78,7 @@ pub struct Logins {
 }
 
 impl Logins {
-    pub fn new(site_user: String, flags: &SlurmFlags) -> Self {
+    pub(crate) fn new(site_user: String, flags: &SlurmFlags) -> Self {
         let (site_secret, site_is_shared) = (flags.ssh_secret.clone(), flags.ssh_certificates);
         Self {
             site_user,
@@ -89,7 +89,7 @@ impl Logins {
         }
     }
 
-    pub async fn follow(&self, client: &Client) {
+    pub(crate) async fn follow(&self, client: &Client) {
         let named = |name: &str| watcher::Config::default().fields(&format!("metadata.name={name}"));
         let keep = |secret: Secret| Some(SshSecret::read(entries(&secret)));
         tokio::join!(

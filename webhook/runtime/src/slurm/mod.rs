@@ -12,11 +12,11 @@ mod pools;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use cache::{ClusterCache, Snapshot};
+pub use cache::ClusterCache;
 use common::slurm::script::{Script, Site};
 use common::ssh::{Endpoint, Transport};
 pub use enrolment::READINESS;
-pub use hosts::Hosts;
+pub(crate) use hosts::Hosts;
 use kube::Client;
 pub use logins::{Logins, SshLogin, key_in};
 pub use pool::ConnectionPool;

@@ -55,7 +55,7 @@ impl ConnectionPool {
         }
     }
 
-    pub fn account(&self) -> &SshLogin {
+    pub(crate) fn account(&self) -> &SshLogin {
         &self.login
     }
 
@@ -114,7 +114,7 @@ impl ConnectionPool {
     }
 
     /// Returns how many idle connections stay open.
-    pub fn close_idle(&self) -> usize {
+    pub(crate) fn close_idle(&self) -> usize {
         let mut idle = self.idle.lock();
         idle.retain(|(connection, since)| !connection.is_closed() && since.elapsed() < IDLE);
         idle.len()

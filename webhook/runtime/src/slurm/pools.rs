@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{ConnectionPool, Hosts, Logins, SshLogin};
 
-pub struct Pools {
+pub(crate) struct Pools {
     pub site: Site,
     pub logins: Arc<Logins>,
     pub hosts: Arc<Hosts>,
@@ -15,11 +15,11 @@ pub struct Pools {
 }
 
 impl Pools {
-    pub fn script(&self) -> Script {
+    pub(crate) fn script(&self) -> Script {
         Script::new(&self.site)
     }
 
-    pub fn of(&self, login: &SshLogin, is_trusted: bool) -> Arc<ConnectionPool> {
+    pub(crate) fn of(&self, login: &SshLogin, is_trusted: bool) -> Arc<ConnectionPool> {
         let mut pools = self.open.lock();
         pools
             .iter()
@@ -33,11 +33,11 @@ impl Pools {
             })
     }
 
-    pub fn of_the_site(&self) -> anyhow::Result<Arc<ConnectionPool>> {
+    pub(crate) fn of_the_site(&self) -> anyhow::Result<Arc<ConnectionPool>> {
         Ok(self.of(&self.logins.site()?, true))
     }
 
-    pub fn close_idle(&self) {
+    pub(crate) fn close_idle(&self) {
         let mut pools = self.open.lock();
         pools.retain(|pool| pool.close_idle() > 0 || Arc::strong_count(pool) > 1 || pool.recent_refusal().is_some());
     }

@@ -13,8 +13,8 @@ use crate::k8s::Entries;
 
 pub const AUTHORITY: &str = "ca.crt";
 pub const AUTHORITY_KEY: &str = "ca.key";
-pub const CERTIFICATE: &str = "tls.crt";
-pub const KEY: &str = "tls.key";
+pub(crate) const CERTIFICATE: &str = "tls.crt";
+pub(crate) const KEY: &str = "tls.key";
 const RENEW_AT: &str = "renew-at";
 
 const DAY: Epoch = 86_400;
@@ -22,7 +22,7 @@ const DAY: Epoch = 86_400;
 const AUTHORITY_LIFE: Epoch = 20 * 365 * DAY;
 const CERTIFICATE_LIFE: Epoch = 90 * DAY;
 
-pub fn is_current(entries: &Entries, now: Epoch) -> bool {
+pub(crate) fn is_current(entries: &Entries, now: Epoch) -> bool {
     let renew_at = entries.get(RENEW_AT).and_then(|time| time.trim().parse::<Epoch>().ok());
     [AUTHORITY, AUTHORITY_KEY, CERTIFICATE, KEY]
         .iter()
@@ -31,7 +31,7 @@ pub fn is_current(entries: &Entries, now: Epoch) -> bool {
 }
 
 /// Makes whatever is missing or due.
-pub fn renew(entries: &mut Entries, namespace: &str, now: Epoch) -> anyhow::Result<()> {
+pub(crate) fn renew(entries: &mut Entries, namespace: &str, now: Epoch) -> anyhow::Result<()> {
     if is_current(entries, now) {
         return Ok(());
     }

@@ -36,7 +36,7 @@ pub struct Serving {
 pub struct Slot(RwLock<Option<Arc<CertifiedKey>>>);
 
 impl Slot {
-    pub fn load(&self, certificate: &str, key: &str) -> anyhow::Result<()> {
+    pub(crate) fn load(&self, certificate: &str, key: &str) -> anyhow::Result<()> {
         let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<_, _>>();
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).context("the TLS key is not an unencrypted PEM key")?;
         let certified = CertifiedKey::from_der(chain.context("the TLS certificate is not PEM")?, key, &provider());

@@ -9,7 +9,7 @@ use crate::k8s::{Entries, State};
 const KEY: &str = "users-ca.key";
 
 /// It is made when it is first needed. ECDSA, since hosts in FIPS mode take no Ed25519 signature.
-pub async fn load(state: &State) -> anyhow::Result<PrivateKey> {
+pub(crate) async fn load(state: &State) -> anyhow::Result<PrivateKey> {
     state.mirror.filled().await;
     if !state.now().contains_key(KEY) {
         let new = ssh::generate_ecdsa_key()?.to_openssh(Default::default())?;

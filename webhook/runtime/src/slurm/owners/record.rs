@@ -43,11 +43,11 @@ fn key(user: &str) -> String {
 }
 
 impl Record {
-    pub fn of(entries: &Entries, user: &str) -> Option<Self> {
+    pub(crate) fn of(entries: &Entries, user: &str) -> Option<Self> {
         serde_json::from_str(entries.get(&key(user))?).ok()
     }
 
-    pub fn all(entries: &Entries) -> impl Iterator<Item = (String, Self)> {
+    pub(crate) fn all(entries: &Entries) -> impl Iterator<Item = (String, Self)> {
         entries.iter().filter_map(|(key, text)| {
             Some((
                 key.strip_prefix(PREFIX)?.replace("..", "@"),
@@ -57,7 +57,7 @@ impl Record {
     }
 
     /// Writes only a change, and then also forgets the users whom no history reaches.
-    pub async fn edit(state: &State, user: &str, edit: impl Fn(&mut Self)) -> anyhow::Result<()> {
+    pub(crate) async fn edit(state: &State, user: &str, edit: impl Fn(&mut Self)) -> anyhow::Result<()> {
         let edited = |entries: &Entries| {
             let before = Self::of(entries, user).unwrap_or_default();
             let mut after = before.clone();
@@ -85,37 +85,37 @@ impl Record {
         state.update(store).await
     }
 
-    pub fn last_day(&self) -> Epoch {
+    pub(crate) fn last_day(&self) -> Epoch {
         self.namespaces.values().copied().max().unwrap_or(0)
     }
 
-    pub fn has_served(&self, namespace: &str) -> bool {
+    pub(crate) fn has_served(&self, namespace: &str) -> bool {
         self.namespaces.contains_key(namespace)
     }
 
-    pub fn serve(&mut self, namespace: &str, now: Epoch) {
+    pub(crate) fn serve(&mut self, namespace: &str, now: Epoch) {
         self.namespaces.insert(namespace.to_owned(), now - now % DAY);
     }
 
-    pub fn refusals(&self) -> usize {
+    pub(crate) fn refusals(&self) -> usize {
         self.refusal.map_or(0, |refusal| refusal.count)
     }
 
-    pub fn may_try(&self, now: Epoch) -> bool {
+    pub(crate) fn may_try(&self, now: Epoch) -> bool {
         self.refusal.is_none_or(|refusal| now >= refusal.retry_at)
     }
 
-    pub fn was_refused(&mut self, now: Epoch) {
+    pub(crate) fn was_refused(&mut self, now: Epoch) {
         let refusal = self.refusal.get_or_insert_default();
         refusal.retry_at = now + PAUSES[refusal.count.min(PAUSES.len() - 1)];
         refusal.count += 1;
     }
 
-    pub fn was_accepted(&mut self) {
+    pub(crate) fn was_accepted(&mut self) {
         self.refusal = None;
     }
 
-    pub fn is_enrolling(&mut self, now: Epoch) {
+    pub(crate) fn is_enrolling(&mut self, now: Epoch) {
         if let Some(refusal) = self
             .refusal
             .as_mut()
