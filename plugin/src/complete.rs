@@ -8,8 +8,7 @@ use kube::api::ListParams;
 use kube::{Api, Resource};
 
 use crate::cli::Cli;
-use crate::cluster::Target;
-use crate::cluster::{self, Cluster};
+use crate::cluster::{self, Cluster, Target};
 use crate::output;
 
 const WITH_FILES: &str = ":0\n";

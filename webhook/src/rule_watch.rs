@@ -3,21 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Namespace;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use kube::runtime::watcher::Config;
-use kube::{Api, Resource, ResourceExt};
-use tokio::sync::watch;
-
 use admission::Settings;
 use admission::rules::spec::PodRule;
 use admission::rules::{Labels, Members, Rule, RuleSet, Rules, Secret};
 use common::k8s::Items;
-use kube::Client;
-use runtime::k8s::Events;
-use runtime::k8s::{Entries, EventType, Mirror};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, Resource, ResourceExt};
+use runtime::k8s::{Entries, EventType, Events, Mirror};
 use runtime::readiness::Readiness;
 use runtime::tls::issue::AUTHORITY_KEY;
+use tokio::sync::watch;
 
 pub const READINESS: &str = "rules";
 

@@ -1,10 +1,9 @@
 //! The workloads that the guard stops, or would stop if it were on. A node's network or storage may be among them.
 
-use common::api::VENDORS_GPUS;
 use common::api::inspection::Checkup;
 use common::api::keys::node::USUAL_TAINT;
 use common::api::keys::{self, Key};
-use common::api::{NAME, is_served};
+use common::api::{NAME, VENDORS_GPUS, is_served};
 use common::k8s::{Constraints, Node, Pod, bypass, fit};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{self as core, PodSpec, PodTemplateSpec, Taint};

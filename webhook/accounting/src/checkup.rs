@@ -9,6 +9,7 @@ use common::slurm::script::Script;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
 use kube::api::PostParams;
 use kube::{Api, Client};
+use runtime::slurm::ConnectionPool;
 use tokio::time::timeout;
 
 use super::controller::list;
@@ -16,7 +17,6 @@ use super::db::{AccountingDb, cluster_name, setting};
 use super::entry::{Entry, Kind};
 use super::sacctmgr;
 use crate::context::Context;
-use runtime::slurm::ConnectionPool;
 
 /// For each of three steps, which together must end before the plugin gives up.
 const TIMEOUT: Duration = Duration::from_secs(20);

@@ -3,13 +3,13 @@
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
+use runtime::k8s::EventType;
 use serde_json::json;
 
 use super::entry::{Entry, FINALIZER};
 use super::resources::{Ownership, Status};
 use super::state::{Reason, SyncPlan, SyncState};
 use crate::context::Context;
-use runtime::k8s::EventType;
 
 /// Once this succeeds the plan's writes may run: the entry was current, and its claim is stored.
 pub async fn record(context: &Context, entry: &Entry, plan: &SyncPlan, will_write: bool) -> kube::Result<()> {

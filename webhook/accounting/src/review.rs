@@ -1,12 +1,12 @@
 //! Refuses at apply what the settings forbid. The CRDs' own rules refuse the rest.
 
+use admission::{AdmissionRequest, Decision, Denial};
 use serde::Deserialize;
 
 use super::entry::Entry;
 use super::policy::Policy;
 use super::resources::{Account, User};
 use crate::context::Context;
-use admission::{AdmissionRequest, Decision, Denial};
 
 /// Gives no decision on other kinds.
 pub fn review(context: &Context, review: &AdmissionRequest) -> Option<Decision> {

@@ -8,13 +8,13 @@ use common::slurm::reply::Answers;
 use common::slurm::script::Script;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
+use runtime::slurm::{ConnectionPool, SshLogin, key_in};
 use tokio::time::Instant;
 
 use super::attempts::Attempts;
 use super::db::{AccountingDb, cluster_name};
 use super::writes::{Write, command_for};
 use crate::context::Context;
-use runtime::slurm::{ConnectionPool, SshLogin, key_in};
 
 /// Holds a key for accounting alone, if the site wants one.
 const OWN_KEY: &str = "k8s-slurm-injector-ssh-accounting";

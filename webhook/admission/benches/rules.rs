@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use common::k8s::Items;
 use serde_json::{Value, json};
-use slurm_injector_admission::Settings;
 use slurm_injector_admission::rules::{Rule, RuleSet, Rules, Secret};
-use slurm_injector_admission::{self as admission, AdmissionInputs, Review, STAMP};
+use slurm_injector_admission::{self as admission, AdmissionInputs, Review, STAMP, Settings};
 
 const RULES: usize = 1000;
 const MEMBERS_OF_EACH: usize = 10;

@@ -8,12 +8,12 @@ use common::api::request::Request;
 use common::k8s::Node;
 use common::slurm::{self, ClusterInfo};
 use common::text::count;
+use runtime::k8s::NodeMap;
 use serde_json::Value;
 
 use super::{AdmissionInputs, Denial};
 use crate::podspec::json::entries;
 use crate::podspec::keys::complaint;
-use runtime::k8s::NodeMap;
 
 /// Leaves Kubernetes' name for the node in `request.node`.
 pub(crate) fn against_slurm(request: &mut Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {

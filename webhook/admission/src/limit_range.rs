@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use common::k8s::Items;
 use common::units::quantity::Quantity;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::api::resource;
-
-use common::k8s::Items;
 
 /// By resource. A resource that has only a default is there too.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

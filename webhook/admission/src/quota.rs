@@ -5,13 +5,11 @@ use std::sync::Arc;
 
 use common::api::keys::quota::{REASON, RESERVED, USED};
 use common::api::request::Gpus;
-use common::k8s::QuotaScopes;
+use common::k8s::{Items, QuotaScopes};
 use common::units::Gres;
 use common::units::quantity::Quantity;
 use k8s_openapi::api::core::v1::{ResourceQuota, ScopedResourceSelectorRequirement};
 use serde_json::{Value, json};
-
-use common::k8s::Items;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct GpuQuota {

@@ -13,6 +13,7 @@ use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher;
 use kube::{Api, Resource, ResourceExt};
+use runtime::k8s::{EventType, WatchBackoff};
 use serde_json::{Value, json};
 use tracing::{debug, info, warn};
 
@@ -26,7 +27,6 @@ use super::status::{ClusterPhase, Progress, Reason, Status};
 use super::template::InvalidSpec;
 use super::{growth, objects, progress, serving};
 use crate::context::Context;
-use runtime::k8s::{EventType, WatchBackoff};
 
 const RETRY: Duration = Duration::from_secs(3);
 const BETWEEN_WARNINGS: common::Epoch = 60;

@@ -7,10 +7,9 @@ use kube::{CustomResourceExt, ResourceExt};
 use serde_json::json;
 
 use super::flux::{BROKER_PORT, CONNECT_TIMEOUT, LOG_LEVEL};
-use super::layout;
 use super::spec::{Definition, NO_DEADLINE};
 use super::validation::{self, at};
-use super::{operator, view};
+use super::{layout, operator, view};
 
 pub const OPERATORS_NAME: &str = "miniclusters.flux-framework.org";
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";

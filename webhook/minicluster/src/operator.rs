@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use admission::podspec::json;
 use serde_json::{Value, json};
 
 use super::container::{MOST_VOLUMES, SHARED_MEMORY};
 use super::spec::{MOST_CONTAINERS, MiniClusterSpec};
-use admission::podspec::json;
 
 pub const GROUP: &str = "flux-framework.org";
 pub const VERSION: &str = "v1alpha2";

@@ -1,5 +1,6 @@
 //! Creates a MiniCluster's objects. Any step can be repeated, and none touches an object that is someone else's.
 
+use admission::podspec::json::text;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Pod, Secret, Service};
@@ -13,7 +14,6 @@ use super::files::files;
 use super::layout::{HEADLESS_LABEL, Layout};
 use super::objects::{self, Installation};
 use super::template::InvalidSpec;
-use admission::podspec::json::text;
 
 /// An object of someone else's has a name that we need.
 #[derive(Debug, thiserror::Error)]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use admission::{AdmissionRequest, Denial};
 use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
 use serde::Deserialize;
@@ -10,7 +11,6 @@ use super::checks;
 use super::group::{self, Group, Stored};
 use super::layout::Layout;
 use crate::context::Context;
-use admission::{AdmissionRequest, Denial};
 
 const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
 

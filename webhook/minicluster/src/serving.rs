@@ -6,11 +6,11 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Resource};
+use runtime::k8s::EventType;
 use tokio::time::sleep;
 
 use super::definitions::{self, OPERATORS_NAME};
 use crate::context::Context;
-use runtime::k8s::EventType;
 
 const RETRY: Duration = Duration::from_secs(2);
 const RECHECK: Duration = Duration::from_secs(15);

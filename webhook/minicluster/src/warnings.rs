@@ -1,5 +1,6 @@
 //! What `kubectl apply` says of a MiniCluster that runs, but perhaps not as it was meant.
 
+use admission::podspec::json::entries;
 use serde_json::json;
 
 use super::checks::holding;
@@ -8,7 +9,6 @@ use super::flux::View;
 use super::group::Group;
 use super::layout::Layout;
 use super::view;
-use admission::podspec::json::entries;
 
 pub fn warnings(layout: &Layout<'_>) -> Vec<String> {
     let (spec, Some(main)) = (layout.spec, layout.main()) else {

@@ -1,11 +1,10 @@
 //! Prometheus metrics. Every label but `namespace` takes its values from the code or from Slurm's job states.
 
-use common::api::StopReason;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use strum::{IntoStaticStr, VariantNames};
 
+use common::api::StopReason;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -13,6 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
+use strum::{IntoStaticStr, VariantNames};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 

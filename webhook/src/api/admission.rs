@@ -4,25 +4,24 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use admission::podspec::operators::Owner;
+use admission::rules::Rules;
+use admission::{AdmissionInputs, AdmissionRequest, Decision, Denial, GpuQuota, LimitRange, NamespaceLimits, Review};
 use common::api::keys::Key;
 use common::callers::Limits;
 use futures::future::OptionFuture;
 use hyper::{Method, StatusCode};
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject};
+use runtime::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
+use runtime::metrics::{METRICS, ReviewResult};
+use runtime::tls::issue::AUTHORITY;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::weight::Weight;
 use crate::context::Context;
-use admission::podspec::operators::Owner;
-use admission::rules::Rules;
-use admission::{AdmissionInputs, AdmissionRequest, Decision, Denial, NamespaceLimits, Review};
-use admission::{GpuQuota, LimitRange};
-use runtime::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
-use runtime::metrics::{METRICS, ReviewResult};
-use runtime::tls::issue::AUTHORITY;
 
 const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
 

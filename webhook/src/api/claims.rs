@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use common::k8s::claims::Known;
-
 use admission::{AdmissionRequest, Denial};
+use common::k8s::claims::Known;
 use kube::Client;
 
 const TIMEOUT: Duration = Duration::from_secs(3);

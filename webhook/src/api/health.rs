@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use common::callers::Limits;
 use hyper::StatusCode;
-use runtime::readiness::Readiness;
-
 use runtime::http::{Handler, Rejection, Request, Response, Server, respond};
 use runtime::metrics::METRICS;
+use runtime::readiness::Readiness;
 
 struct Health {
     readiness: Arc<Readiness>,

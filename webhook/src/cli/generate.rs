@@ -1,11 +1,11 @@
 //! Files that are generated from the code. A test fails when the copy in the repository is stale.
 
-use common::api::StopReason;
 use std::fmt::Write;
-use strum::VariantNames;
 
+use common::api::StopReason;
 use common::api::keys::Key;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use strum::VariantNames;
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum Generated {

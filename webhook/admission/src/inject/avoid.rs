@@ -2,13 +2,12 @@
 
 use common::api::keys::node as label;
 use common::api::request::{Mode, Request, SlurmOption};
-use common::k8s::{Constraints, Node, fit};
+use common::k8s::{Constraints, Items, Node, fit};
 use common::slurm::{self, ClusterInfo};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::podspec::json::{self, text};
-use common::k8s::Items;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {

@@ -10,9 +10,8 @@ use common::api::request::Request;
 use serde_json::{Value, json};
 
 use super::shim_resources;
-use crate::AdmissionInputs;
-use crate::LimitRange;
 use crate::podspec::json::{self, list};
+use crate::{AdmissionInputs, LimitRange};
 
 /// Where a variable or a file gets an annotation's value from.
 pub(crate) fn field_ref(annotation: &str) -> Value {

@@ -1,16 +1,14 @@
 //! What a pod's resources come to, by Kubernetes' rules.
 
-use super::json::{containers, entries};
-use crate::settings::Settings;
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use common::api::VENDORS_GPUS;
 use common::api::request::Share;
 use common::units::quantity::Quantity;
 use serde_json::Value;
 
-use super::json::{list, text};
+use super::json::{containers, entries, list, text};
+use crate::settings::Settings;
 
 /// A request defaults to the limit. The API server has applied that to a pod, but not to a template.
 pub(crate) fn requested(holder: &Value, resource: &str) -> Option<Quantity> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use common::api::keys::Key;
-use common::k8s::{Node, bypass};
+use common::k8s::{Items, Node, bypass};
 use common::text::count;
 use serde_json::Value;
 
@@ -13,7 +13,6 @@ use crate::podspec::resources::gpus_of;
 use crate::rules::spec::Toleration;
 use crate::settings::Settings;
 use crate::{AdmissionInputs, Denial, other_gpus};
-use common::k8s::Items;
 
 /// The taint's key, if the guard watches this namespace.
 fn taint<'a>(namespace: &str, settings: &'a Settings) -> Option<&'a str> {

@@ -6,7 +6,6 @@ mod limits;
 mod matched;
 mod tolerations;
 
-pub(crate) use self::matched::MatchedRules;
 use std::collections::{BTreeSet, HashSet};
 
 use common::api::keys::annotation;
@@ -14,6 +13,7 @@ use common::text::one_line;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+pub(crate) use self::matched::MatchedRules;
 use super::{AdmissionInputs, AdmissionRequest, Denial, STAMP};
 use crate::podspec::json::{self, list, text};
 use crate::rules::selector::labels_of;

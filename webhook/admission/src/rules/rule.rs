@@ -1,7 +1,6 @@
 //! From a PodRule as it is written to one that is ready for use. Every wrong field is named in one refusal.
 
 use std::collections::{BTreeMap, BTreeSet};
-use wildmatch::WildMatch;
 
 use common::api::keys::{Key, PREFIX};
 use common::text::one_line;
@@ -9,6 +8,7 @@ use common::units::quantity::Quantity;
 use common::units::{is_label_key, is_label_value, is_namespace};
 use serde::Deserialize;
 use serde_json::Value;
+use wildmatch::WildMatch;
 
 use super::run_as::{self, RunAs};
 use super::selector::{Labels, Selector};

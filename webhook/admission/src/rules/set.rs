@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use common::k8s::Items;
 use serde_json::Value;
 
 use super::selector::{View, labels_of};
 use super::who::{Names, User};
 use super::{Creator, Labels, Members, Rule};
 use crate::settings::Settings;
-use common::k8s::Items;
 
 /// All that admission needs to apply the rules. The default is no rules.
 #[derive(Debug, Clone, Default)]

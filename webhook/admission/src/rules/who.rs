@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::selector::View;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use super::selector::View;
 
 /// Who made a pod, as the API server authenticated them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

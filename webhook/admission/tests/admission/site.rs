@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use common::api::request::Request;
-use common::k8s::Items;
-use common::k8s::Node;
+use common::k8s::{Items, Node};
 use common::slurm::ClusterInfo;
 use serde_json::{Value, json};
-use slurm_injector_admission::{self as admission, AdmissionInputs, AdmissionRequest, NamespaceLimits};
-use slurm_injector_admission::{Logins, Settings};
+use slurm_injector_admission::{
+    self as admission, AdmissionInputs, AdmissionRequest, Logins, NamespaceLimits, Settings,
+};
 
 const NODES: &str = "\
 NodeName=node1 CPUTot=64 RealMemory=64000 Gres=gpu:a100:4(S:0-1) State=IDLE Partitions=main,urgent

@@ -11,12 +11,10 @@ mod validation;
 
 use std::sync::Arc;
 
-use common::k8s::Items;
-use common::k8s::Node;
+use common::k8s::{Items, Node};
 use serde_json::{Value, json};
 use slurm_injector_admission::rules::{Rule, RuleSet, Rules, Secret};
-use slurm_injector_admission::{self as admission, AdmissionInputs};
-use slurm_injector_admission::{Logins, Settings};
+use slurm_injector_admission::{self as admission, AdmissionInputs, Logins, Settings};
 
 struct Site {
     settings: Settings,

@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use common::api::keys::node::SLURM_NAME;
-use common::k8s::Node;
+use common::k8s::{Items, Node};
 use common::slurm::{self, ClusterInfo, NodeIndex};
-
-use common::k8s::Items;
 
 /// The nodes that both systems know.
 #[derive(Debug, Default)]

@@ -23,10 +23,9 @@ pub use pool::ConnectionPool;
 
 use self::owners::{OwnerError, Owners};
 use self::pools::Pools;
+use crate::flags::SlurmFlags;
 use crate::k8s::State;
 use crate::readiness::Readiness;
-
-use crate::flags::SlurmFlags;
 
 pub struct Slurm {
     pub site: Site,

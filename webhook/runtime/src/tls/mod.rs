@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use common::api::agent::GrantSigner;
 use parking_lot::RwLock;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -19,7 +20,6 @@ use self::issue::{AUTHORITY, CERTIFICATE, KEY};
 use crate::flags::TlsFlags;
 use crate::k8s::State;
 use crate::readiness::Readiness;
-use common::api::agent::GrantSigner;
 
 pub const READINESS: &str = "certificate";
 

@@ -10,11 +10,10 @@ use common::slurm::script::READ_FROM_STDIN;
 use common::slurm::{ClusterInfo, Config};
 use common::ssh::{self, Connection, Endpoint, Identity};
 use futures::future::OptionFuture;
+use runtime::slurm::forced_command::{self, CheckResult};
+use runtime::slurm::{Slurm, SshLogin};
 
 use crate::context::Context;
-use runtime::slurm::Slurm;
-use runtime::slurm::SshLogin;
-use runtime::slurm::forced_command::{self, CheckResult};
 
 /// Those that our scripts need and a lean host may lack.
 const OTHER_PROGRAMS: [&str; 3] = ["base64", "od", "timeout"];

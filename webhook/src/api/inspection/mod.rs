@@ -18,11 +18,11 @@ use hyper::StatusCode;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
 use kube::Api;
 use kube::api::PostParams;
+use runtime::http::{Rejection, Request, Response, respond_json};
 
 use self::history::Histories;
 use self::throttle::{PAUSE, Throttled};
 use crate::context::Context;
-use runtime::http::{Rejection, Request, Response, respond_json};
 
 pub struct Inspection {
     context: Arc<Context>,

@@ -11,12 +11,9 @@ use common::clock::timestamp;
 use common::k8s::Pod;
 use common::slurm::{ClusterInfo, Holder, Occupancy};
 use k8s_openapi::api::core::v1 as core;
-use kube::Api;
 use kube::api::{ListParams, ObjectMeta};
-
-use kube::Client;
-use runtime::k8s::Mirror;
-use runtime::k8s::NodeMap;
+use kube::{Api, Client};
+use runtime::k8s::{Mirror, NodeMap};
 use runtime::slurm::Slurm;
 
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -7,6 +7,7 @@ mod workloads;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use admission::Settings;
 use anyhow::Context as _;
 use common::api::{CONFIGURATION, NAME};
 use common::k8s::{Pod, PodState};
@@ -21,7 +22,6 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use self::bulk::{AT_ONCE, list};
-use admission::Settings;
 
 const GROUP: &str = "k8s-slurm-injector.io";
 /// A gated pod has no shim, so the leader must live to cancel its job. Failing that, the job ends with its lease.

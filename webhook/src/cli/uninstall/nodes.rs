@@ -7,11 +7,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
+use runtime::k8s::is_outdated;
 use serde_json::Value;
 
 use super::bulk::{AT_ONCE, list};
 use crate::controllers::taint::NodeTaints;
-use runtime::k8s::is_outdated;
 
 /// No replica may be left, or it would put them back.
 pub async fn clean(client: &Client) -> kube::Result<()> {

@@ -2,22 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use common::api::is_served;
-use common::api::keys::Key;
-use common::k8s::{Pod, PodState};
-use k8s_openapi::api::core::v1 as core;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
-use kube::{Api, Client, ResourceExt};
-use serde_json::Value;
-
-use super::bulk::list;
 use admission::Settings;
 use admission::podspec::json;
 use admission::podspec::keys::{Keys, parse_switch};
 use admission::rules::selector::labels_of;
 use admission::rules::spec::PodRule;
 use admission::rules::{Labels, Rule};
-use common::k8s::Items;
+use common::api::is_served;
+use common::api::keys::Key;
+use common::k8s::{Items, Pod, PodState};
+use k8s_openapi::api::core::v1 as core;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::Value;
+
+use super::bulk::list;
 
 /// The kinds that can be between pods. Any other shows by its pods.
 const KINDS: [(&str, &str); 5] = [

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use admission::{GpuResource, Settings};
 use anyhow::Context as _;
 use common::api::agent::{HIDING_FILE, Hiding, KEY_FILE, NAME};
 use common::k8s::bypass::SWARM_VARIABLE;
@@ -10,10 +11,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use kube::{Api, Client};
-use serde_json::json;
-
-use admission::{GpuResource, Settings};
 use runtime::k8s::{Mirror, State};
+use serde_json::json;
 
 /// How soon a ConfigMap that was edited or deleted is put right.
 const REFRESH: Duration = Duration::from_secs(60);

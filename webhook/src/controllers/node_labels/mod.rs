@@ -16,13 +16,13 @@ use k8s_openapi::api::core::v1 as core;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use kube::{Api, Client};
+use runtime::k8s::{Mirror, NodeMap};
 use runtime::slurm::ClusterCache;
 use serde_json::{Value, json};
 
 use self::agents::AgentPod;
 use self::residents::{Labels, Resident};
 use crate::context::Context;
-use runtime::k8s::{Mirror, NodeMap};
 
 /// For the changes that batch jobs make. Our own grants and stops cause a look at once.
 const REFRESH: Duration = Duration::from_secs(30);

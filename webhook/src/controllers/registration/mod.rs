@@ -8,6 +8,9 @@ pub mod match_conditions;
 use std::sync::Arc;
 use std::time::Duration;
 
+use admission::Patterns;
+use admission::podspec::json::make_list;
+use admission::policy::guard;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use common::api::CONFIGURATION;
@@ -15,13 +18,10 @@ use k8s_openapi::api::admissionregistration::v1::{MatchCondition, MutatingWebhoo
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
+use runtime::k8s::Mirror;
 use serde_json::{Value, json};
 
 use crate::context::Context;
-use admission::Patterns;
-use admission::podspec::json::make_list;
-use admission::policy::guard;
-use runtime::k8s::Mirror;
 
 const MAIN_ENTRY: &str = "inject-slurm-job.d-hayashi.dev";
 /// Ends the names of the entries that we add.

@@ -6,16 +6,16 @@ mod tolerations;
 use std::sync::Arc;
 use std::time::Duration;
 
+use common::k8s::Node;
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
+use runtime::k8s::{Mirror, NodeMap, is_outdated};
+use runtime::slurm::ClusterCache;
 
 pub(crate) use self::plan::NodeTaints;
 use crate::context::Context;
-use common::k8s::Node;
-use runtime::k8s::{Mirror, NodeMap, is_outdated};
-use runtime::slurm::ClusterCache;
 
 const RETRY: Duration = Duration::from_secs(2);
 

@@ -8,9 +8,8 @@ use k8s_openapi::api::core::v1::{self as core, Taint};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use kube::{Api, Client};
-use serde_json::{Value, json};
-
 use runtime::k8s::{Mirror, is_outdated};
+use serde_json::{Value, json};
 
 const RETRY: Duration = Duration::from_secs(2);
 

@@ -4,11 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::json;
-
 use admission::rules::selector::Selector;
 use admission::rules::spec::{Operator, Requirement};
 use admission::rules::who::Who;
+use serde_json::json;
 
 /// The API server's time to compile an expression grows faster than the number of its terms.
 const MOST_TERMS: usize = 48;

@@ -1,13 +1,13 @@
 //! The requests in which a pod may ask for a GPU outside Slurm. The conditions follow `common::k8s::bypass` closely,
 //! since all that they match is refused while we are down.
 
+use admission::Settings;
+use admission::rules::selector::Selector;
 use common::api::keys::{Key, annotation};
 use common::k8s::bypass;
 use serde_json::json;
 
 use super::entry::{Entry, Trigger, not_exempt};
-use admission::Settings;
-use admission::rules::selector::Selector;
 
 pub fn entries(settings: &Settings) -> Vec<Entry> {
     let has_sys_admin = format!(

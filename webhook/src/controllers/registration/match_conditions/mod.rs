@@ -6,6 +6,10 @@ mod gpus;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use admission::rules::selector::Selector;
+use admission::rules::spec::Requirement;
+use admission::rules::{Rule, RuleSet};
+use admission::{STAMP, Settings};
 use common::api::VENDORS_GPUS;
 use common::api::keys::annotation;
 use common::k8s::bypass::DEVICE_ANNOTATIONS;
@@ -14,11 +18,6 @@ use serde_json::json;
 use self::clause::{Clause, any};
 pub use self::entry::Entry;
 use self::entry::{Trigger, not_exempt, our_requests};
-use admission::STAMP;
-use admission::Settings;
-use admission::rules::selector::Selector;
-use admission::rules::spec::Requirement;
-use admission::rules::{Rule, RuleSet};
 
 /// CEL cannot see a namespace's labels, so each selector takes entries of its own. Beyond this many they are pooled.
 const MOST_SELECTORS: usize = 8;
