@@ -4,7 +4,7 @@ LAB_PROGRAMS = $(lastword $(wildcard $(or $(LAB_CACHE),/var/cache/k8s-slurm-inje
 # Naming a test turns on the features that tests use, so that `cargo test` builds no dependency a second time.
 BUILD := cargo build --locked --workspace --bins --test fuzz
 
-.PHONY: lab demo check test test-vm test-frameworks test-upgrade lint down generate images golden fuzz simulate soak release bench
+.PHONY: lab demo check test test-vm test-frameworks test-upgrade lint deny down generate images golden fuzz simulate soak release bench
 
 # The lab boots while cargo builds, and a failure of either fails the target.
 lab:
@@ -38,6 +38,9 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --lib --bins --benches --test '*' -- -D warnings
 	{ git ls-files '*.sh'; git grep -nE '^#!.*[/ ](ba|da)?sh\b' | sed -n 's/:1:.*//p'; } | sort -u | xargs shellcheck -x
+
+deny:
+	cargo deny --locked check licenses bans sources
 
 down:
 	$(LAB_COMMAND) down
