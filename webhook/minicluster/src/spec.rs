@@ -35,7 +35,7 @@ pub type MiniCluster = Object<MiniClusterSpec, Status>;
         status_replicas_path = ".status.size",
         label_selector_path = ".status.selector"
     ),
-    printcolumn = r#"{"name": "ClusterPhase", "type": "string", "jsonPath": ".status.phase"}"#,
+    printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#,
     printcolumn = r#"{"name": "Size", "type": "integer", "jsonPath": ".spec.size"}"#,
     printcolumn = r#"{"name": "Up", "type": "integer", "jsonPath": ".status.size"}"#,
     printcolumn = r#"{"name": "JobID", "type": "string", "jsonPath": ".status.jobid"}"#,
