@@ -28,7 +28,7 @@ spec:
               - matchExpressions: [{ key: k8s-slurm-injector/slurm-num-cpus, operator: Exists }]
       containers:
         - name: slurm-agent
-          image: k8s-slurm-injector/agent:0.1.0
+          image: k8s-slurm-injector/agent:0.2.0
           args:
             - --reserve-job-cores=false
           ports:

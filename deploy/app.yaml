@@ -300,11 +300,11 @@ spec:
             matchLabels: { app: k8s-slurm-injector }
       containers:
         - name: k8s-slurm-injector
-          image: k8s-slurm-injector/webhook:0.1.0
+          image: k8s-slurm-injector/webhook:0.2.0
           args:
             - --webhook-ssh-destination=<SSH Destination>
             - --webhook-ssh-port=<SSH Port>
-            - --shim-image=k8s-slurm-injector/shim:0.1.0
+            - --shim-image=k8s-slurm-injector/shim:0.2.0
           envFrom:
             - configMapRef: { name: k8s-slurm-injector-settings, optional: true }
           ports:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Renders the plain manifests from the chart, and gives the chart its CRDs and the names of the flags.
+# Renders the plain manifests from the chart, and gives the chart its version, its CRDs and the names of the flags.
 # With --check it writes nothing, and fails if a file is stale. `make generate` runs it.
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -21,6 +21,12 @@ flags() {
   sed -n 's/^| .--\([a-z0-9-]*\).*/\1/p' ../docs/reference.md
 }
 
+chart() {
+  local version
+  version=$(sed -n 's/^version = "\(.*\)"$/\1/p' ../Cargo.toml)
+  sed -E "s/^(version|appVersion): .*/\1: $version/" chart/Chart.yaml
+}
+
 # store FILE COMMAND...
 store() {
   local text
@@ -38,6 +44,7 @@ if ! command -v helm >/dev/null; then
   echo "helm is missing: install it, or run 'make lab', which fetches it" >&2
   exit 1
 fi
+store chart/Chart.yaml chart
 store chart/crds/crds.yaml cat crds.yaml
 store chart/flags.txt flags
 store app.yaml render \

@@ -70,7 +70,7 @@ spec:
       tolerations: [{"key":"k8s-slurm-injector/shared","operator":"Exists"}]
       containers:
         - name: uninstall
-          image: k8s-slurm-injector/webhook:0.1.0
+          image: k8s-slurm-injector/webhook:0.2.0
           args: [uninstall]
           # The settings say which pods are injected without asking.
           envFrom:

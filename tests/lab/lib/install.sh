@@ -2,7 +2,7 @@
 # Installs the product as a user would, from the real Dockerfiles and manifests.
 
 NAME=k8s-slurm-injector
-IMAGE_TAG=0.1.0
+IMAGE_TAG=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$REPO/Cargo.toml")
 
 kube() { on head kubectl "$@"; }
 

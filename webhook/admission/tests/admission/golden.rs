@@ -20,8 +20,11 @@ fn each_pod_gets_its_patch_and_a_second_admission_changes_nothing() {
             .iter()
             .cloned()
             .chain(admitted.patch.iter().map(Value::to_string));
+        let text = Vec::from_iter(lines)
+            .join("\n")
+            .replace(concat!("shim:", env!("CARGO_PKG_VERSION")), "shim:VERSION");
         insta::with_settings!({ snapshot_path => &dir, prepend_module_to_snapshot => false, omit_expression => true }, {
-            insta::assert_snapshot!(path.file_stem().unwrap().to_str().unwrap(), lines.collect::<Vec<_>>().join("\n"));
+            insta::assert_snapshot!(path.file_stem().unwrap().to_str().unwrap(), text);
         });
         assert_eq!(create(&admitted.object).unwrap().object, admitted.object, "{path:?}");
     }
