@@ -1,10 +1,9 @@
 //! The workloads that the guard stops, or would stop if it were on. A node's network or storage may be among them.
 
-use common::api::VENDORS_GPUS;
 use common::api::inspection::Checkup;
 use common::api::keys::node::USUAL_TAINT;
 use common::api::keys::{self, Key};
-use common::api::{NAME, is_served};
+use common::api::{NAME, VENDORS_GPUS, is_served};
 use common::k8s::{Constraints, Node, Pod, bypass, fit};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{self as core, PodSpec, PodTemplateSpec, Taint};
@@ -279,7 +278,7 @@ impl Workload {
 mod tests {
     use serde_json::{Value, from_value};
 
-    use super::super::finding::Outcome::{self, *};
+    use super::super::finding::Verdict::{self, *};
     use super::*;
 
     fn taint(effect: &str) -> Taint {
@@ -309,7 +308,7 @@ mod tests {
     }
 
     /// In a cluster with a shared node and another, with the guard off and on.
-    fn outcomes_with(injected_pods: Value, kind: &str, namespace: &str, mut spec: Value) -> [Outcome; 2] {
+    fn outcomes_with(injected_pods: Value, kind: &str, namespace: &str, mut spec: Value) -> [Verdict; 2] {
         let container = json!({ "name": "a", "resources": { "limits": spec["limits"].take() }, "securityContext": spec["context"].take() });
         spec["containers"] = json!([container]);
         let node = |name: &str, label: &str| Node {
@@ -347,7 +346,7 @@ mod tests {
         })
     }
 
-    fn outcomes(kind: &str, namespace: &str, spec: Value) -> [Outcome; 2] {
+    fn outcomes(kind: &str, namespace: &str, spec: Value) -> [Verdict; 2] {
         outcomes_with(json!([]), kind, namespace, spec)
     }
 

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::flux::{BROKER_PORT, CONNECT_TIMEOUT, LOG_LEVEL};
 use super::spec::{Definition, NO_DEADLINE};
 use super::validation::{self, at};
-use super::{operator, view};
+use super::{layout, operator, view};
 
 pub const OPERATORS_NAME: &str = "miniclusters.flux-framework.org";
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -107,7 +107,7 @@ fn loosen(spec: &mut JSONSchemaProps) {
         (&["flux", "logLevel"], json!(LOG_LEVEL)),
         (&["flux", "container", "image"], json!(view::DEFAULT_IMAGE)),
         (&["flux", "container", "name"], json!(view::DEFAULT_NAME)),
-        (&["flux", "container", "mountPath"], json!(view::DEFAULT_MOUNT)),
+        (&["flux", "container", "mountPath"], json!(layout::DEFAULT_FLUX_MOUNT)),
         (&["flux", "bursting", "leadBroker", "port"], json!(BROKER_PORT)),
     ] {
         if let Some(field) = at(spec, path) {

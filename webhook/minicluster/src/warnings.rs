@@ -1,5 +1,6 @@
 //! What `kubectl apply` says of a MiniCluster that runs, but perhaps not as it was meant.
 
+use admission::podspec::json::entries;
 use serde_json::json;
 
 use super::checks::holding;
@@ -7,8 +8,7 @@ use super::container::{Container, SHARED_MEMORY};
 use super::flux::View;
 use super::group::Group;
 use super::layout::Layout;
-use super::{bursting, view};
-use admission::podspec::json::entries;
+use super::view;
 
 pub fn warnings(layout: &Layout<'_>) -> Vec<String> {
     let (spec, Some(main)) = (layout.spec, layout.main()) else {
@@ -17,7 +17,7 @@ pub fn warnings(layout: &Layout<'_>) -> Vec<String> {
     let has_leads_work = main.container.text().is_some() || spec.archive.path.is_some() || layout.retries().is_some();
     let mut warnings = Vec::from_iter(holding([
         (
-            bursting::lead(layout).is_some() && has_leads_work,
+            layout.lead_broker().is_some() && has_leads_work,
             "a command, archive and backoffLimit have no effect on a follower: only the lead runs a command",
         ),
         (

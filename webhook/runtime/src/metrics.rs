@@ -1,11 +1,10 @@
 //! Prometheus metrics. Every label but `namespace` takes its values from the code or from Slurm's job states.
 
-use common::api::StopReason;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use strum::{IntoStaticStr, VariantNames};
 
+use common::api::StopReason;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -13,13 +12,14 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
+use strum::{IntoStaticStr, VariantNames};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 /// What became of an admission review.
 #[derive(Debug, Clone, Copy, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "lowercase")]
-pub enum Outcome {
+pub enum ReviewResult {
     Patched,
     Unchanged,
     Invalid,
@@ -30,7 +30,7 @@ pub enum Outcome {
 
 #[derive(Debug, Clone, Copy, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
-pub enum SshFailure {
+pub(crate) enum SshFailure {
     Unreachable,
     HostKey,
     Refused,
@@ -119,7 +119,7 @@ pub struct Metrics {
 impl Metrics {
     fn new() -> Self {
         Self {
-            admissions: By::label("outcome", Outcome::VARIANTS),
+            admissions: By::label("outcome", ReviewResult::VARIANTS),
             admission_time: Histogram::new(exponential_buckets(0.000_125, 4.0, 9)),
             shim_calls: By::label("status", &["200", "400", "401", "403", "409", "429", "503", "dropped"]),
             ssh_errors: By::label("kind", SshFailure::VARIANTS),
@@ -140,7 +140,7 @@ impl Metrics {
     }
 
     /// A former leader forgets its counts, or a sum over the replicas would hold them twice.
-    pub fn set_leading(&self, leads: bool) {
+    pub(crate) fn set_leading(&self, leads: bool) {
         self.leader.set(leads.into());
         *self.leader_gauges.lock() = None;
     }

@@ -4,25 +4,24 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use admission::podspec::operators::Owner;
+use admission::rules::Rules;
+use admission::{AdmissionInputs, AdmissionRequest, Decision, Denial, GpuQuota, LimitRange, NamespaceLimits, Review};
 use common::api::keys::Key;
 use common::callers::Limits;
 use futures::future::OptionFuture;
 use hyper::{Method, StatusCode};
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject};
+use runtime::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
+use runtime::metrics::{METRICS, ReviewResult};
+use runtime::tls::issue::AUTHORITY;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::weight::Weight;
 use crate::context::Context;
-use admission::podspec::operators::Owner;
-use admission::rules::Rules;
-use admission::{AdmissionInputs, AdmissionRequest, Decision, Denial, NamespaceLimits, Review};
-use admission::{GpuQuota, LimitRange};
-use runtime::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
-use runtime::metrics::{METRICS, Outcome};
-use runtime::tls::issue::AUTHORITY;
 
 const MUTATE_PATH: &str = "/wh/mutating/injectsidecar";
 
@@ -55,7 +54,7 @@ impl Handler for Admission {
         let result = async { self.review_for(seat, &read_body(request, LARGEST).await?).await }.await;
         METRICS.admission_time.observe(began.elapsed().as_secs_f64());
         result
-            .inspect_err(|_| _ = METRICS.admissions.of(Outcome::Unreadable.into()).inc())
+            .inspect_err(|_| _ = METRICS.admissions.of(ReviewResult::Unreadable.into()).inc())
             .unwrap_or_else(Response::from)
     }
 }
@@ -103,7 +102,7 @@ impl Admission {
     /// All that a review may have to wait for. A denial comes with the review's UID.
     async fn look_up(&self, mut review: AdmissionRequest) -> Result<Prepared, (Denial, String)> {
         if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
-            match read_owner(&self.context, &review.namespace, &owner).await {
+            match read_owner(&self.context.client, &review.namespace, &owner).await {
                 Ok(object) => review.owner = object,
                 Err(error) if is_needed => {
                     let (Owner { plural, name, .. }, key) = (owner, Key::GangSize.qualified());
@@ -115,7 +114,7 @@ impl Admission {
                 Err(_) => {}
             }
         }
-        match super::claims::look_up(&self.context, &review).await {
+        match super::claims::look_up(&self.context.client, &review).await {
             Ok(claims) => review.claims = claims,
             Err(denial) => return Err((denial, review.uid)),
         }
@@ -143,7 +142,7 @@ struct Prepared {
 }
 
 /// Null if it does not exist.
-async fn read_owner(context: &Context, namespace: &str, owner: &Owner) -> anyhow::Result<Value> {
+async fn read_owner(client: &kube::Client, namespace: &str, owner: &Owner) -> anyhow::Result<Value> {
     let resource = ApiResource {
         group: owner.api_version.split('/').next().unwrap_or_default().to_owned(),
         version: String::new(),
@@ -151,7 +150,7 @@ async fn read_owner(context: &Context, namespace: &str, owner: &Owner) -> anyhow
         kind: String::new(),
         plural: owner.plural.to_owned(),
     };
-    let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &resource);
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
     let found = tokio::time::timeout(OWNER_TIMEOUT, api.get(&owner.name)).await?;
     match found {
         // With no CRD, the answer is plain text and has no reason.
@@ -248,12 +247,12 @@ pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> 
     Ok(())
 }
 
-fn outcome(decision: &Decision) -> Outcome {
+fn outcome(decision: &Decision) -> ReviewResult {
     match &decision.result {
-        Ok(patch) if patch.is_empty() => Outcome::Unchanged,
-        Ok(_) => Outcome::Patched,
-        Err(Denial::Invalid(_)) => Outcome::Invalid,
-        Err(Denial::Unservable(_)) => Outcome::Unservable,
-        Err(Denial::Forbidden(_)) => Outcome::Forbidden,
+        Ok(patch) if patch.is_empty() => ReviewResult::Unchanged,
+        Ok(_) => ReviewResult::Patched,
+        Err(Denial::Invalid(_)) => ReviewResult::Invalid,
+        Err(Denial::Unservable(_)) => ReviewResult::Unservable,
+        Err(Denial::Forbidden(_)) => ReviewResult::Forbidden,
     }
 }

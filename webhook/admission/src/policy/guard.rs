@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use common::api::keys::Key;
-use common::k8s::{Node, bypass};
+use common::k8s::{Items, Node, bypass};
 use common::text::count;
 use serde_json::Value;
 
@@ -13,7 +13,6 @@ use crate::podspec::resources::gpus_of;
 use crate::rules::spec::Toleration;
 use crate::settings::Settings;
 use crate::{AdmissionInputs, Denial, other_gpus};
-use common::k8s::Items;
 
 /// The taint's key, if the guard watches this namespace.
 fn taint<'a>(namespace: &str, settings: &'a Settings) -> Option<&'a str> {
@@ -40,7 +39,7 @@ fn is_guarded(node: &Node, settings: &Settings) -> bool {
 }
 
 /// Lets an injected pod onto the nodes.
-pub fn add_toleration(pod: &mut Value, settings: &Settings) {
+pub(crate) fn add_toleration(pod: &mut Value, settings: &Settings) {
     if let Some(key) = settings.rules.guard_taint.clone() {
         tolerate(
             pod,
@@ -54,7 +53,7 @@ pub fn add_toleration(pod: &mut Value, settings: &Settings) {
 }
 
 /// For a pod that is not injected.
-pub fn check_uninjected(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn check_uninjected(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     let Some(taint) = taint(namespace, inputs.settings) else {
         return Ok(());
     };
@@ -79,7 +78,12 @@ pub fn check_uninjected(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'
 }
 
 /// A pod that waits to be scheduled can gain tolerations.
-pub fn check_uninjected_change(pod: &Value, old: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
+pub(crate) fn check_uninjected_change(
+    pod: &Value,
+    old: &Value,
+    namespace: &str,
+    settings: &Settings,
+) -> Result<(), Denial> {
     match taint(namespace, settings).filter(|taint| tolerations_of(pod, taint) > tolerations_of(old, taint)) {
         Some(taint) => Err(Denial::Forbidden(format!(
             "only pods under Slurm may tolerate the taint {taint}: make a new pod with the label {}: enabled",
@@ -119,6 +123,6 @@ pub(super) fn check_injected_since(
 }
 
 /// The same for a new pod.
-pub fn check_injected(pod: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
+pub(crate) fn check_injected(pod: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
     check_injected_since(pod, &Value::Null, namespace, settings)
 }

@@ -4,13 +4,31 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use common::k8s::Items;
 use serde_json::Value;
 
 use super::selector::{View, labels_of};
 use super::who::{Names, User};
-use super::{Creator, Members, Rule, Rules};
+use super::{Creator, Labels, Members, Rule};
 use crate::settings::Settings;
-use common::k8s::Items;
+
+/// All that admission needs to apply the rules. The default is no rules.
+#[derive(Debug, Clone, Default)]
+pub struct Rules {
+    pub set: Arc<RuleSet>,
+    pub namespaces: Arc<Items<Labels>>,
+    /// Known to the replicas alone. It seals the record of who made a workload.
+    pub secret: Secret,
+}
+
+#[derive(Clone, Default)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct RuleSet {
@@ -50,13 +68,13 @@ impl RuleSet {
 }
 
 /// The rules that cover one namespace.
-pub struct NamespaceRules<'a> {
+pub(crate) struct NamespaceRules<'a> {
     all: &'a RuleSet,
     covering: Vec<&'a Rule>,
 }
 
 impl Rules {
-    pub fn of_namespace(&self, name: &str) -> NamespaceRules<'_> {
+    pub(crate) fn of_namespace(&self, name: &str) -> NamespaceRules<'_> {
         let labels = self.namespaces.get(name).into_iter().flat_map(|labels| labels.iter());
         let labels: View<'_> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
         let covers = |rule: &&Rule| {
@@ -71,19 +89,19 @@ impl Rules {
 
 impl<'a> NamespaceRules<'a> {
     /// A rule that sets this label here, for whichever pods.
-    pub fn owner_of(&self, key: &str) -> Option<&'a Rule> {
+    pub(crate) fn owner_of(&self, key: &str) -> Option<&'a Rule> {
         let key = self.all.owned_labels.get(key)?;
         self.covering.iter().copied().find(|rule| rule.labels.contains_key(key))
     }
 
-    pub fn asks_who(&self) -> bool {
+    pub(crate) fn asks_who(&self) -> bool {
         self.covering.iter().any(|rule| rule.asks_who())
     }
 
     /// The rules that match, the winner first.
     ///
     /// Of the labels that rules own, a rule sees those that the rules before it gave, and never the pod's own.
-    pub fn matching<'l>(&self, mut labels: View<'l>, annotations: &Value, creator: &Creator) -> Vec<&'a Rule>
+    pub(crate) fn matching<'l>(&self, mut labels: View<'l>, annotations: &Value, creator: &Creator) -> Vec<&'a Rule>
     where
         'a: 'l,
     {
@@ -103,7 +121,7 @@ impl<'a> NamespaceRules<'a> {
     }
 
     /// The pod's Slurm user by the first of its rules that has `runAs`, or why it has none.
-    pub fn slurm_user(
+    pub(crate) fn slurm_user(
         &self,
         rules: &[&Rule],
         pod: &Value,
@@ -115,15 +133,14 @@ impl<'a> NamespaceRules<'a> {
         let user = rule.who.as_ref().map_or(User::Authenticated(creator), |who| {
             who.user(creator, &labels, annotations)
         });
-        Some(
-            run_as
-                .map(user, &self.all.rules, &self.covering, settings)
-                .map_err(|why| format!("PodRule {}: {why}", rule.name)),
-        )
+        let all = self.all.rules.iter().filter_map(Rule::named_run_as);
+        let here = self.covering.iter().filter_map(|rule| rule.named_run_as());
+        let mapped = run_as.map(user, all, here, settings);
+        Some(mapped.map_err(|why| format!("PodRule {}: {why}", rule.name)))
     }
 
     /// Those of these rules that still exist, the winner first.
-    pub fn by_names<'n>(&self, names: impl Iterator<Item = &'n str>) -> Vec<&'a Rule> {
+    pub(crate) fn by_names<'n>(&self, names: impl Iterator<Item = &'n str>) -> Vec<&'a Rule> {
         let names: BTreeSet<_> = names.collect();
         self.all
             .rules

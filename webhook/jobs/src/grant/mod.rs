@@ -10,9 +10,9 @@ use runtime::metrics::METRICS;
 use serde_json::{Value, json};
 
 use self::facts::GrantError;
+use crate::Reconciler;
 use crate::status::StatusUpdate;
 use crate::step::Grant;
-use crate::Reconciler;
 use crate::stop::Stop;
 
 pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Result<()> {

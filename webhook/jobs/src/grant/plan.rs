@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use common::api::StopReason;
 use common::api::layout::Slot;
 use common::k8s::Pod;
 use common::slurm::Job;
 
-use crate::Stop;
 use crate::job_pods::JobPods;
 use crate::status::StatusUpdate;
 use crate::step::{Grant, Step};
+use crate::stop::Stop;
 
 impl<'a> JobPods<'a> {
     /// Rank 0's address, once the gang may start. For a single pod it is empty.
@@ -36,7 +37,12 @@ impl<'a> JobPods<'a> {
         let (nodes, placement_seconds) = (self.inputs.nodes, self.inputs.placement_seconds);
         let started = || self.inputs.queue.seen_in_this_phase(job).max(pod.created);
         let late = self.inputs.now >= pod.annotations.pinned_at.unwrap_or_else(started) + placement_seconds;
-        let released = |why: String| Stop::unplaceable(format!("{why}, so Slurm job {} was released", job.id));
+        let released = |why: String| {
+            Stop::new(
+                StopReason::Unplaceable,
+                format!("{why}, so Slurm job {} was released", job.id),
+            )
+        };
         if !self.has_started() && self.missing() > 0 {
             // A member that could not be placed takes the others with it. One that was deleted may be replaced.
             let failed = self.members.iter().find(|member| member.annotations.stopped.is_some());

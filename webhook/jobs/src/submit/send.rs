@@ -14,8 +14,8 @@ use super::due::{Blocked, Candidate, SubmitQueue};
 use super::room::NoRoom;
 use super::search::Searches;
 use super::{hidden, memory};
-use crate::status::StatusUpdate;
 use crate::Reconciler;
+use crate::status::StatusUpdate;
 use crate::stop::Stop;
 use runtime::slurm::owners::OwnerError;
 

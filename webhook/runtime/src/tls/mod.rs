@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use common::api::agent::GrantSigner;
 use parking_lot::RwLock;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -19,7 +20,6 @@ use self::issue::{AUTHORITY, CERTIFICATE, KEY};
 use crate::flags::TlsFlags;
 use crate::k8s::State;
 use crate::readiness::Readiness;
-use common::api::agent::GrantSigner;
 
 pub const READINESS: &str = "certificate";
 
@@ -36,7 +36,7 @@ pub struct Serving {
 pub struct Slot(RwLock<Option<Arc<CertifiedKey>>>);
 
 impl Slot {
-    pub fn load(&self, certificate: &str, key: &str) -> anyhow::Result<()> {
+    pub(crate) fn load(&self, certificate: &str, key: &str) -> anyhow::Result<()> {
         let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<_, _>>();
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).context("the TLS key is not an unencrypted PEM key")?;
         let certified = CertifiedKey::from_der(chain.context("the TLS certificate is not PEM")?, key, &provider());
