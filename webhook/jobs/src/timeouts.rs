@@ -184,7 +184,7 @@ mod tests {
 
     #[test]
     fn by_default_a_crash_loop_ends_and_an_app_that_restarts_now_and_then_does_not() {
-        let flags = common::flags::parse::<crate::JobFlags>(&["--webhook-ssh-destination=k8s@login"]).unwrap();
+        let flags = common::flags::parse::<crate::JobFlags>(&[]).unwrap();
         // The kubelet's back-off doubles from 10 s to 5 minutes.
         let runs_for = |run: Epoch| {
             move |now: Epoch| {

@@ -53,7 +53,7 @@ fn time_comes_in_many_forms_and_else_from_the_deadline() {
 #[test]
 fn settings_give_a_default_memory_or_leave_memory_out() {
     let memory = |flag, pod: &Value| Site::new(&[flag]).create(pod).unwrap().request().memory_mib;
-    assert_eq!(memory("--debug", &pod(&[])), None);
+    assert_eq!(memory("--omit-memory=false", &pod(&[])), None);
     assert_eq!(memory("--default-memory=1Gi", &pod(&[("mem", "0")])), Some(1024));
     assert_eq!(
         memory("--omit-memory", &limited(pod(&[]), json!({ "memory": "1Gi" }))),
@@ -154,7 +154,11 @@ fn the_grace_period_is_capped_quietly_unless_the_user_asked_for_more() {
         )
     };
     assert_eq!(
-        [capped("--debug", 5), capped("--debug", 30), capped("--debug", 31)],
+        [
+            capped("--cap-grace-period=true", 5),
+            capped("--cap-grace-period=true", 30),
+            capped("--cap-grace-period=true", 31)
+        ],
         [(5, 0), (20, 0), (20, 1)]
     );
     assert_eq!(capped("--cap-grace-period=false", 300), (300, 0));
