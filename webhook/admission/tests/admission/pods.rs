@@ -53,7 +53,7 @@ fn time_comes_in_many_forms_and_else_from_the_deadline() {
 #[test]
 fn settings_give_a_default_memory_or_leave_memory_out() {
     let memory = |flag, pod: &Value| Site::new(&[flag]).create(pod).unwrap().request().memory_mib;
-    assert_eq!(memory("--omit-memory=false", &pod(&[])), None);
+    assert_eq!(memory("--cap-grace-period=true", &pod(&[])), None);
     assert_eq!(memory("--default-memory=1Gi", &pod(&[("mem", "0")])), Some(1024));
     assert_eq!(
         memory("--omit-memory", &limited(pod(&[]), json!({ "memory": "1Gi" }))),
