@@ -83,8 +83,7 @@ impl Numbering {
             files.extend(listed.flat_map(Line::files).take(gres.count as usize));
         }
         // A part of the list would shift the indexes of the rest.
-        let total = offered.iter().fold(0u64, |sum, gres| sum.saturating_add(gres.count));
-        if (files.len() as u64) < total || lines.iter().any(|line| line.0.starts_with("Include ")) {
+        if lines.iter().any(|line| line.0.starts_with("Include ")) {
             files.clear();
         }
         let order = match detection {

@@ -37,6 +37,11 @@ fn an_index_counts_the_files_that_gres_conf_lists() {
     let (conf, driver) = ("conf Name=gpu File=/dev/nvidia[2-3]", driver(&IN_ORDER));
     assert_eq!(names(&[0], "gpu:2", &[conf, &driver]).unwrap(), "GPU-2");
     assert_eq!(names(&[0], "gpu:2", &[conf, &driver, &closed(&[3])]).unwrap(), "GPU-2");
+    assert_eq!(
+        names(&[0], "gpu:4", &[conf, &driver]).unwrap(),
+        "GPU-2",
+        "our count of Slurm's GPUs is old"
+    );
     let smi = "smi GPU 0: A (UUID: GPU-0)\nsmi GPU 1: A (UUID: GPU-1)\nsmi GPU 2: A (UUID: GPU-2)";
     assert_eq!(
         names(&[0], "gpu:2", &[conf, &driver, &closed(&[3]), smi]).unwrap(),
@@ -100,7 +105,6 @@ fn a_gres_conf_that_is_known_only_in_part_names_no_gpu() {
     for conf in [
         "Include unreadable.conf\nName=gpu File=/dev/nvidia[2-3]",
         "Include gres.conf\nName=gpu File=/dev/nvidia3",
-        "Name=gpu File=/dev/nvidia3",
     ] {
         assert_eq!(
             first_of_two(&[("gres.conf", conf)]),

@@ -135,17 +135,33 @@ pub fn outlive_their_nodes_return_to_slurm_and_doctor_names_them(lab: &Lab) {
     let early = lab.await_pods(1).remove(0);
     early.await_start();
     lab.apply(&manifest);
+    let by_variable = json!({ "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "0" }] });
+    let template = plain("daemon").container(by_variable).json;
+    let mut spec = template["spec"].clone();
+    (spec["restartPolicy"], spec["nodeSelector"]) = ("Always".into(), json!({ "kubernetes.io/hostname": "node2" }));
+    let labels = json!({ "app": "daemon" });
+    let told = lab.apply(&json!({
+        "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": { "name": "daemon" },
+        "spec": { "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": spec } },
+    }));
+    assert!(told.contains(LABEL), "{told}");
+    let daemon = lab.await_pods(2).into_iter().find(|pod| pod.uid != early.uid).unwrap();
+    daemon.await_start();
     let late = lab.create(&plain("late").gpus(4));
 
     assert!(request("PATCH", "/api/v1/nodes/node2", &slurm_name(Value::Null)).is_ok());
     until("node2 is shared", is_shared, |label| label == "true");
+    restart_kubelet(lab, "node2");
+    for pod in [&early, &daemon] {
+        assert!(pod.field("/status/phase") == "Running" && pod.app_runs());
+    }
+    lab.kubectl("delete daemonset daemon");
+    daemon.await_deleted();
     let told = doctor_says(lab, "--no-trial", "other-pods");
     assert!(
         told.starts_with("fail") && told.contains("/early has one on node2") && !told.contains("late"),
         "{told}"
     );
-    restart_kubelet(lab, "node2");
-    assert!(early.field("/status/phase") == "Running" && early.app_runs());
     early.delete();
     early.await_deleted();
     throughout(3, "the pod that waited stays off the node", || late.node().is_empty());

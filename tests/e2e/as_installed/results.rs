@@ -12,6 +12,8 @@ pub fn a_cancelled_job_fails_though_the_webhook_is_down(lab: &Lab) {
     pods.iter().chain([&finisher]).for_each(|pod| _ = pod.await_start());
     let jobs = Vec::from_iter(pods.iter().map(|pod| pod.job().to_string())).join(" ");
     webhook::scale(0);
+    let passes = |gpus| lab.dry_run(&pod("plain").unlabelled().gpus(gpus)).is_ok();
+    assert_eq!([0, 1].map(passes), [true, false]);
     run(&format!("scancel {jobs}"));
     lab.kubectl("exec finisher -c main -- touch /tmp/go");
     pods.iter().for_each(Pod::await_app_gone);

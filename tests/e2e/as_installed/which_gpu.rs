@@ -49,10 +49,11 @@ pub fn is_the_file_that_slurm_granted(lab: &Lab) {
     set_minors([2, 3, 0, 1]);
     assert_eq!(files(lab, "permuted", 1), "/dev/nvidia0");
 
-    // Slurm has only the last two, and closes no device to a job.
+    // Slurm has only the last two, and closes no device to a job. The file has CRLF and continued lines.
     run(&format!(
         "cd /etc/slurm; sed -i '/^NodeName={NODE}/ s/gpu:a100:4/gpu:a100:2/' slurm.conf; sed -i /ConstrainDevices/d cgroup.conf
-        sed -i 's/^Name.*/NodeName=node1 &\\nNodeName={NODE} &/; s/\\[0-3\\]$/[2-3]/' gres.conf"
+        sed -i 's/^Name.*/NodeName=node1 &\\nNodeName={NODE} &/; s/\\[0-3\\]$/[2-3]/' gres.conf
+        sed -i 's/ Name=/ \\\\\\n  Name = /' gres.conf; sed -i 's/$/\\r/' gres.conf"
     ));
     reload();
     set_minors([0, 1, 2, 3]);
