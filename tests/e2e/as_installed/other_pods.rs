@@ -135,9 +135,9 @@ pub fn outlive_their_nodes_return_to_slurm_and_doctor_names_them(lab: &Lab) {
     let early = lab.await_pods(1).remove(0);
     early.await_start();
     lab.apply(&manifest);
-    let by_variable = json!({ "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "0" }] });
-    let template = plain("daemon").container(by_variable).json;
-    let mut spec = template["spec"].clone();
+    let mut spec = plain("daemon").json["spec"].take();
+    let env = spec["containers"][0]["env"].as_array_mut().unwrap();
+    env.push(json!({ "name": "NVIDIA_VISIBLE_DEVICES", "value": "0" }));
     (spec["restartPolicy"], spec["nodeSelector"]) = ("Always".into(), json!({ "kubernetes.io/hostname": "node2" }));
     let labels = json!({ "app": "daemon" });
     let told = lab.apply(&json!({
