@@ -4,7 +4,7 @@ LAB_PROGRAMS = $(lastword $(wildcard $(or $(LAB_CACHE),/var/cache/k8s-slurm-inje
 # Naming a test turns on the features that tests use, so that `cargo test` builds no dependency a second time.
 BUILD := cargo build --locked --workspace --bins --test fuzz
 
-.PHONY: lab demo check test test-vm test-frameworks test-upgrade lint down generate images golden fuzz simulate soak release bench
+.PHONY: lab demo check test test-long test-vm test-frameworks test-upgrade lint down generate images golden fuzz simulate soak release bench
 
 # The lab boots while cargo builds, and a failure of either fails the target.
 lab:
@@ -20,6 +20,9 @@ check: lint
 
 test: lab
 	tests/run.sh
+
+test-long: lab
+	tests/run.sh long
 
 test-vm:
 	tests/vm/run

@@ -182,7 +182,7 @@ fn await_injection(lab: &Lab, shim_image: &str) {
 /// What admission refused while `change` ran.
 fn refusals_during(lab: &Lab, change: impl FnOnce() + Send) -> Vec<String> {
     std::thread::scope(|scope| {
-        let changing = scope.spawn(change);
+        let changing = scope.spawn(in_this_lab(change));
         let mut refusals = Vec::new();
         while !changing.is_finished() {
             refusals.extend(Some(lab.dry_run(&pod("probe")).text).filter(|text| !text.contains("slurm-shim")));

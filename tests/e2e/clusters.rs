@@ -112,7 +112,11 @@ pub fn busybox(fields: Value) -> Value {
 
 pub fn build_image(arguments: &[&str]) {
     let script = repository().join("tests/e2e/fixtures/minicluster/image.sh");
-    let output = std::process::Command::new(script).args(arguments).output().unwrap();
+    let output = std::process::Command::new(script)
+        .args(arguments)
+        .env("LAB", state_dir())
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 

@@ -52,7 +52,7 @@ fn end_jobs(cause: Cause, words: &[&str]) {
     // A shim that gets no answer in 3 s has its pod evicted, and the kubelet then removes the logs.
     let logs = pods.iter().map(|pod| {
         let command = format!("kubectl -n {} logs --follow {} -c main", lab.namespace, pod.name);
-        std::thread::spawn(move || run(&command))
+        std::thread::spawn(in_this_lab(move || run(&command)))
     });
     let logs: Vec<_> = logs.collect();
     match cause {

@@ -221,6 +221,7 @@ fn a_drain_needs_the_flag_for_empty_dirs_and_releases_the_job() {
 
 #[test]
 fn the_plugin_passes_over_a_kubeconfig_that_is_missing() {
+    let _turn = Lab::shared();
     let queue = |files| try_run(&format!("KUBECONFIG={files} kubectl-slurm queue"));
     queue("/missing::/lab/admin.kubeconfig:/missing/too").unwrap();
     assert!(

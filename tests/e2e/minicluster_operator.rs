@@ -1,6 +1,8 @@
 //! MiniClusters as they are written for the Flux Operator.
 
-use std::sync::Once;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Mutex;
 
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
@@ -10,12 +12,13 @@ use crate::clusters::*;
 const CRD: &str = "crd/miniclusters.flux-framework.org";
 
 fn flux_images() {
-    static BUILT: Once = Once::new();
-    BUILT.call_once(|| {
+    static BUILT_IN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let mut built_in = BUILT_IN.lock().unwrap();
+    if built_in.insert(state_dir()) {
         for kind in ["flux", "view"] {
             build_image(&[kind, &std::env::var("FLUX_PREFIX").unwrap()]);
         }
-    });
+    }
 }
 
 /// With Flux in the container's own image.
@@ -174,7 +177,7 @@ fn a_lone_containers_command_runs_once_under_flux_from_its_own_image_or_a_view()
 
 #[test]
 #[cfg_attr(not(has_flux), ignore = "set FLUX_PREFIX to where flux-core is installed")]
-fn a_quiet_batch_a_configuration_of_the_users_and_a_deeper_tree_run() {
+fn a_quiet_batch_a_configuration_of_the_users_and_a_deeper_tree_run_under_flux() {
     let lab = Lab::shared();
     flux_images();
     let config = r#"
@@ -210,7 +213,7 @@ fn a_quiet_batch_a_configuration_of_the_users_and_a_deeper_tree_run() {
 
 #[test]
 #[cfg_attr(not(has_flux), ignore = "set FLUX_PREFIX to where flux-core is installed")]
-fn a_follower_that_comes_late_joins_and_one_that_loses_its_job_leaves_the_lead_running() {
+fn a_flux_follower_that_comes_late_joins_and_one_that_loses_its_job_leaves_the_lead_running() {
     let lab = Lab::shared();
     flux_images();
     let clusters = json!([{ "name": "far", "size": 1 }]);

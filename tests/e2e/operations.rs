@@ -48,14 +48,14 @@ fn no_admission_is_refused_while_manifests_are_reapplied_certificates_rotate_and
         format!("{}?dryRun=All", lab.path("api/v1", "pods")),
     );
     std::thread::scope(|scope| {
-        let reviews = scope.spawn(|| {
+        let reviews = scope.spawn(in_this_lab(|| {
             let review = || (!done.load(Ordering::Relaxed)).then(|| request("POST", &path, &pod("probe").json));
             let paced =
                 std::iter::from_fn(review).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(30)));
             paced
                 .map(|reply| reply.text.contains("slurm-wait").then_some(()).ok_or(reply))
                 .collect::<Result<Vec<_>, _>>()
-        });
+        }));
         let changes = std::panic::catch_unwind(|| {
             run(&format!(
                 "{} | kubectl apply -f - -f deploy/webhooks.yaml",
@@ -190,7 +190,7 @@ fn a_review_that_is_huge_malformed_or_slow_is_refused_and_disturbs_no_other() {
             .to_owned()
     };
     std::thread::scope(|scope| {
-        let slow = scope.spawn(|| send(100, "{"));
+        let slow = scope.spawn(in_this_lab(|| send(100, "{")));
         assert_eq!(send((8 << 20) + 1, ""), "HTTP/1.1 413 Payload Too Large");
         for body in ["", "{}", r#"{"request": 7}"#, &"[".repeat(200_000)] {
             assert_eq!(send(body.len(), body), "HTTP/1.1 400 Bad Request");

@@ -25,7 +25,7 @@ fn addresses(app: &str) -> String {
 /// Has pods admitted for as long as the script runs.
 fn admit_during(lab: &Lab, script: &str) -> String {
     std::thread::scope(|scope| {
-        let flood = scope.spawn(|| run(script));
+        let flood = scope.spawn(in_this_lab(|| run(script)));
         while !flood.is_finished() {
             let reply = lab.dry_run(&pod("meanwhile"));
             assert!(reply.is_ok(), "{reply:?}");
@@ -35,6 +35,7 @@ fn admit_during(lab: &Lab, script: &str) -> String {
 }
 
 #[test]
+#[ignore = "make test-long: it fills the processors"]
 fn floods_of_connections_and_of_large_reviews_keep_no_one_out_and_kill_no_replica() {
     let lab = Lab::alone();
     let (before, replicas, agent) = (restarts(), addresses(NAME), addresses(&format!("{NAME}-agent")));

@@ -15,6 +15,7 @@ fn ready(lab: &Lab) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "make test-long: it outlasts a time limit"]
 fn two_replicas_with_a_budget_have_one_ready_throughout_three_minutes_under_a_limit_of_two() {
     let lab = Lab::shared();
     let why = |pod: &str| run(&format!("kubectl slurm -n {} why {pod}", lab.namespace));

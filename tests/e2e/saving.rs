@@ -33,6 +33,7 @@ fn add_claim(lab: &Lab) {
 }
 
 #[test]
+#[ignore = "make test-long: it outlasts GraceTime"]
 fn a_preempted_pod_finishes_its_checkpoint_before_the_urgent_job_and_the_recipe_resumes() {
     let lab = Lab::alone();
     give_grace_time(&lab);
@@ -89,6 +90,7 @@ fn without_the_agent_a_pod_is_warned_of_preemption_and_stopped_early_only_if_it_
 }
 
 #[test]
+#[ignore = "make test-long: it outlasts a time limit"]
 fn sigterm_comes_ahead_of_the_time_limit_and_follows_one_that_is_raised() {
     let lab = Lab::shared();
     let [early, raised] = ["early", "raised"].map(|name| lab.create(&saver(name, 50, 28).key("time", "2").on("node1")));

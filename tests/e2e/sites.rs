@@ -86,6 +86,7 @@ fn a_job_in_a_hidden_partition_is_tracked() {
 }
 
 #[test]
+#[ignore = "make test-long: it fills the processors"]
 fn fifty_pods_get_through_an_sshd_that_takes_two_at_a_time() {
     let lab = Lab::alone();
     restore_afterwards(&lab, "/etc/ssh/sshd_config", || restart(&["sshd"]));
@@ -137,9 +138,12 @@ END
         chsh --shell /usr/bin/tcsh k8s"#;
     run(site);
     restart(&["sshd"]);
+    // With no pod to ask about, the webhook would call Slurm only minutes later.
+    let early = lab.create(&pod("early").by_slurm());
     until("the webhook explains exit 127", webhook::logs, |logs| {
         logs.contains("set --slurm-bin-dir")
     });
+    early.delete();
     lab.configure(&[
         "SLURM_INJECTOR_SLURM_BIN_DIR=/opt/site/slurm",
         "SLURM_INJECTOR_DEFAULT_MEMORY=300Mi",

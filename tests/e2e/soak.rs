@@ -4,6 +4,7 @@ use slurm_injector_tests::Lab;
 use slurm_injector_tests::soak::{Depth, Plan, soak};
 
 #[test]
+#[ignore = "make test-long: it fills the processors"]
 fn two_dozen_lives_under_faults_break_no_promise() {
     let plan = Plan {
         seed: 1,

@@ -17,9 +17,10 @@ use std::time::{Duration, Instant};
 
 pub use api::{Reply, get, items, request, request_as};
 pub use pods::{App, Pod, PodSpec, pod};
-pub use shell::{lab, memory_kib, on, repository, run, state_dir, try_lab, try_on, try_run, with_input};
+pub use shell::{lab, memory_kib, on, repository, run, try_lab, try_on, try_run, with_input};
 pub use slurm::{Job, add_user, queue, sbatch};
-use turn::{Need, Turn};
+use turn::{LABS, Need, Turn};
+pub use turn::{in_this_lab, state_dir};
 
 pub const NAME: &str = "k8s-slurm-injector";
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -206,6 +207,7 @@ impl Lab {
 
     /// What a failed test's author needs to see.
     fn print_evidence(&self) {
+        println!("The daemons' logs are in {}/log", state_dir().display());
         let script = format!(
             "kubectl -n {0} get pods -o wide; kubectl -n {0} get events | tail -n 20; squeue; \
              for pod in $(kubectl -n {0} get pods -o name | head -n 4); do kubectl -n {0} logs $pod --all-containers --prefix --ignore-errors --tail 15; done; \
@@ -222,11 +224,12 @@ impl Lab {
     /// The test runner's own times would include the wait for the turn.
     fn record_time(&self) {
         let (seconds, thread) = (self.began.elapsed().as_secs(), std::thread::current());
-        let line = format!("{seconds} {:?} {}\n", self.turn.need, thread.name().unwrap_or_default());
+        let (need, lab, name) = (self.turn.need, self.turn.lab + 1, thread.name().unwrap_or_default());
+        let line = format!("{seconds} {need:?} lab{lab} {name}\n");
         let file = File::options()
             .create(true)
             .append(true)
-            .open(state_dir().join("log/test-times.log"));
+            .open(LABS[0].join("log/test-times.log"));
         file.and_then(|mut file| file.write_all(line.as_bytes())).unwrap();
     }
 

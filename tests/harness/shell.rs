@@ -1,23 +1,21 @@
 //! Commands on the lab's hosts.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
+
+use crate::state_dir;
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// What the lab's hosts see as `/lab`.
-pub fn state_dir() -> PathBuf {
-    std::env::var_os("LAB")
-        .unwrap_or_else(|| "/var/tmp/k8s-slurm-injector-lab".into())
-        .into()
-}
-
 fn call(arguments: &[&str], input: &str) -> Result<String, String> {
     let mut command = Command::new(repository().join("tests/lab/lab"));
-    command.args(arguments).current_dir(repository());
+    command
+        .args(arguments)
+        .current_dir(repository())
+        .env("LAB", state_dir());
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -35,7 +35,7 @@ for LAB_CGROUP_DRIVER in $VM_DRIVERS; do
   # The host's systemd does this at every upgrade, and must not take the lab's controllers away.
   systemctl daemon-reload
   tests/lab/demo.sh
-  e2e --test-threads $threads "${filters[@]}"
+  e2e --include-ignored --test-threads $threads "${filters[@]}"
   tests/lab/lab down
   ! lab_cgroups || die "'lab down' left its cgroups"
   ! pgrep --list-name 'slurm|kube|containerd' || die "'lab down' left processes"

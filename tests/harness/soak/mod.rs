@@ -21,7 +21,7 @@ pub use faults::Fault;
 pub use report::Report;
 
 use self::evidence::{AccountedJob, Evidence, Life, LoggedFault, Records};
-use crate::{Job, Lab, agent, items, queue, state_dir, until, webhook};
+use crate::{Job, Lab, agent, in_this_lab, items, queue, state_dir, until, webhook};
 
 const AGENT_NODE: &str = agent::NODE;
 const PLAIN_NODE: &str = "node2";
@@ -141,9 +141,9 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Report {
 
 fn run_threads(run: &Run<'_>) -> (Vec<LoggedFault>, Vec<memory::Sample>) {
     std::thread::scope(|scope| {
-        let workers = Vec::from_iter((0..run.plan.at_once).map(|_| scope.spawn(|| lives::run_lives(run))));
-        scope.spawn(|| batch::compete(run));
-        let faults = scope.spawn(|| injector::inject_faults(run));
+        let workers = Vec::from_iter((0..run.plan.at_once).map(|_| scope.spawn(in_this_lab(|| lives::run_lives(run)))));
+        scope.spawn(in_this_lab(|| batch::compete(run)));
+        let faults = scope.spawn(in_this_lab(|| injector::inject_faults(run)));
         let (mut memory, mut next_sample) = (Vec::new(), 0);
         while !workers.iter().all(|worker| worker.is_finished()) {
             // It has panicked, and the lives would wait for the rest of the deck.

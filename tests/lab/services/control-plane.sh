@@ -38,7 +38,8 @@ ready_etcd() { healthy 2379 /health; }
 run_apiserver() {
   local more=()
   [[ ! -e /lab/apiserver.flags ]] || mapfile -t more </lab/apiserver.flags
-  exec kube-apiserver "${more[@]}" --etcd-servers http://127.0.0.1:2379 --advertise-address "${ADDRESS[head]}" \
+  # It is the lab's busiest program, and this trades memory for a third as many collections of garbage.
+  GOGC=300 exec kube-apiserver "${more[@]}" --etcd-servers http://127.0.0.1:2379 --advertise-address "${ADDRESS[head]}" \
     --tls-cert-file $CERTIFICATE --tls-private-key-file $KEY --token-auth-file /lab/pki/tokens.csv \
     --authorization-mode RBAC --service-cluster-ip-range "$SERVICE_RANGE" --enable-aggregator-routing \
     --service-account-issuer https://kubernetes.default.svc --service-account-key-file $KEY \
