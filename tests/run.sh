@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 case ${1:-} in
-'') labs=4 which=() ;;
+'') labs=5 which=() ;;
 # Some of these fill the processors. The tests that need a Flux are ignored too, and are not meant.
 long) labs=2 which=(--ignored --skip flux) ;;
 *) echo "usage: $0 [long]" >&2 && exit 2 ;;

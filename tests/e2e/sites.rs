@@ -138,12 +138,9 @@ END
         chsh --shell /usr/bin/tcsh k8s"#;
     run(site);
     restart(&["sshd"]);
-    // With no pod to ask about, the webhook would call Slurm only minutes later.
-    let early = lab.create(&pod("early").by_slurm());
     until("the webhook explains exit 127", webhook::logs, |logs| {
         logs.contains("set --slurm-bin-dir")
     });
-    early.delete();
     lab.configure(&[
         "SLURM_INJECTOR_SLURM_BIN_DIR=/opt/site/slurm",
         "SLURM_INJECTOR_DEFAULT_MEMORY=300Mi",
@@ -164,7 +161,7 @@ END
         ["Partition", "MinMemoryNode", "GRES"].map(|key| lab.job_field(bound.job(), key)),
         ["main", "300M", ""]
     );
-    fileless.await_annotation("reason", "name their device files in gres.conf");
+    fileless.await_annotation("reason", "gres.conf must name their device files");
 
     let job = gated.job();
     run(&format!("scontrol suspend {job}"));

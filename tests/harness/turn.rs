@@ -101,7 +101,7 @@ impl Floors {
     }
 
     fn offer(&self, ticket: usize, need: Need) -> Option<(usize, [bool; 2])> {
-        let (all, for_sharing) = (self.labs.len(), self.labs.len().div_ceil(2));
+        let (all, for_sharing) = (self.labs.len(), (self.labs.len() / 2).max(1));
         let offer = |lab: usize| Some((lab, self.labs[lab].offer(need)?));
         if need == Need::Everything {
             let first = self.waiting.iter().find(|(_, other)| *other == need);

@@ -1,38 +1,38 @@
 #!/usr/bin/env bash
-# `make test-upgrade`: builds the released commit, and upgrades from it to the checkout in a fresh lab for each way.
+# `make test-upgrade`: runs each test of this directory in an empty lab of its own, all at once.
+
+# shellcheck source-path=SCRIPTDIR
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+. tests/upgrade/common.sh
 
-release=af555cb
-# The lab sees only the repository, and the tests look here.
-released=target/released
-programs=(k8s-slurm-injector slurm-shim kubectl-slurm)
-debug=$(rustc --print host-tuple)/debug
-export LAB=${LAB:-/var/tmp/k8s-slurm-injector-lab}-upgrade
-work=$(mktemp -d)
-trap 'tests/lab/lab down; rm -rf "$work"' EXIT
+release=77a9da5
+declare -A versions=([by_manifests]="$release next" [by_helm]="$release next" [stored]=next)
+prefix=${LAB:-/var/tmp/k8s-slurm-injector-lab}-upgrade
+logs=$(mktemp -d)
+trap 'for test in "${!versions[@]}"; do LAB=$prefix-$test tests/lab/lab down & done; wait; rm -rf "$logs"' EXIT
 
-if [[ ! -e $released/$release ]]; then
-  git archive $release | tar -x -C "$work"
-  # In a directory of its own, since cargo could take the checkout's newer output for up to date.
-  (cd "$work" && CARGO_TARGET_DIR=target cargo build --locked --workspace --bins)
-  rm -rf $released
-  install -D -t $released/bin "${programs[@]/#/$work/target/$debug/}"
-  cp -r "$work"/{deploy,Dockerfile.*} $released
-  touch $released/$release
-fi
+keep next . "${CARGO_TARGET_DIR:-target}"
+build_commit $release
+tests=$(cargo test --locked --workspace --test upgrade --no-run --message-format json-render-diagnostics |
+  sed -n 's/.*"executable":"\([^"]*\/deps\/upgrade-[^"]*\)".*/\1/p')
 
-cargo test --locked --workspace --test upgrade --no-run
-programs+=(slurm-agent)
-install -D -t "$work/next" "${programs[@]/#/${CARGO_TARGET_DIR:-target}/$debug/}"
-
-for way in manifests helm; do
-  tests/lab/lab down
-  tests/lab/lab up
-  for image in webhook shim; do
-    tests/lab/lab image "lab.local/released/$image:0" "$released/Dockerfile.$image" $released/bin --build-arg BINARY=prebuilt
-    tests/lab/lab image "lab.local/next/$image:0" "Dockerfile.$image" "$work/next" --build-arg BINARY=prebuilt
-  done
-  tests/lab/lab image lab.local/next/agent:0 Dockerfile.agent "$work/next" --build-arg BINARY=prebuilt
-  cargo test --locked --workspace --test upgrade -- "by_$way"
+declare -A runs
+for test in "${!versions[@]}"; do
+  (
+    export LAB=$prefix-$test
+    tests/lab/lab down
+    tests/lab/lab up
+    for version in ${versions[$test]}; do load_images "$version"; done
+    "$tests" "$test"
+  ) >"$logs/$test" 2>&1 &
+  runs[$test]=$!
 done
+
+status=0
+for test in "${!runs[@]}"; do
+  wait "${runs[$test]}" || status=$?
+  cat "$logs/$test"
+  grep -q '^running 1 test$' "$logs/$test" || { echo "$test: no test ran" >&2 && status=1; }
+done
+exit $status

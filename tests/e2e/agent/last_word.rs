@@ -167,6 +167,7 @@ fn so_does_a_slurmctld_that_has_lost_its_state() {
 }
 
 #[test]
+#[ignore = "make test-long: it outlasts KillWait"]
 fn without_the_cap_a_delete_gets_its_full_time_and_scancel_still_wins() {
     let lab = Lab::alone();
     lab.configure(&["SLURM_INJECTOR_CAP_GRACE_PERIOD=false"]);
