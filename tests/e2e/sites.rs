@@ -86,6 +86,7 @@ fn a_job_in_a_hidden_partition_is_tracked() {
 }
 
 #[test]
+#[ignore = "make test-long: it fills the processors"]
 fn fifty_pods_get_through_an_sshd_that_takes_two_at_a_time() {
     let lab = Lab::alone();
     restore_afterwards(&lab, "/etc/ssh/sshd_config", || restart(&["sshd"]));
