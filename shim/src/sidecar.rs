@@ -164,6 +164,7 @@ impl Sidecar {
                 tokio::spawn(async move { webhook.report(&report).await });
             }
             Action::Deliver(report) => self.reports.push_back(report),
+            Action::DropReports => (self.reports, self.delivery) = Default::default(),
             Action::StartTimer(time) => self.timer = Some(Instant::now() + time),
             Action::OpenGate if let Some(job) = self.volumes.job_with_wrong_gpus() => {
                 return Ok(Some(Input::WrongGpus(job)));

@@ -12,7 +12,7 @@ use std::time::Duration;
 use common::Epoch;
 use common::api::agent::News;
 use common::api::protocol::Report;
-use common::budget::Budget;
+use common::budget::{Budget, seconds};
 
 use super::step::{Action, Input};
 use crate::pod::Record;
@@ -57,6 +57,8 @@ pub struct Ending {
     phase: Phase,
     /// The app can go at once on the agent's SIGTERM. The shim stays to report, or the pod would get no reason.
     outlasts_sigterm: bool,
+    /// The webhook knows that the agent stops the app.
+    is_heard: bool,
     is_terminated: bool,
     /// The job needs nothing more of the shim.
     is_released: bool,
@@ -108,20 +110,30 @@ impl Ending {
         let job = self.held.job;
         match (input, self.phase) {
             (Input::Agent(Some(News::Attached | News::Signalled | News::Recorded | News::Stopping)), _) => vec![],
-            (Input::Agent(Some(News::Stopped)), Phase::AgentStops { .. }) => self.deliver(
-                Report::Ending { job, reason: None },
-                Phase::AgentIsDone,
-                Budget::CLEANUP_TIME,
-            ),
+            (Input::Agent(Some(News::Stopped)), Phase::AgentStops { since }) => {
+                // The first report must come first, and not wait for its next try.
+                let is_stuck = !self.is_heard && seconds(now - since) >= Budget::WEBHOOK_TIME;
+                let again = [Action::DropReports, Action::Deliver(Report::Stopping { job })];
+                let last = self.deliver(
+                    Report::Ending { job, reason: None },
+                    Phase::AgentIsDone,
+                    Budget::CLEANUP_TIME,
+                );
+                again.into_iter().filter(|_| is_stuck).chain(last).collect()
+            }
             (Input::Agent(_), Phase::AgentStops { since }) => {
                 let seconds = (now - since).try_into().unwrap_or(0);
-                self.deliver(
+                let lost = self.deliver(
                     Report::AgentLost { job, seconds },
                     Phase::Reporting,
                     Budget::WEBHOOK_TIME,
-                )
+                );
+                [Action::DropReports].into_iter().chain(lost).collect()
             }
-            (Input::Delivered(Report::Stopping { .. }), _) => vec![],
+            (Input::Delivered(Report::Stopping { .. }), _) => {
+                self.is_heard = true;
+                vec![]
+            }
             (Input::Delivered(_), Phase::AgentIsDone | Phase::Reporting) => self.after_the_stop(),
             (Input::TimerFired, Phase::AgentStops { .. } | Phase::AgentIsDone | Phase::Reporting) => self.give_up(),
             (Input::Terminated, phase) => {
@@ -278,7 +290,21 @@ mod tests {
     #[test]
     fn a_lost_agent_is_reported_with_the_time_that_the_app_has_had() {
         let actions = stopped(held(true), STOPPING).step(Input::Agent(None), 17);
-        assert_eq!(actions[0], Action::Deliver(Report::AgentLost { job: 42, seconds: 7 }));
+        let lost = Action::Deliver(Report::AgentLost { job: 42, seconds: 7 });
+        assert_eq!(actions[..2], [Action::DropReports, lost]);
+    }
+
+    #[test]
+    fn the_last_report_waits_for_no_retry_of_the_first() {
+        let starts_anew = |is_heard: bool, now| {
+            let mut ending = stopped(held(true), STOPPING);
+            if is_heard {
+                ending.step(Input::Delivered(STOPPING), 10);
+            }
+            let actions = ending.step(Input::Agent(Some(News::Stopped)), now);
+            actions.starts_with(&[Action::DropReports, Action::Deliver(STOPPING), Action::Deliver(ENDING)])
+        };
+        assert!(starts_anew(false, 13) && !starts_anew(false, 12) && !starts_anew(true, 13));
     }
 
     #[test]

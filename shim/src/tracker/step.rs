@@ -62,6 +62,8 @@ pub enum Action {
     Report(Report),
     /// Tell the webhook until it has heard, after the reports before.
     Deliver(Report),
+    /// Cease to deliver those.
+    DropReports,
     /// It replaces the last timer.
     StartTimer(Duration),
     OpenGate,

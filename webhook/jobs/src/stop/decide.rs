@@ -1,26 +1,31 @@
 //! The one decision to stop a pod. No I/O and no clock.
 //!
-//! The first row that fits decides. A pod is *marked* once it has the annotation `stopped`. Its *usual* stop is
-//! [`Action::usual`], most often a deadline. The times are those of the default [`Budget`], from the job's end.
+//! A pod is *marked* once it has the annotation `stopped`. Its *usual* stop is [`Action::usual`]. For a pod that runs to
+//! completion that is a deadline: the kubelet gives the app its grace period, the pod ends as `Failed`, and its logs
+//! stay. A pod that restarts always is deleted instead, also where the table says "mark only".
+//!
+//! The first line that fits decides. Times count from the job's end, and are those of the default [`Budget`] for a
+//! grace period that admission has capped at 20 s.
 //!
 //! | Evidence | And | Action |
 //! |---|---|---|
 //! | Any | The pod has finished, or no step of its stop is left | Nothing |
-//! | Report: the agent stops the app | | Mark only, since a deadline would send a second SIGTERM |
-//! | Report: that agent has gone | The job has ended | Usual until 7 s, then delete with the time that is left |
-//! | Any other report | | Usual |
-//! | Any row | The pod is on its way out, and is marked | Set its deadline, if that is due |
-//! | Row: cancelled | The pod may have done that itself, as it finished | Wait for the kubelet: 14 s while the job completes, else 120 s |
-//! | Row: completing | The node has an agent | Mark only, and delete at 24 s |
-//! | Row: completing | It has none now, the pod is marked, and 7 s have passed | Delete at 20 s |
-//! | Row: completing | | Usual until 7 s, then delete with the time that is left |
-//! | Row: may run, and is preempted or near its limit | The node has an agent | Mark only, and wait for the job's end |
-//! | Row: may run, in an old listing | The node has an agent | Wait |
-//! | Any other row | | Usual |
+//! | Shim: `Stopping`, the agent stops the app | | Mark only, since a deadline would send a second SIGTERM |
+//! | Shim: `AgentLost`, that agent has gone | The job has ended | Usual until 7 s, then delete with the time that is left |
+//! | Shim: `Ending`, no agent acts or it is done | | Usual |
+//! | Queue: any state | The pod is marked, and is being deleted or its app has exited | Set its deadline, if it needs one |
+//! | Queue: cancelled | A single pod may have done that itself, as it finished | Wait for the kubelet: 14 s while the job completes, else 120 s |
+//! | Queue: completing | The node is labelled as having an agent | Mark only, and delete at 24 s |
+//! | Queue: completing | It is not, the pod is marked, and 7 s have passed | Delete at 20 s |
+//! | Queue: completing | | Usual until 7 s, then delete with the time that is left |
+//! | Queue: may run, and is preempted or near its limit | The node has an agent | Mark only, and wait for the job's end |
+//! | Queue: may run, in an old listing | The node has an agent | Wait |
+//! | Queue: anything else | | Usual |
 //!
-//! So a pod whose job is cancelled while its agent is away hears of it by the tether, and its shim reports `Ending`:
-//! it gets a deadline at once, and its whole grace period. If the shim is silent too, the leader sees the job complete.
-//! It sets the deadline itself, or deletes the pod if that is too late or the node is still labelled as having an agent.
+//! So take a job that is cancelled while its node's agent is away. The shim has started the tether in the agent's place,
+//! or is logging in to do so. It learns of the end by either, and reports `Ending`: the pod has its usual stop at once. If
+//! the shim is silent too, the leader waits 14 s for the kubelet, and then deletes the pod with the 6 s that are left. While
+//! the node is still labelled as having an agent, it does that at 24 s, with 3 s.
 
 use common::Epoch;
 use common::api::StopReason;
@@ -70,7 +75,7 @@ pub struct Action {
     pub method: Method,
     /// For a deletion, in place of the pod's own.
     pub grace: Option<Epoch>,
-    /// The job's end. The mark records it, so that every replica and every later leader counts from there.
+    /// The job's end, or when we heard of it. The mark records it, so that every replica and every later leader counts from there.
     pub ended_at: Option<Epoch>,
 }
 
@@ -124,8 +129,9 @@ pub fn decide(pod: &Pod, evidence: &Evidence<'_>, budget: Budget, now: Epoch) ->
     let is_deadline = usual.method == Method::Deadline;
     let is_early = matches!(usual.why.reason, StopReason::Preempted | StopReason::TimeLimit);
     let since = usual.ended_at.map_or(0, |ended| now - ended);
+    let may_be_done = !is_marked && may_have_ended_its_job(pod, &usual.why);
     // A site that does not cap grace periods has chosen them over `KillWait`, where no agent holds pods to that.
-    let is_late = match is_marked || matches!(evidence, Evidence::Report(_)) {
+    let is_late = match is_marked || may_be_done || matches!(evidence, Evidence::Report(_)) {
         true => !budget.deadline_fits(grace, since),
         false => !budget.deadline_fits(grace.min(budget.longest_grace()), since),
     };
@@ -141,7 +147,6 @@ pub fn decide(pod: &Pod, evidence: &Evidence<'_>, budget: Budget, now: Epoch) ->
         }),
         _ => Take(usual),
     };
-    let may_be_done = !is_marked && may_have_ended_its_job(pod, &usual.why);
     match *evidence {
         Evidence::Report(Stopping { .. }) if is_marked => Nothing,
         Evidence::Report(Stopping { .. }) => leave_to_agent(usual),
@@ -203,7 +208,8 @@ fn next_usual(pod: &Pod, evidence: &Evidence<'_>, now: Epoch) -> Option<Action> 
         Evidence::Report(Report::Stopping { job }) => (reported(StopReason::Ended, job), Some(told_app)),
         Evidence::Report(Report::AgentLost { job, seconds }) => {
             let why = reported(StopReason::Ended, job).filter(|_| pod.is_active());
-            (why, Some(told_app - Epoch::from(*seconds)))
+            // The count is in whole seconds, and the report took its time.
+            (why, Some(now - Epoch::from(*seconds) - Budget::GANG_DELAY))
         }
         Evidence::Report(Report::Ending { job, reason }) => {
             // Any other reason could leave the pod running.
@@ -213,7 +219,7 @@ fn next_usual(pod: &Pod, evidence: &Evidence<'_>, now: Epoch) -> Option<Action> 
                 .filter(|it: &StopReason| it.is_slurms());
             (
                 reported(reason.unwrap_or(StopReason::Ended), job).filter(|_| pod.is_active()),
-                None,
+                Some(told_app),
             )
         }
         Evidence::Report(_) => return None,

@@ -98,7 +98,7 @@ fn after_a_lost_agent_the_app_has_what_is_left_of_its_time() {
     let lost = |pod: &Pod, seconds| at(pod, &Evidence::Report(&Report::AgentLost { job: 7, seconds }), [100]).concat();
     let pod = marked(StopReason::Ended);
     assert_eq!(
-        [7, 8, 19].map(|seconds| lost(&pod, seconds)),
+        [5, 6, 19].map(|seconds| lost(&pod, seconds)),
         ["Deadline", "Delete in 12", "Delete in 3"]
     );
     assert_eq!(
@@ -109,7 +109,7 @@ fn after_a_lost_agent_the_app_has_what_is_left_of_its_time() {
             },
             1
         ),
-        "Delete in 19"
+        "Delete in 17"
     );
     let mut saving = marked(StopReason::TimeLimit);
     saving.annotations.state = Some(JobState::Running);
@@ -200,6 +200,12 @@ fn a_pod_that_may_have_ended_its_own_job_is_given_time_to_say_so() {
         at(&pod, &cancelled(Row::Over { seen: 0 }), [119, 120]),
         ["Nothing", "Deadline"]
     );
+    let uncapped = Pod {
+        grace_seconds: 600,
+        ..pod
+    };
+    let decision = decide(&uncapped, &cancelled(COMPLETING), Budget { kill_wait: 20 }, 4);
+    assert!(matches!(decision, Decision::Take(action) if action.grace == Some(6)));
 }
 
 #[test]
