@@ -10,7 +10,6 @@ use common::k8s::Node;
 use common::ssh::{Tcp, Transport};
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Namespace;
-use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
 use ring::digest;
 use runtime::flags::Listen;
@@ -26,6 +25,7 @@ use tracing::{Level, info, warn};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::api::health::Health;
 use crate::context::Context;
 use crate::controllers::{node_labels, registration, taint};
 use crate::flags::Flags;
@@ -83,12 +83,11 @@ async fn live(flags: Flags) -> anyhow::Result<()> {
     });
     METRICS.serve_names(flags.metrics_names);
     let readiness = Arc::new(Readiness::default());
-    let health = Server::bind(&flags.metrics_listen_address).await?;
-    tokio::spawn(api::health::serve(
-        health,
-        readiness.clone(),
-        flags.metrics_path.clone(),
-    ));
+    let health = Health {
+        readiness: readiness.clone(),
+        metrics_path: flags.metrics_path.clone(),
+    };
+    tokio::spawn(Server::bind(&flags.metrics_listen_address).await?.serve(None, health));
     let client = runtime::k8s::client().await?;
     let context = tokio::select! {
         context = connect(flags, client, Arc::new(Tcp), readiness) => Arc::new(context?),
@@ -159,11 +158,17 @@ async fn derive_installation(client: &Client, readiness: &Readiness) -> String {
 
 /// What every replica does.
 pub async fn watch(context: Arc<Context>) {
-    let context = &*context;
-    context
-        .readiness
-        .expect(&[tls::READINESS, slurm::READINESS, rule_watch::READINESS]);
-    let gpu_kinds = context.settings.gpu_kinds();
+    let Context {
+        client,
+        flags,
+        settings,
+        state,
+        readiness,
+        ..
+    } = &*context;
+    readiness.expect(&[tls::READINESS, slurm::READINESS, rule_watch::READINESS]);
+    let gpu_kinds = settings.gpu_kinds();
+    let read_quota = |quota| GpuQuota::read(quota, &gpu_kinds);
     let filled = async {
         tokio::join!(
             context.nodes.filled(),
@@ -171,30 +176,16 @@ pub async fn watch(context: Arc<Context>) {
             context.quotas.filled(),
             context.slurm.logins.filled()
         );
-        context.readiness.set(Readiness::START, Ok(()));
+        readiness.set(Readiness::START, Ok(()));
     };
     tokio::join!(
-        context.state.follow(),
-        context
-            .nodes
-            .follow(Api::all(context.client.clone()), watcher::Config::default(), Node::read),
-        context.limit_ranges.follow(
-            Api::all(context.client.clone()),
-            watcher::Config::default(),
-            LimitRange::read
-        ),
-        context
-            .quotas
-            .follow(Api::all(context.client.clone()), watcher::Config::default(), |quota| {
-                GpuQuota::read(quota, &gpu_kinds)
-            }),
-        tls::run(&context.serving, &context.state, &context.flags.tls, &context.readiness),
-        context
-            .slurm
-            .follow(&context.client, &context.flags.slurm, &context.readiness),
-        context
-            .rules
-            .follow(&context.client, &context.settings, &context.events, &context.readiness),
+        state.follow(),
+        context.nodes.follow_all(client, Node::read),
+        context.limit_ranges.follow_all(client, LimitRange::read),
+        context.quotas.follow_all(client, read_quota),
+        tls::run(&context.serving, state, &flags.tls, readiness),
+        context.slurm.follow(client, &flags.slurm, readiness),
+        context.rules.follow(client, settings, &context.events, readiness),
         filled,
     );
 }

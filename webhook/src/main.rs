@@ -18,15 +18,12 @@ fn main() -> ExitCode {
         Some(Command::Uninstall) => uninstall::run(&cli.flags.admission()),
         None => app::run(cli.flags).map(|()| ExitCode::SUCCESS),
     };
-    match result {
-        Ok(code) => code,
-        Err(error) if logs_json => {
+    result.unwrap_or_else(|error| {
+        if logs_json {
             tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
-        Err(error) => {
+        } else {
             eprintln!("error: {error:#}");
-            ExitCode::FAILURE
         }
-    }
+        ExitCode::FAILURE
+    })
 }

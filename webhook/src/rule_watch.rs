@@ -9,7 +9,6 @@ use admission::rules::{Labels, Members, Rule, RuleSet, Rules, Secret};
 use common::k8s::Items;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use kube::runtime::watcher::Config;
 use kube::{Api, Client, Resource, ResourceExt};
 use runtime::k8s::{Entries, EventType, Events, Mirror};
 use runtime::readiness::Readiness;
@@ -69,13 +68,10 @@ impl RuleWatch {
             self.groups.follow_if_served(api(groups), members).await;
         };
         let labels = |namespace: Namespace| Some(namespace.metadata.labels.unwrap_or_default());
+        let (pod_rules, read) = (ApiResource::erase::<PodRule>(&()), |rule| read(&rule, settings, events));
         tokio::join!(
-            self.rules
-                .follow_if_served(api(ApiResource::erase::<PodRule>(&())), |rule| read(
-                    &rule, settings, events
-                )),
-            self.namespaces
-                .follow(Api::all(client.clone()), Config::default(), labels),
+            self.rules.follow_if_served(api(pod_rules), read),
+            self.namespaces.follow_all(client, labels),
             follow_groups,
             self.publish(readiness),
         );

@@ -16,7 +16,7 @@ pub struct Attempts {
     count: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Attempt {
     /// Slurm's words, if it refused.
     refusal: Option<String>,
@@ -26,17 +26,10 @@ struct Attempt {
 
 impl Attempts {
     pub fn record(&mut self, write: &Write, refusal: Option<String>) {
-        let before = self.made.get(write).map_or(0, |attempt| attempt.accepted);
-        let accepted = before.saturating_add(refusal.is_none().into());
         self.count += 1;
-        self.made.insert(
-            write.clone(),
-            Attempt {
-                refusal,
-                accepted,
-                order: self.count,
-            },
-        );
+        let attempt = self.made.entry(write.clone()).or_default();
+        attempt.accepted = attempt.accepted.saturating_add(refusal.is_none().into());
+        (attempt.refusal, attempt.order) = (refusal, self.count);
     }
 
     /// Forgets the writes that have had their effect, so that the same drift is undone again.

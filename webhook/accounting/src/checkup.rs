@@ -13,7 +13,7 @@ use runtime::slurm::ConnectionPool;
 use tokio::time::timeout;
 
 use super::controller::list;
-use super::db::{AccountingDb, cluster_name, setting};
+use super::db::{AccountingDb, LIST, cluster_name, setting};
 use super::entry::{Entry, Kind};
 use super::sacctmgr;
 use crate::context::Context;
@@ -96,11 +96,10 @@ async fn examine_slurm(context: &Context, facts: &mut AccountingFacts) {
         Ok(login) => login,
         Err(error) => return facts.key_failure = Some(format!("{error:#}")),
     };
-    let public_key = login.key.public_key().to_openssh().unwrap_or_default();
-    facts.public_key = public_key.split(' ').take(2).collect::<Vec<_>>().join(" ");
+    facts.public_key = login.public_key();
 
     // Not the controller's pool, whose open connection would hide a key that is now refused.
-    let pool = ConnectionPool::new(login, context.slurm.hosts.clone());
+    let pool = ConnectionPool::new(login, context.slurm.hosts.clone(), true);
     let script = || context.slurm.script();
     let missing = match timeout(TIMEOUT, pool.run(script().list_missing(&["sacctmgr"]))).await {
         Ok(Ok(answers)) => answers.get("missing").map(str::to_owned).map_err(LoginFailure::NoShell),
@@ -124,19 +123,8 @@ async fn examine_database(
         answers.map_err(|error| error.to_string())
     };
     let name = format!("Name={user}");
-    let command = [
-        "sacctmgr",
-        "--readonly",
-        "--noheader",
-        "--parsable2",
-        "list",
-        "users",
-        &name,
-    ];
-    let command = command
-        .into_iter()
-        .chain(["WithCoord", "format=User,AdminLevel,Coordinators"]);
-    let own_record = run(script().ask("sacctmgr", command)).await?;
+    let what = ["users", &name, "WithCoord", "format=User,AdminLevel,Coordinators"];
+    let own_record = run(script().ask("sacctmgr", LIST.iter().chain(&what))).await?;
     let own_record = own_record.get("sacctmgr")?;
     let (records, config) = tokio::join!(
         timeout(TIMEOUT, pool.run(AccountingDb::ask(script()))),

@@ -116,14 +116,11 @@ impl Controller<'_> {
             }
         }
         let (mut recorded, mut was_outdated) = (HashSet::new(), false);
-        for (index, outcome) in stream::iter(reports)
-            .buffer_unordered(PARALLEL_REPORTS)
-            .collect::<Vec<_>>()
-            .await
-        {
+        let mut reports = stream::iter(reports).buffer_unordered(PARALLEL_REPORTS);
+        while let Some((index, outcome)) = reports.next().await {
             match outcome {
                 Ok(()) => _ = recorded.insert(index),
-                Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => was_outdated = true,
+                Err(error) if runtime::k8s::is_outdated(&error) => was_outdated = true,
                 Err(error) => tracing::warn!("Cannot update {}: {error}", entries[index]),
             }
         }

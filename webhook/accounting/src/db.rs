@@ -8,6 +8,9 @@ use common::slurm::script::Script;
 use super::resources::ROOT;
 use super::values::{Known, LIMITS, Values};
 
+/// The start of each command that reads records.
+pub const LIST: [&str; 5] = ["sacctmgr", "--readonly", "--noheader", "--parsable2", "list"];
+
 /// Where an association is. An account's own has no user. Slurm compares names in any case, so these are lower.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
@@ -61,15 +64,13 @@ impl Place {
     fn parse<'a, 'b>(row: &'a [&'b str]) -> Option<(Self, &'a [&'b str])> {
         let (place, rest) = row.split_first_chunk()?;
         let [user, cluster, account, partition] = place.map(str::to_ascii_lowercase);
-        (!cluster.is_empty() && !account.is_empty()).then_some((
-            Self {
-                user,
-                cluster,
-                account,
-                partition,
-            },
-            rest,
-        ))
+        let place = Self {
+            user,
+            cluster,
+            account,
+            partition,
+        };
+        (!place.cluster.is_empty() && !place.account.is_empty()).then_some((place, rest))
     }
 }
 
@@ -89,41 +90,32 @@ impl AccountingDb {
             ("list tres", &["tres", "format=Type,Name"]),
             ("list qos", &["qos", "format=Name"]),
         ];
-        let list = ["sacctmgr", "--readonly", "--noheader", "--parsable2", "list"];
         lists
             .into_iter()
-            .fold(script, |script, (tag, what)| script.ask(tag, list.iter().chain(what)))
+            .fold(script, |script, (tag, what)| script.ask(tag, LIST.iter().chain(what)))
     }
 
     pub fn parse(answers: &Answers) -> Result<Self, String> {
         let mut db = Self::default();
         db.read_associations(answers)?;
         // The description comes last because it may hold the separator.
-        for row in rows(answers, "list accounts", 3)? {
-            if let [name, organization, description] = row[..] {
-                let record = AccountRecord {
-                    organization: organization.into(),
-                    description: description.into(),
-                };
-                db.accounts.insert(name.to_ascii_lowercase(), record);
-            }
+        for [name, organization, description] in rows(answers, "list accounts")? {
+            let record = AccountRecord {
+                organization: organization.into(),
+                description: description.into(),
+            };
+            db.accounts.insert(name.to_ascii_lowercase(), record);
         }
-        for row in rows(answers, "list users", 2)? {
-            if let [name, level] = row[..] {
-                let record = UserRecord {
-                    name: name.into(),
-                    admin_level: level.into(),
-                };
-                db.users.insert(name.to_ascii_lowercase(), record);
-            }
+        for [name, level] in rows(answers, "list users")? {
+            let record = UserRecord {
+                name: name.into(),
+                admin_level: level.into(),
+            };
+            db.users.insert(name.to_ascii_lowercase(), record);
         }
-        let names = |rows: Vec<Vec<&str>>| {
-            rows.iter()
-                .map(|row| row.join("/").trim_end_matches('/').to_ascii_lowercase())
-                .collect()
-        };
-        db.known.tres = names(rows(answers, "list tres", 2)?);
-        db.known.qos = names(rows(answers, "list qos", 1)?);
+        let name = |row: &[&str]| row.join("/").trim_end_matches('/').to_ascii_lowercase();
+        db.known.tres = rows::<2>(answers, "list tres")?.map(|row| name(&row)).collect();
+        db.known.qos = rows::<1>(answers, "list qos")?.map(|row| name(&row)).collect();
 
         // Under PrivateData, sacctmgr hides records from a plain user and still succeeds.
         if db.clusters.is_empty() || !db.accounts.contains_key(ROOT) || !db.users.contains_key(ROOT) {
@@ -148,28 +140,21 @@ impl AccountingDb {
     }
 
     fn read_associations(&mut self, answers: &Answers) -> Result<(), String> {
-        for row in rows(answers, "list associations", 5 + LIMITS.len())? {
+        for row in rows::<{ 5 + LIMITS.len() }>(answers, "list associations")? {
             if let Some((place, [parent, limits @ ..])) = Place::parse(&row) {
                 if place.account == ROOT && place.user.is_empty() {
                     self.clusters.insert(place.cluster.clone());
                 }
-                let (parent, limits) = (parent.to_ascii_lowercase(), Values::parse(limits));
-                self.associations.insert(
-                    place,
-                    AssociationRecord {
-                        parent,
-                        limits,
-                        is_default: false,
-                    },
-                );
+                let record = self.associations.entry(place).or_default();
+                (record.parent, record.limits) = (parent.to_ascii_lowercase(), Values::parse(limits));
             }
         }
-        for row in rows(answers, "list defaults", 4)? {
+        for row in rows::<4>(answers, "list defaults")? {
             if let Some(record) = Place::parse(&row).and_then(|(place, _)| self.associations.get_mut(&place)) {
                 record.is_default = true;
             }
         }
-        let in_force = rows(answers, "list qos in force", 5)?;
+        let in_force = Vec::from_iter(rows::<5>(answers, "list qos in force")?);
         let in_force: BTreeMap<_, _> = in_force.iter().filter_map(|row| Place::parse(row)).collect();
         for (place, record) in &mut self.associations {
             let above = if place.user.is_empty() {
@@ -187,12 +172,9 @@ impl AccountingDb {
 }
 
 /// The lines that have this many columns. Any other is a warning, or the rest of a description with a line break.
-fn rows<'a>(answers: &'a Answers, tag: &str, columns: usize) -> Result<Vec<Vec<&'a str>>, String> {
-    let rows = answers
-        .get(tag)?
-        .lines()
-        .map(|line| line.splitn(columns, '|').collect::<Vec<_>>());
-    Ok(rows.filter(|row| row.len() == columns).collect())
+fn rows<'a, const N: usize>(answers: &'a Answers, tag: &str) -> Result<impl Iterator<Item = [&'a str; N]>, String> {
+    let lines = answers.get(tag)?.lines();
+    Ok(lines.filter_map(|line| Vec::from_iter(line.splitn(N, '|')).try_into().ok()))
 }
 
 /// The login host's own cluster, from `scontrol show config`.

@@ -128,12 +128,7 @@ impl Entry {
 
 impl std::fmt::Display for Entry {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            formatter,
-            "{:?} {}/{}",
-            self.kind(),
-            self.namespace(),
-            self.object_name()
-        )
+        let (kind, namespace) = (self.kind(), self.namespace());
+        write!(formatter, "{kind:?} {namespace}/{}", self.object_name())
     }
 }

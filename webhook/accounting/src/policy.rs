@@ -19,21 +19,16 @@ pub struct Policy {
 impl Policy {
     pub fn of(context: &Context) -> Self {
         let settings = &context.flags;
-        let listed = settings
-            .namespaces
-            .iter()
-            .map(|name| name.trim().to_owned())
-            .filter(|name| !name.is_empty());
-        let mut namespaces: Vec<_> = listed.collect();
+        let mut namespaces = Vec::from_iter(settings.namespaces.iter().map(|name| name.trim().to_owned()));
+        namespaces.retain(|name| !name.is_empty());
         if namespaces.is_empty() {
             namespaces.push(context.namespace().to_owned());
         }
-        let own_user = context.user().to_owned();
         Self {
             enabled: settings.enabled,
             namespaces,
             admin_levels: settings.admin_levels,
-            own_user,
+            own_user: context.user().to_owned(),
         }
     }
 
@@ -64,7 +59,7 @@ impl Policy {
         if !is_plain && !self.admin_levels {
             Err(format!(
                 "adminLevel {} needs --accounting-admin-levels",
-                spec.admin_level.name()
+                spec.admin_level.as_ref()
             ))
         } else if self.is_own_user(entry) && (is_plain || spec.deletion_policy == DeletionPolicy::Delete) {
             Err(format!(

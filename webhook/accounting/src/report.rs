@@ -37,13 +37,8 @@ pub async fn record(context: &Context, entry: &Entry, plan: &SyncPlan, will_writ
 }
 
 pub async fn set_finalizer(context: &Context, entry: &Entry, present: bool) -> kube::Result<DynamicObject> {
-    let others = entry
-        .metadata
-        .finalizers
-        .iter()
-        .flatten()
-        .map(String::as_str)
-        .filter(|name| *name != FINALIZER);
+    let all = entry.metadata.finalizers.iter().flatten();
+    let others = all.map(String::as_str).filter(|name| *name != FINALIZER);
     let finalizers: Vec<_> = others.chain(present.then_some(FINALIZER)).collect();
     let metadata = json!({ "resourceVersion": entry.metadata.resource_version, "finalizers": finalizers });
     let patch = Patch::Merge(json!({ "metadata": metadata }));

@@ -140,7 +140,7 @@ pub enum DeletionPolicy {
 }
 
 /// Slurm's AdminLevel. A level above None needs the setting --accounting-admin-levels.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::AsRefStr)]
 pub enum AdminLevel {
     #[default]
     None,
@@ -171,16 +171,6 @@ pub enum Ownership {
     Adopted,
 }
 
-impl AdminLevel {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::None => "None",
-            Self::Operator => "Operator",
-            Self::Administrator => "Administrator",
-        }
-    }
-}
-
 impl UserSpec {
     pub fn default_account(&self) -> &str {
         let first = self.associations.first().map(|association| &association.account);
@@ -197,10 +187,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         format!("self.spec.parentAccount != {}", slurm_name("self", "accountName")),
         "an account cannot be its own parentAccount",
     );
-    let account = name_rules("accountName")
-        .into_iter()
-        .chain([not_its_own_parent])
-        .collect();
+    let account = [name_rules("accountName"), vec![not_its_own_parent]].concat();
     vec![
         with_rules(Account::crd(), account),
         with_rules(User::crd(), name_rules("userName")),
@@ -241,12 +228,8 @@ fn rule(rule: String, message: &str) -> ValidationRule {
 }
 
 fn with_rules(mut crd: CustomResourceDefinition, rules: Vec<ValidationRule>) -> CustomResourceDefinition {
-    let schemas = crd
-        .spec
-        .versions
-        .iter_mut()
-        .filter_map(|version| version.schema.as_mut());
-    for schema in schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()) {
+    let versions = crd.spec.versions.iter_mut();
+    for schema in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
         schema.x_kubernetes_validations = Some(rules.clone());
     }
     crd

@@ -44,14 +44,8 @@ impl<'a> Sacctmgr<'a> {
 
     /// Only slurmctld knows which of several clusters is the login host's.
     pub async fn home_cluster(&self) -> Result<String, String> {
-        let answers = self
-            .run(
-                self.context
-                    .slurm
-                    .script()
-                    .ask("config", ["scontrol", "show", "config"]),
-            )
-            .await?;
+        let script = self.context.slurm.script();
+        let answers = self.run(script.ask("config", ["scontrol", "show", "config"])).await?;
         let name = answers
             .get("config")
             .and_then(|config| cluster_name(config).ok_or("scontrol names none".into()));

@@ -21,66 +21,26 @@ enum Form {
     Names,
 }
 
-const MAX_JOBS: Limit = Limit {
-    in_spec: "maxJobs",
-    in_slurm: "MaxJobs",
-    form: Form::Plain,
-};
-const MAX_SUBMIT: Limit = Limit {
-    in_spec: "maxSubmitJobs",
-    in_slurm: "MaxSubmitJobs",
-    form: Form::Plain,
-};
-const MAX_WALL: Limit = Limit {
-    in_spec: "maxWallPerJob",
-    in_slurm: "MaxWall",
-    form: Form::Time,
-};
-const MAX_TRES: Limit = Limit {
-    in_spec: "maxTRESPerJob",
-    in_slurm: "MaxTRESPerJob",
-    form: Form::Tres,
-};
-const GRP_JOBS: Limit = Limit {
-    in_spec: "grpJobs",
-    in_slurm: "GrpJobs",
-    form: Form::Plain,
-};
-const GRP_SUBMIT: Limit = Limit {
-    in_spec: "grpSubmitJobs",
-    in_slurm: "GrpSubmitJobs",
-    form: Form::Plain,
-};
-const GRP_WALL: Limit = Limit {
-    in_spec: "grpWall",
-    in_slurm: "GrpWall",
-    form: Form::Time,
-};
-const GRP_TRES: Limit = Limit {
-    in_spec: "grpTRES",
-    in_slurm: "GrpTRES",
-    form: Form::Tres,
-};
-const FAIRSHARE: Limit = Limit {
-    in_spec: "fairshare",
-    in_slurm: "Fairshare",
-    form: Form::Shares,
-};
-const PRIORITY: Limit = Limit {
-    in_spec: "priority",
-    in_slurm: "Priority",
-    form: Form::Plain,
-};
-const QOS: Limit = Limit {
-    in_spec: "qos",
-    in_slurm: "QOS",
-    form: Form::Names,
-};
-const DEFAULT_QOS: Limit = Limit {
-    in_spec: "defaultQos",
-    in_slurm: "DefaultQOS",
-    form: Form::Plain,
-};
+const fn limit(in_spec: &'static str, in_slurm: &'static str, form: Form) -> Limit {
+    Limit {
+        in_spec,
+        in_slurm,
+        form,
+    }
+}
+
+const MAX_JOBS: Limit = limit("maxJobs", "MaxJobs", Form::Plain);
+const MAX_SUBMIT: Limit = limit("maxSubmitJobs", "MaxSubmitJobs", Form::Plain);
+const MAX_WALL: Limit = limit("maxWallPerJob", "MaxWall", Form::Time);
+const MAX_TRES: Limit = limit("maxTRESPerJob", "MaxTRESPerJob", Form::Tres);
+const GRP_JOBS: Limit = limit("grpJobs", "GrpJobs", Form::Plain);
+const GRP_SUBMIT: Limit = limit("grpSubmitJobs", "GrpSubmitJobs", Form::Plain);
+const GRP_WALL: Limit = limit("grpWall", "GrpWall", Form::Time);
+const GRP_TRES: Limit = limit("grpTRES", "GrpTRES", Form::Tres);
+const FAIRSHARE: Limit = limit("fairshare", "Fairshare", Form::Shares);
+const PRIORITY: Limit = limit("priority", "Priority", Form::Plain);
+const QOS: Limit = limit("qos", "QOS", Form::Names);
+const DEFAULT_QOS: Limit = limit("defaultQos", "DefaultQOS", Form::Plain);
 
 #[rustfmt::skip]
 pub const LIMITS: [Limit; 12] = [

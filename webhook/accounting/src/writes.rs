@@ -1,7 +1,7 @@
 //! The commands that change Slurm's records. Each names its record in full, since a missing condition matches all.
 
 use super::db::Place;
-use super::values::Change;
+use super::values::{Change, Values, Wanted};
 
 /// An account that exists only while `remove_from_default.sh` runs.
 pub const ASIDE: &str = "k8s-slurm-injector-aside";
@@ -71,7 +71,7 @@ impl Target<'_> {
         }
     }
 
-    pub fn modify(self, change: Change) -> Option<Write> {
+    fn modify(self, change: Change) -> Option<Write> {
         (!change.options.is_empty()).then(|| {
             let (entity, mut words) = self.words();
             words.push("set".to_owned());
@@ -82,6 +82,12 @@ impl Target<'_> {
                 difference,
             }
         })
+    }
+
+    /// Sets the limits that differ.
+    pub fn set_limits(self, is: &Values, wanted: &Wanted) -> impl Iterator<Item = Write> {
+        let changes = wanted.changes(is).into_iter();
+        changes.filter_map(move |change| self.modify(change))
     }
 
     /// Sets one option, if it differs.
@@ -103,33 +109,21 @@ impl Target<'_> {
     }
 
     fn words(self) -> (&'static str, Vec<String>) {
+        let named = |name: &str| format!("{NAME}{name}");
+        let on = |name: &str, cluster: &str| vec![named(name), format!("cluster={cluster}")];
         match self {
-            Self::Account(name) => ("account", vec![format!("{NAME}{name}")]),
-            Self::User(name) => ("user", vec![format!("{NAME}{name}")]),
-            Self::UserOn(name, cluster) => ("user", vec![format!("{NAME}{name}"), format!("cluster={cluster}")]),
-            Self::Association(Place {
-                user, cluster, account, ..
-            }) if user.is_empty() => (
-                "account",
-                vec![format!("{NAME}{account}"), format!("cluster={cluster}")],
-            ),
-            Self::Association(Place {
-                user,
-                cluster,
-                account,
-                partition,
-            }) => {
-                let partition = if partition.is_empty() {
-                    NO_PARTITION.into()
-                } else {
-                    format!("partition={partition}")
-                };
-                let words = [
-                    format!("{NAME}{user}"),
-                    format!("cluster={cluster}"),
-                    format!("account={account}"),
-                ];
-                ("user", words.into_iter().chain([partition]).collect())
+            Self::Account(name) => ("account", vec![named(name)]),
+            Self::User(name) => ("user", vec![named(name)]),
+            Self::UserOn(name, cluster) => ("user", on(name, cluster)),
+            Self::Association(place) if place.user.is_empty() => ("account", on(&place.account, &place.cluster)),
+            Self::Association(place) => {
+                let mut words = on(&place.user, &place.cluster);
+                words.push(format!("account={}", place.account));
+                words.push(match place.partition.as_str() {
+                    "" => NO_PARTITION.into(),
+                    partition => format!("partition={partition}"),
+                });
+                ("user", words)
             }
         }
     }
@@ -140,15 +134,10 @@ impl std::fmt::Display for Target<'_> {
         match self {
             Self::Account(name) => write!(formatter, "account {name}"),
             Self::User(name) | Self::UserOn(name, _) => write!(formatter, "user {name}"),
-            Self::Association(Place {
-                user,
-                account,
-                partition,
-                ..
-            }) => match (user.as_str(), partition.as_str()) {
-                ("", _) => write!(formatter, "account {account}"),
-                (_, "") => write!(formatter, "user {user} in {account}"),
-                _ => write!(formatter, "user {user} in {account} on partition {partition}"),
+            Self::Association(place) => match (place.user.as_str(), &place.account, place.partition.as_str()) {
+                ("", account, _) => write!(formatter, "account {account}"),
+                (user, account, "") => write!(formatter, "user {user} in {account}"),
+                (user, account, partition) => write!(formatter, "user {user} in {account} on partition {partition}"),
             },
         }
     }
@@ -156,21 +145,15 @@ impl std::fmt::Display for Target<'_> {
 
 /// Deletes an association in the user's default account, where those on the `kept` partitions stay.
 pub fn remove_from_default(place: &Place, kept: &[&str]) -> Write {
-    let Place {
-        user,
-        cluster,
-        account,
-        partition,
-    } = place;
     let words = [
         "sh",
         "-c",
         REMOVE_FROM_DEFAULT,
         "sacctmgr",
-        user,
-        cluster,
-        account,
-        partition,
+        &place.user,
+        &place.cluster,
+        &place.account,
+        &place.partition,
         &kept.join(" "),
         ASIDE,
     ];

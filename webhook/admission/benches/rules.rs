@@ -77,7 +77,7 @@ fn decide(body: &[u8], rules: &Rules, settings: &Settings) -> anyhow::Result<adm
         nodes: &Items::new(),
         rules,
     };
-    Ok(admission::decide(&request, &inputs))
+    Ok(admission::decide(&Default::default(), &request, &inputs))
 }
 
 /// Classes that share one namespace and one pod label, so that only the user tells them apart.

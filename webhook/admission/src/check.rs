@@ -32,11 +32,7 @@ pub(crate) fn against_slurm(request: &mut Request, inputs: &AdmissionInputs<'_>)
 
 /// It is no refusal, since a QOS can lift a partition's limit.
 pub(crate) fn too_long(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
-    let partitions = inputs
-        .cluster?
-        .partitions
-        .iter()
-        .filter(|it| request.may_use_partition(&it.name));
+    let partitions = inputs.partitions_for(request);
     let (asked, most) = (request.minutes?, partitions.map(|it| it.most_minutes).max()?);
     (u64::from(asked) > most).then(|| {
         format!(

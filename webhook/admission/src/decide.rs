@@ -7,12 +7,7 @@ use crate::{
     AdmissionInputs, AdmissionRequest, Decision, NamespaceLimits, diff, gang, pod, policy, reapply, success, workload,
 };
 
-/// For a namespace with no LimitRange and no ResourceQuota.
-pub fn decide(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
-    decide_within(&NamespaceLimits::default(), review, inputs)
-}
-
-pub fn decide_within(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
+pub fn decide(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
     let (mut edited, mut warnings) = (review.object.clone(), Vec::new());
     let result = match (
         review.kind.kind.as_str(),

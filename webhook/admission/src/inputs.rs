@@ -1,8 +1,9 @@
 //! All that admission knows beyond the object.
 
+use common::api::request::Request;
 use common::budget::Budget;
 use common::k8s::{Items, Node};
-use common::slurm::ClusterInfo;
+use common::slurm::{ClusterInfo, Partition};
 
 use crate::rules::Rules;
 use crate::settings::Settings;
@@ -18,4 +19,12 @@ pub struct AdmissionInputs<'a> {
     pub budget: Budget,
     pub nodes: &'a Items<Node>,
     pub rules: &'a Rules,
+}
+
+impl AdmissionInputs<'_> {
+    /// Those that the request may use, as far as we know.
+    pub(crate) fn partitions_for(&self, request: &Request) -> impl Iterator<Item = &Partition> {
+        let all = self.cluster.iter().flat_map(|info| &info.partitions);
+        all.filter(|it| request.may_use_partition(&it.name))
+    }
 }

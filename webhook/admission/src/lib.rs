@@ -23,7 +23,7 @@ mod settings;
 mod success;
 mod workload;
 
-pub use decide::{decide, decide_within};
+pub use decide::decide;
 pub use decision::{Decision, Denial};
 pub use diff::Patch;
 pub use gang::owner_to_read;

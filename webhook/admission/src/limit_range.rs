@@ -40,20 +40,14 @@ impl LimitRange {
             for name in maps.into_iter().flatten().flat_map(BTreeMap::keys) {
                 let of =
                     |map: &Option<BTreeMap<String, resource::Quantity>>| Quantity::parse(&map.as_ref()?.get(name)?.0);
-                let (max, ratio) = (of(&item.max), of(&item.max_limit_request_ratio));
-                let bounds = match item.type_.as_str() {
-                    "Pod" => Bounds {
-                        pod_max: max,
-                        ratio,
-                        ..Bounds::default()
-                    },
-                    _ => Bounds {
-                        min: of(&item.min).unwrap_or_default(),
-                        max,
-                        ratio,
-                        pod_max: None,
-                    },
+                let mut bounds = Bounds {
+                    ratio: of(&item.max_limit_request_ratio),
+                    ..Bounds::default()
                 };
+                match item.type_.as_str() {
+                    "Pod" => bounds.pod_max = of(&item.max),
+                    _ => (bounds.min, bounds.max) = (of(&item.min).unwrap_or_default(), of(&item.max)),
+                }
                 read.narrow(name, bounds);
             }
         }

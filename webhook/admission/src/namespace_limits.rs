@@ -8,10 +8,9 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Denial;
 use crate::podspec::gpu_amounts;
 use crate::settings::Settings;
-use crate::{GpuQuota, LimitRange};
+use crate::{Denial, GpuQuota, LimitRange};
 
 #[derive(Debug, Clone, Default)]
 pub struct NamespaceLimits {

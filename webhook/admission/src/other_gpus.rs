@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::inject::affinity;
 use super::{AdmissionInputs, AdmissionRequest, Denial};
+use crate::podspec::is_mirror;
 use crate::podspec::json::{self, containers, text};
 use crate::settings::Settings;
 
@@ -20,16 +21,18 @@ pub(crate) fn check_injected(pod: &Value, old: &Value, claims: &Known, settings:
         ways.extend(claims.for_gpus(pod));
         ways
     });
-    now.difference(&before)
-        .next()
-        .map_or(Ok(()), |way| Err(not_granted(way)))
+    refuse_new(&now, &before)
 }
 
-pub(super) fn not_granted(way: &str) -> Denial {
-    Denial::Forbidden(format!(
-        "{way} could give the pod a GPU that Slurm did not grant: take it out, and ask by resources or {}",
-        Key::Ngpus.qualified()
-    ))
+/// Refuses an injected pod that has gained a way to a GPU.
+pub(crate) fn refuse_new(now: &BTreeSet<String>, before: &BTreeSet<String>) -> Result<(), Denial> {
+    match now.difference(before).next() {
+        Some(way) => Err(Denial::Forbidden(format!(
+            "{way} could give the pod a GPU that Slurm did not grant: take it out, and ask by resources or {}",
+            Key::Ngpus.qualified()
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// For a new pod or a template that is not injected. Tells whether it must keep off the nodes that Slurm knows.
@@ -87,18 +90,15 @@ pub(crate) fn check_change(review: &AdmissionRequest, inputs: &AdmissionInputs<'
     }
     let node = inputs.nodes.get(text(&old["spec"]["nodeName"]));
     let is_elsewhere = node.map_or(affinity::is_kept_off_shared_nodes(old), |node| !is_shared(node, inputs));
-    match ways(pod, review, settings)
-        .difference(&ways(old, review, settings))
-        .next()
-    {
+    let [now, before] = [pod, old].map(|pod| ways(pod, review, settings));
+    match now.difference(&before).next() {
         Some(way) if !is_elsewhere => Err(Denial::Forbidden(explain(way, "which it cannot gain here"))),
         _ => Ok(()),
     }
 }
 
 fn ways(pod: &Value, review: &AdmissionRequest, settings: &Settings) -> BTreeSet<String> {
-    let is_mirror = !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null();
-    if is_mirror || !settings.guards_gpus_in(&review.namespace) {
+    if is_mirror(pod) || !settings.guards_gpus_in(&review.namespace) {
         return BTreeSet::new();
     }
     let mut ways = bypass::of_uninjected(pod, |name| settings.maps(name), &settings.device_variables());

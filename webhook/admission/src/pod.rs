@@ -15,7 +15,7 @@ use super::policy::{self, MatchedRules, guard};
 use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang, other_gpus};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
-use crate::podspec::request;
+use crate::podspec::{is_mirror, request};
 
 /// Each gets some thirty variables, so without a limit a small pod could make a huge patch.
 const MOST_CONTAINERS: usize = 200;
@@ -70,8 +70,7 @@ pub(crate) fn request_of(
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Request>, Denial> {
-    let is_mirror = !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null();
-    if is_mirror {
+    if is_mirror(pod) {
         return Ok(None);
     }
     matched.check_spec(pod, &Value::Null, inputs.settings)?;
@@ -82,13 +81,10 @@ pub(crate) fn request_of(
     }
     warnings.extend_from_slice(&keys.warnings);
     if switch.is_none() && !by_default && keys.problems.is_empty() {
-        let hint = || {
-            format!(
-                "our keys do nothing here without {}: enabled",
-                Key::Injection.qualified()
-            )
-        };
-        warnings.extend((!keys.is_empty()).then(hint));
+        if !keys.is_empty() {
+            let key = Key::Injection.qualified();
+            warnings.push(format!("our keys do nothing here without {key}: enabled"));
+        }
         return leave_alone();
     }
     check_containers(pod)?;
@@ -97,7 +93,7 @@ pub(crate) fn request_of(
     matched.check_request(&request, &keys)?;
     matched.record_in(&mut request)?;
     request.grace = grace::to_be_capped(pod, inputs);
-    guard::check_injected(pod, matched.namespace, inputs.settings)?;
+    guard::check_injected(pod, &Value::Null, matched.namespace, inputs.settings)?;
     check::against_slurm(&mut request, inputs)?;
     affinity::check_size(pod, &request, inputs)?;
     warnings.extend(other_scheduler(pod));

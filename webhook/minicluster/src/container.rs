@@ -16,23 +16,19 @@ pub type Amounts = BTreeMap<String, IntOrString>;
 #[serde(rename_all = "camelCase")]
 pub struct Container {
     /// By default the MiniCluster's name for the main container, and `container-N` for the others.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63), pattern(r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
     pub name: Option<String>,
     /// It needs `/bin/sh` to run a command, unless `noWrapEntrypoint` is set.
     #[schemars(length(min = 1))]
     pub image: String,
     /// A Secret for the image's registry.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_secret: Option<String>,
     /// Pulls the image even if the node has it.
     #[serde(default)]
     pub pull_always: bool,
     /// As in a pod. `pullAlways` beats it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_policy: Option<String>,
     /// Shell text, for bash if the image has it. With no command the image's own entrypoint runs.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
     #[serde(default)]
     pub commands: Commands,
@@ -53,10 +49,8 @@ pub struct Container {
     #[serde(default)]
     pub no_wrap_entrypoint: bool,
     /// A directory that gets a copy of the command's output, and the output of each `batch` job.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub logs: Option<String>,
     /// Where the command starts.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub working_dir: Option<String>,
     /// Variables. They win over the defaults that we set for MPI and Flux.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -139,16 +133,12 @@ pub struct Volume {
     #[serde(default)]
     pub read_only: bool,
     /// A PersistentVolumeClaim.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub claim_name: Option<String>,
     /// A ConfigMap.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub config_map_name: Option<String>,
     /// A Secret.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_name: Option<String>,
     /// A path on the node.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub host_path: Option<String>,
     /// The keys of the ConfigMap or Secret to show, each with its file's name. By default all.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -157,13 +147,10 @@ pub struct Volume {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub empty_dir: bool,
     /// `memory` keeps that directory in memory.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_dir_medium: Option<String>,
     /// That directory's greatest size.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_dir_size_limit: Option<String>,
     /// The driver of an inline CSI volume.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub csi_driver: Option<String>,
     /// What that driver is given.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -202,10 +189,8 @@ pub struct Resources {
 #[serde(rename_all = "camelCase")]
 pub struct LifeCycle {
     /// Runs when the container has started.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub post_start_exec: Option<String>,
     /// Runs before the container is stopped.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pre_stop_exec: Option<String>,
 }
 

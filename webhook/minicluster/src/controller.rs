@@ -13,7 +13,7 @@ use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher;
 use kube::{Api, Resource, ResourceExt};
-use runtime::k8s::{EventType, WatchBackoff};
+use runtime::k8s::{EventType, WatchBackoff, merge};
 use serde_json::{Value, json};
 use tracing::{debug, info, warn};
 
@@ -22,7 +22,7 @@ use super::group::{self, Group, Stored};
 use super::layout::{CLUSTER_LABEL, Layout, Part};
 use super::member::members;
 use super::objects::{Installation, cluster_domain};
-use super::provision::{NameTaken, api, is_owned_by, provision};
+use super::provision::{NameTaken, is_owned_by, provision};
 use super::status::{ClusterPhase, Progress, Reason, Status};
 use super::template::InvalidSpec;
 use super::{growth, objects, progress, serving};
@@ -39,7 +39,7 @@ struct Error(#[from] anyhow::Error);
 
 struct Reconciler {
     context: Arc<Context>,
-    installation: Installation,
+    cluster_domain: String,
 }
 
 pub async fn run(context: Arc<Context>) {
@@ -51,11 +51,7 @@ pub async fn run(context: Arc<Context>) {
 
 async fn run_group(context: Arc<Context>, group: Group) {
     let resolv_conf = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let installation = Installation {
-        shim_image: context.shim_image.clone(),
-        cluster_domain: cluster_domain(&resolv_conf).into(),
-        nodes: 0,
-    };
+    let cluster_domain = cluster_domain(&resolv_conf).to_owned();
     let (client, ours) = (&context.client, watcher::Config::default().labels(CLUSTER_LABEL));
     let cluster_of = move |pod: Pod| {
         Some(ObjectRef::new_with(pod.labels().get(CLUSTER_LABEL)?, group.resource()).within(&pod.namespace()?))
@@ -73,7 +69,10 @@ async fn run_group(context: Arc<Context>, group: Group) {
         .run(
             |cluster, reconciler| async move { Ok::<_, Error>(reconciler.reconcile(&cluster).await?) },
             |_, _, _| Action::requeue(RETRY),
-            Arc::new(Reconciler { context, installation }),
+            Arc::new(Reconciler {
+                context,
+                cluster_domain,
+            }),
         )
         .fold(0, async |quiet_until, outcome| {
             match outcome {
@@ -135,7 +134,8 @@ impl Reconciler {
         let shared = nodes.values().filter(|it| it.labels.contains_key(node::NAME));
         let installation = Installation {
             nodes: shared.count().try_into()?,
-            ..self.installation.clone()
+            shim_image: self.context.shim_image.clone(),
+            cluster_domain: self.cluster_domain.clone(),
         };
         let progress = match provision(&self.context.client, layout, &installation).await {
             Ok(()) => Reason::Queued.because("waiting for Slurm"),
@@ -179,17 +179,14 @@ impl Reconciler {
             self.change(layout, &job, json!({ "parallelism": size, "completions": size }))
                 .await?;
         }
+        let api = self.api::<Pod>(layout);
         for (member, patch) in growth::releases(layout, &members) {
-            self.api::<Pod>(layout)
-                .patch(&member.pod.name_any(), &PatchParams::default(), &Patch::Merge(patch))
-                .await?;
+            merge(&api, &member.pod.name_any(), &patch).await?;
         }
         for member in &members {
             if let Some(labels) = objects::missing_labels(layout, *member) {
-                let patch = Patch::Merge(json!({ "metadata": { "labels": labels } }));
-                self.api::<Pod>(layout)
-                    .patch_metadata(&member.pod.name_any(), &PatchParams::default(), &patch)
-                    .await?;
+                let patch = json!({ "metadata": { "labels": labels } });
+                merge(&api, &member.pod.name_any(), &patch).await?;
             }
         }
         // No watch tells of a pod that could not be created.
@@ -246,14 +243,9 @@ impl Reconciler {
             }
         }
         if status.size > 0 {
-            self.write(
-                layout,
-                &Status {
-                    size: 0,
-                    ..status.clone()
-                },
-            )
-            .await?;
+            let mut status = status.clone();
+            status.size = 0;
+            self.write(layout, &status).await?;
         }
         Ok(action)
     }
@@ -262,12 +254,11 @@ impl Reconciler {
     where
         K: Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
     {
-        api(&self.context.client, layout)
+        Api::namespaced(self.context.client.clone(), layout.namespace)
     }
 
     fn clusters(&self, layout: &Layout<'_>) -> Api<Stored> {
-        let namespace = layout.cluster.namespace().unwrap_or_default();
-        Api::namespaced_with(self.context.client.clone(), &namespace, &layout.group.resource())
+        Api::namespaced_with(self.context.client.clone(), layout.namespace, &layout.group.resource())
     }
 
     /// From the API server and not from a cache, since its absence is final.
@@ -302,10 +293,8 @@ impl Reconciler {
     }
 
     async fn change(&self, layout: &Layout<'_>, job: &Job, spec: Value) -> anyhow::Result<()> {
-        let patch = Patch::Merge(json!({ "metadata": { "uid": job.uid() }, "spec": spec }));
-        self.api::<Job>(layout)
-            .patch(&job.name_any(), &PatchParams::default(), &patch)
-            .await?;
+        let patch = json!({ "metadata": { "uid": job.uid() }, "spec": spec });
+        merge(&self.api::<Job>(layout), &job.name_any(), &patch).await?;
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON, JSONSchemaProps, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
 };
 use kube::{CustomResourceExt, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::flux::{BROKER_PORT, CONNECT_TIMEOUT, LOG_LEVEL};
 use super::spec::{Definition, NO_DEADLINE};
@@ -31,9 +31,20 @@ fn with_schema(edit: impl Fn(&mut JSONSchemaProps)) -> CustomResourceDefinition 
             let schema = at(root, path).into_iter();
             schema.for_each(|schema| for_each_below(schema, &|inner| inner.description = None));
         }
+        for_each_below(root, &|field| {
+            field.default.iter_mut().for_each(|it| drop_nulls(&mut it.0))
+        });
         edit(root);
     }
     crd
+}
+
+/// A default names only the fields that have a value.
+fn drop_nulls(default: &mut Value) {
+    if let Value::Object(fields) = default {
+        fields.retain(|_, value| !value.is_null());
+        fields.values_mut().for_each(drop_nulls);
+    }
 }
 
 fn for_each_below(schema: &mut JSONSchemaProps, edit: &dyn Fn(&mut JSONSchemaProps)) {
@@ -50,18 +61,14 @@ fn for_each_below(schema: &mut JSONSchemaProps, edit: &dyn Fn(&mut JSONSchemaPro
     }
 }
 
+/// The one that an administrator applies.
 pub fn ours() -> CustomResourceDefinition {
     with_schema(|root| {
         // Stored objects have these, and a manifest that is applied again must come out the same.
         for list in ["containers", "services"] {
-            for (path, default) in [
-                (&["securityContext"][..], json!({ "privileged": false })),
-                (&["securityContext", "privileged"], json!(false)),
-            ] {
-                if let Some(field) = at(root, &[&["spec", list, "*"], path].concat()) {
-                    field.default = Some(JSON(default));
-                }
-            }
+            let context = ["spec", list, "*", "securityContext"];
+            set_default(root, &context, json!({ "privileged": false }));
+            set_default(root, &[&context[..], &["privileged"]].concat(), json!(false));
         }
         validation::add_to(root);
     })
@@ -110,9 +117,13 @@ fn loosen(spec: &mut JSONSchemaProps) {
         (&["flux", "container", "mountPath"], json!(layout::DEFAULT_FLUX_MOUNT)),
         (&["flux", "bursting", "leadBroker", "port"], json!(BROKER_PORT)),
     ] {
-        if let Some(field) = at(spec, path) {
-            field.default = Some(JSON(default));
-        }
+        set_default(spec, path, default);
+    }
+}
+
+fn set_default(root: &mut JSONSchemaProps, path: &[&str], default: Value) {
+    if let Some(field) = at(root, path) {
+        field.default = Some(JSON(default));
     }
 }
 

@@ -45,13 +45,10 @@ pub fn files(layout: &Layout<'_>, part: Part) -> anyhow::Result<BTreeMap<String,
         if role == Role::Flux {
             let flux = &layout.spec.flux;
             FLUX_SCRIPTS.iter().for_each(|(name, text)| add(name, text));
-            add(
-                "curve.cert",
-                &flux
-                    .curve_cert
-                    .clone()
-                    .map_or_else(|| curve::generate_certificate(&layout.name), Ok)?,
-            );
+            match &flux.curve_cert {
+                Some(given) => add("curve.cert", given),
+                None => add("curve.cert", &curve::generate_certificate(&layout.name)?),
+            }
             if layout.view().is_some() {
                 add("view.sh", include_str!("scripts/view.sh"));
                 let export = |(name, value): (&String, &String)| format!("export {name}=\"{value}\"\n");

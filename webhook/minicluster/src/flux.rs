@@ -19,13 +19,10 @@ pub const BROKER_PORT: u16 = 8050;
 #[serde(default, rename_all = "camelCase")]
 pub struct Flux {
     /// Further options for each submission, such as `-ompi=openmpi@5`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub option_flags: Option<String>,
     /// What submits the command and waits for it, in place of `flux run`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub submit_command: Option<String>,
     /// A program to run each broker under, with commas between its words.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub wrap: Option<String>,
     /// How long a broker waits on one attempt to connect to rank 0.
     #[schemars(pattern(r"^[0-9]+(\.[0-9]+)?(ms|s|m|h|d)?$"))]
@@ -38,26 +35,19 @@ pub struct Flux {
     /// Starts the commands of the other containers without waiting for the broker's socket.
     pub no_wait_socket: bool,
     /// TOML in place of the generated configuration. The certificate is at `/minicluster/run/flux/curve.cert`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub broker_config: Option<String>,
     /// A certificate from `flux keygen`, in place of a generated one.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub curve_cert: Option<String>,
     /// A Secret whose `munge.key` is mounted in `/etc/munge`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub munge_secret: Option<String>,
     pub scheduler: Scheduler,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub container: Option<View>,
     /// Puts only rank 0 in DNS.
     pub minimal_service: bool,
     /// `arm` or `amd64`. It picks the nodes, and among the published view images.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub arch: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub bursting: Option<Bursting>,
     /// The shape of the brokers' tree, such as `kary:2`. By default each connects to rank 0.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub topology: Option<String>,
     /// Leaves it to Flux to make the broker's socket in its run directory. The path is the same.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -97,7 +87,6 @@ impl Default for Flux {
 #[serde(rename_all = "camelCase")]
 pub struct Scheduler {
     /// `fcfs`, `easy`, `hybrid` or `conservative`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(pattern(r"^(fcfs|easy|hybrid|conservative)$"))]
     pub queue_policy: Option<String>,
     /// Uses Flux's own scheduler even where the image has Fluxion.
@@ -112,31 +101,22 @@ pub struct View {
     /// Takes Flux from the main container's own image.
     pub disable: bool,
     /// An image with a Spack view in `/opt/view` and its software in `/opt/software`. By default a published one.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// A Secret for the image's registry.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_secret: Option<String>,
     /// Where the containers see the view. By default `/mnt/flux`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub mount_path: Option<String>,
     /// The init container's name. By default `flux-view`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// Pulls the image even if the node has it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pull_always: Option<bool>,
     /// What is added to `PYTHONPATH`, in place of the view's packages.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub python_path: Option<String>,
     /// By default the main container's CPU and memory.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
     /// By default the main container's, without its privileges.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub security_context: Option<SecurityContext>,
     /// The init container's working directory.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub working_dir: Option<String>,
 }
 
@@ -144,14 +124,12 @@ pub struct View {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Bursting {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub lead_broker: Option<LeadBroker>,
     /// The followers, in the order of their ranks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000))]
     pub clusters: Vec<Follower>,
     /// All the instance's hosts, the lead's first, in place of `clusters`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub hostlist: Option<String>,
 }
 
@@ -166,21 +144,17 @@ pub struct LeadBroker {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub name: String,
     /// The lead's greatest size.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = LARGEST))]
     pub size: Option<u32>,
     /// By default 8050.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Follower {
     /// By default `burst-N`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// By default this MiniCluster's `size`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = LARGEST))]
     pub size: Option<u32>,
 }

@@ -19,13 +19,9 @@ pub enum Group {
 
 impl Group {
     pub fn of<Spec: Clone>(cluster: &Object<Spec, Status>) -> Self {
-        match cluster
-            .types
-            .iter()
-            .any(|types| types.api_version.starts_with(operator::GROUP))
-        {
-            true => Self::FluxOperator,
-            false => Self::Ours,
+        match &cluster.types {
+            Some(types) if types.api_version.starts_with(operator::GROUP) => Self::FluxOperator,
+            _ => Self::Ours,
         }
     }
 

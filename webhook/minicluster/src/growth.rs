@@ -59,16 +59,11 @@ fn release(member: Member<'_>, avoid: &[&str]) -> Value {
 
 /// The API server lets a gated pod's terms be narrowed, and a requirement on a field name one node only.
 fn terms_without(member: Member<'_>, nodes: &[&str]) -> Vec<NodeSelectorTerm> {
-    let affinity = member
-        .pod
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());
-    let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
-    let mut terms = required.map_or_else(
-        || vec![NodeSelectorTerm::default()],
-        |given| given.node_selector_terms.clone(),
-    );
+    let given = || {
+        let affinity = member.pod.spec.as_ref()?.affinity.as_ref()?.node_affinity.as_ref()?;
+        affinity.required_during_scheduling_ignored_during_execution.clone()
+    };
+    let mut terms = given().map_or(vec![NodeSelectorTerm::default()], |given| given.node_selector_terms);
     for term in &mut terms {
         term.match_fields
             .get_or_insert_default()

@@ -22,19 +22,11 @@ pub const DEFAULT_FLUX_MOUNT: &str = "/mnt/flux";
 const USUAL_RETRIES: u32 = 100;
 
 /// The two Jobs of a MiniCluster.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Part {
     Members,
     Services,
-}
-
-impl Part {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Members => "members",
-            Self::Services => "services",
-        }
-    }
 }
 
 /// What the entry script does in a container.
@@ -60,6 +52,7 @@ pub struct Layout<'a> {
     pub cluster: &'a MiniCluster,
     pub group: Group,
     pub spec: &'a MiniClusterSpec,
+    pub namespace: &'a str,
     pub name: String,
     pub uid: String,
     /// The size of the gang.
@@ -78,6 +71,7 @@ impl<'a> Layout<'a> {
             cluster,
             group: Group::of(cluster),
             spec,
+            namespace: cluster.metadata.namespace.as_deref().unwrap_or_default(),
             name: cluster.name_any(),
             uid: cluster.uid().unwrap_or_default(),
             least,
@@ -114,7 +108,7 @@ impl<'a> Layout<'a> {
     }
 
     pub fn selector(&self) -> String {
-        format!("{CLUSTER_LABEL}={},{PART_LABEL}={}", self.name, Part::Members.label())
+        format!("{CLUSTER_LABEL}={},{PART_LABEL}={}", self.name, Part::Members)
     }
 
     /// For `status.selector`.
@@ -191,25 +185,20 @@ impl<'a> Layout<'a> {
         };
         let named = |(index, container): (usize, &'a Container)| {
             let is_main = main == Some(index);
-            let role = match container {
-                Container {
-                    no_wrap_entrypoint: true,
-                    ..
-                } => None,
-                Container { run_flux: true, .. } => Some(Role::Flux),
-                Container { launcher: true, .. } => Some(Role::Launcher),
-                _ if is_main => (container.text().is_some() || self.spec.interactive).then_some(Role::Plain),
-                _ => container.text().map(|_| Role::Beside),
+            let role = match () {
+                () if container.no_wrap_entrypoint => None,
+                () if container.run_flux => Some(Role::Flux),
+                () if container.launcher => Some(Role::Launcher),
+                () if is_main => (container.text().is_some() || self.spec.interactive).then_some(Role::Plain),
+                () => container.text().map(|_| Role::Beside),
             };
-            let by_default = || {
-                if is_main {
-                    self.name.clone()
-                } else {
-                    format!("container-{index}")
-                }
+            let name = match &container.name {
+                Some(name) => name.clone(),
+                None if is_main => self.name.clone(),
+                None => format!("container-{index}"),
             };
             NamedContainer {
-                name: container.name.clone().unwrap_or_else(by_default),
+                name,
                 container,
                 is_main,
                 role,

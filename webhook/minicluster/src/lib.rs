@@ -35,10 +35,5 @@ mod warnings;
 
 pub use context::Context;
 pub use controller::run;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+pub use definitions::ours as crd;
 pub use review::review;
-
-/// Those that an administrator applies.
-pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![definitions::ours()]
-}

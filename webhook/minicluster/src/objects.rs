@@ -76,7 +76,7 @@ fn replace_workers(layout: &Layout<'_>) -> Option<Value> {
 fn our_labels(layout: &Layout<'_>, part: Part) -> [(String, String); 2] {
     [
         (CLUSTER_LABEL.to_owned(), layout.name.clone()),
-        (PART_LABEL.to_owned(), part.label().to_owned()),
+        (PART_LABEL.to_owned(), part.to_string()),
     ]
 }
 
@@ -140,10 +140,7 @@ fn pod_metadata(
         let operators = [
             ("app", "flux-operator"),
             ("app.kubernetes.io/name", &layout.name),
-            (
-                "namespace",
-                layout.cluster.metadata.namespace.as_deref().unwrap_or_default(),
-            ),
+            ("namespace", layout.namespace),
             (
                 if part == Part::Members { SCALE_LABEL } else { "job-name" },
                 &layout.name,
@@ -179,7 +176,7 @@ fn pod(layout: &Layout<'_>, part: Part, installation: &Installation) -> Result<V
     let term = json!({ "matchExpressions": Vec::from_iter(settings.node_affinity.iter().map(one_of)) });
     let affinity = json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [term] } } });
     let is_member = part == Part::Members;
-    let namespace = layout.cluster.namespace().unwrap_or_default();
+    let namespace = layout.namespace;
     Ok(json!({
         "restartPolicy": if is_member { "Never" } else { "OnFailure" },
         // A pod's own deadline starts when it has left the queue, and admission makes it the time limit.

@@ -1,7 +1,6 @@
 //! Creates a MiniCluster's objects. Any step can be repeated, and none touches an object that is someone else's.
 
 use admission::podspec::json::text;
-use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Pod, Secret, Service};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -19,16 +18,6 @@ use super::template::InvalidSpec;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct NameTaken(String);
-
-pub fn api<K>(client: &Client, layout: &Layout<'_>) -> Api<K>
-where
-    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
-{
-    Api::namespaced(
-        client.clone(),
-        layout.cluster.metadata.namespace.as_deref().unwrap_or_default(),
-    )
-}
 
 pub fn is_owned_by(object: &impl ResourceExt, uid: &str) -> bool {
     object.owner_references().iter().any(|owner| owner.uid == uid)
@@ -82,12 +71,9 @@ struct Kind {
 
 impl Kind {
     fn of<K: Resource<DynamicType = ()>>(client: &Client, layout: &Layout<'_>) -> Self {
-        let (resource, namespace) = (
-            ApiResource::erase::<K>(&()),
-            layout.cluster.namespace().unwrap_or_default(),
-        );
+        let resource = ApiResource::erase::<K>(&());
         Self {
-            api: Api::namespaced_with(client.clone(), &namespace, &resource),
+            api: Api::namespaced_with(client.clone(), layout.namespace, &resource),
             resource,
         }
     }
@@ -117,7 +103,8 @@ impl Kind {
 }
 
 async fn join_service(client: &Client, layout: &Layout<'_>) -> anyhow::Result<()> {
-    let (services, name) = (api::<Service>(client, layout), &layout.spec.network.headless_name);
+    let services = Api::<Service>::namespaced(client.clone(), layout.namespace);
+    let name = &layout.spec.network.headless_name;
     let is_foreign = |service: Service| service.labels().get(HEADLESS_LABEL) != Some(name);
     if services.get_opt(name).await?.is_some_and(is_foreign) {
         return Err(NameTaken(format!("another Service is named {name}: set network.headlessName")).into());

@@ -49,11 +49,9 @@ pub struct MiniClusterSpec {
     #[schemars(range(min = 1, max = LARGEST))]
     pub size: u32,
     /// The pods that share one Slurm job, and so the least size. By default the first `size`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = LARGEST))]
     pub min_size: Option<u32>,
     /// The greatest size. By default the first `size`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = LARGEST))]
     pub max_size: Option<u32>,
     /// Tasks over the whole cluster. Each pod asks Slurm for its share of them. 0 means one for each pod.
@@ -66,7 +64,6 @@ pub struct MiniClusterSpec {
     #[schemars(range(min = 1, max = i32::MAX))]
     pub deadline_seconds: i64,
     /// How often a command that fails is run again, in the same pods and the same Slurm job.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = i32::MAX))]
     pub backoff_limit: Option<u32>,
     /// Keeps the pods up for `kubectl exec`, with or without a command, until the MiniCluster is deleted.
@@ -149,7 +146,6 @@ pub struct Logging {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Archive {
     /// A file or directory on a volume. Rank 0 loads the archive if it exists, and writes it at the end.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
 }
 
@@ -170,10 +166,8 @@ pub struct PodSettings {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub resources: Amounts,
     /// The pods' service account.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub service_account_name: Option<String>,
     /// The scheduler that binds the pods to the nodes that Slurm picked.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub scheduler_name: Option<String>,
     /// For each label, the values of which a node must have one.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -182,19 +176,14 @@ pub struct PodSettings {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
     /// The pods' runtime class.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime_class_name: Option<String>,
     /// As in a pod.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub security_context: Option<PodSecurityContext>,
     /// `Never`, or `OnFailure` for a `backoffLimit` of 100 by default.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_policy: Option<String>,
     /// Whether the containers get the service account's token.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub automount_service_account_token: Option<bool>,
     /// `ClusterFirst` or `ClusterFirstWithHostNet`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub dns_policy: Option<String>,
     /// Shares the node's IPC namespace.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

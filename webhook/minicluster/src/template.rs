@@ -150,11 +150,9 @@ fn container(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>) -> Res
     // It makes the pod Ready when the cluster is, and then costs nothing more.
     let probe = (named.is_main && named.role.is_some()).then(|| {
         let mut probe = shell(&format!("test -e {RUN_DIR}/{STARTED_FILE}"));
-        (
-            probe["periodSeconds"],
-            probe["timeoutSeconds"],
-            probe["failureThreshold"],
-        ) = (json!(1), json!(5), json!(i32::MAX));
+        probe["periodSeconds"] = 1.into();
+        probe["timeoutSeconds"] = 5.into();
+        probe["failureThreshold"] = i32::MAX.into();
         probe
     });
     Ok(json!({
@@ -233,18 +231,14 @@ fn env(layout: &Layout<'_>, part: Part, named: &NamedContainer<'_>) -> Vec<Value
     defaults.retain(|(name, _)| !container.environment.contains_key(*name) && !container.secrets.contains_key(*name));
 
     let rank = (part == Part::Members).then(|| from_field(RANK_VARIABLE, &index_field()));
-    let defaults = defaults
-        .iter()
-        .map(|(name, value)| json!({ "name": name, "value": value }));
+    let plain = |name: &str, value: &str| json!({ "name": name, "value": value });
+    let defaults = defaults.iter().map(|(name, value)| plain(name, value));
     let secret = container
         .secrets
         .iter()
         .map(|(name, from)| json!({ "name": name, "valueFrom": { "secretKeyRef": from } }));
     // Last, so that a value can refer to any of the others as $(NAME).
-    let given = container
-        .environment
-        .iter()
-        .map(|(name, value)| json!({ "name": name, "value": value }));
+    let given = container.environment.iter().map(|(name, value)| plain(name, value));
     rank.into_iter().chain(defaults).chain(secret).chain(given).collect()
 }
 
@@ -278,31 +272,20 @@ fn for_mpi() -> Vec<(&'static str, String)> {
         ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
         ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ];
-    variables
-        .into_iter()
-        .map(|(name, value)| (name, value.to_owned()))
-        .collect()
+    variables.map(|(name, value)| (name, value.to_owned())).into()
 }
 
 pub fn volumes(layout: &Layout<'_>, part: Part) -> Result<Vec<Value>, InvalidSpec> {
+    let secret = |name: &str, mode: i32| ("secret", json!({ "secretName": name, "defaultMode": mode }));
     let mut sources = BTreeMap::from([
-        (
-            FILES_VOLUME,
-            (
-                "secret",
-                json!({ "secretName": layout.unique_name(part), "defaultMode": READ_AND_RUN }),
-            ),
-        ),
+        (FILES_VOLUME, secret(&layout.unique_name(part), READ_AND_RUN)),
         (RUN_VOLUME, ("emptyDir", json!({}))),
     ]);
     if part == Part::Members && layout.flux_mount().is_some() {
         sources.insert(view::VOLUME, ("emptyDir", json!({})));
     }
-    if let (Part::Members, Some(secret)) = (part, &layout.spec.flux.munge_secret) {
-        sources.insert(
-            MUNGE_VOLUME,
-            ("secret", json!({ "secretName": secret, "defaultMode": 0o400 })),
-        );
+    if let (Part::Members, Some(name)) = (part, &layout.spec.flux.munge_secret) {
+        sources.insert(MUNGE_VOLUME, secret(name, 0o400));
     }
     for (name, volume) in layout
         .containers(part)
@@ -328,40 +311,23 @@ fn source(volume: &Volume) -> (&'static str, Value) {
         .iter()
         .map(|(key, path)| json!({ "key": key, "path": path }))
         .collect();
-    match volume {
-        Volume {
-            claim_name: Some(name), ..
-        } => ("persistentVolumeClaim", json!({ "claimName": name })),
-        Volume {
-            config_map_name: Some(name),
-            ..
-        } => ("configMap", json!({ "name": name, "items": items })),
-        Volume {
-            secret_name: Some(name),
-            ..
-        } => ("secret", json!({ "secretName": name, "items": items })),
-        Volume {
-            host_path: Some(path), ..
-        } => ("hostPath", json!({ "path": path })),
-        Volume {
-            csi_driver: Some(driver),
-            ..
-        } => (
-            "csi",
-            json!({ "driver": driver, "volumeAttributes": volume.csi_driver_attributes }),
-        ),
-        Volume {
-            empty_dir_medium: medium,
-            empty_dir_size_limit: limit,
-            ..
-        } => {
-            let in_memory = medium
-                .as_ref()
-                .is_some_and(|medium| medium.eq_ignore_ascii_case("memory"));
-            (
-                "emptyDir",
-                json!({ "medium": in_memory.then_some("Memory"), "sizeLimit": limit }),
-            )
-        }
+    if let Some(name) = &volume.claim_name {
+        ("persistentVolumeClaim", json!({ "claimName": name }))
+    } else if let Some(name) = &volume.config_map_name {
+        ("configMap", json!({ "name": name, "items": items }))
+    } else if let Some(name) = &volume.secret_name {
+        ("secret", json!({ "secretName": name, "items": items }))
+    } else if let Some(path) = &volume.host_path {
+        ("hostPath", json!({ "path": path }))
+    } else if let Some(driver) = &volume.csi_driver {
+        let attributes = &volume.csi_driver_attributes;
+        ("csi", json!({ "driver": driver, "volumeAttributes": attributes }))
+    } else {
+        let (medium, limit) = (&volume.empty_dir_medium, &volume.empty_dir_size_limit);
+        let medium = medium
+            .iter()
+            .any(|it| it.eq_ignore_ascii_case("memory"))
+            .then_some("Memory");
+        ("emptyDir", json!({ "medium": medium, "sizeLimit": limit }))
     }
 }

@@ -77,27 +77,21 @@ impl<M: Default + Clone> By<M> {
     }
 }
 
+impl By<Gauge> {
+    fn holding(label: &'static str, values: HashMap<&str, i64>) -> Self {
+        let gauges = Self::label(label, &[]);
+        for (name, value) in values {
+            gauges.of(name).set(value);
+        }
+        gauges
+    }
+}
+
 /// What only the leader knows. It is swapped whole, so that no scrape sees half of it.
 #[derive(Debug)]
 struct LeaderGauges {
     jobs: By<Gauge>,
     gpus_held: By<Gauge>,
-}
-
-impl LeaderGauges {
-    fn of(jobs: HashMap<&str, i64>, gpus: HashMap<&str, i64>) -> Self {
-        let gauges = |label, values: HashMap<&str, i64>| {
-            let gauges = By::<Gauge>::label(label, &[]);
-            values
-                .into_iter()
-                .for_each(|(name, value)| _ = gauges.of(name).set(value));
-            gauges
-        };
-        Self {
-            jobs: gauges("state", jobs),
-            gpus_held: gauges("namespace", gpus),
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -153,7 +147,8 @@ impl Metrics {
             // To Prometheus, an empty label is no label.
             [("", gpus.values().sum())].into()
         };
-        *self.leader_gauges.lock() = Some(LeaderGauges::of(jobs, gpus));
+        let (jobs, gpus_held) = (By::holding("state", jobs), By::holding("namespace", gpus));
+        *self.leader_gauges.lock() = Some(LeaderGauges { jobs, gpus_held });
     }
 
     pub fn render(&self) -> Result<String, std::fmt::Error> {
@@ -197,13 +192,9 @@ impl Metrics {
             "This replica's version",
             Info::new([("version", env!("CARGO_PKG_VERSION"))]),
         );
-        if let Some(leader_gauges) = &*self.leader_gauges.lock() {
-            all.register("jobs", "Our jobs in Slurm's queue", leader_gauges.jobs.family.clone());
-            all.register(
-                "gpus_held",
-                "GPUs granted to pods",
-                leader_gauges.gpus_held.family.clone(),
-            );
+        if let Some(LeaderGauges { jobs, gpus_held }) = &*self.leader_gauges.lock() {
+            all.register("jobs", "Our jobs in Slurm's queue", jobs.family.clone());
+            all.register("gpus_held", "GPUs granted to pods", gpus_held.family.clone());
         }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &all).map(|()| text)

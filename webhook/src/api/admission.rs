@@ -83,6 +83,7 @@ impl Admission {
             return Ok(refuse(Denial::Invalid(excess), &uid));
         }
         let Review { request: review } = blocking_if(is_heavy, || serde_json::from_slice(body)).map_err(unreadable)?;
+        let uid = review.uid.clone();
         let mut lookup = std::pin::pin!(self.look_up(review));
         let (found, _turn) = match futures::poll!(&mut lookup) {
             Poll::Ready(found) => (found, turn),
@@ -95,38 +96,30 @@ impl Admission {
         };
         match found {
             Ok(found) => blocking_if(is_heavy, || answer(&self.context, found)),
-            Err((denial, uid)) => Ok(refuse(denial, &uid)),
+            Err(denial) => Ok(refuse(denial, &uid)),
         }
     }
 
-    /// All that a review may have to wait for. A denial comes with the review's UID.
-    async fn look_up(&self, mut review: AdmissionRequest) -> Result<Prepared, (Denial, String)> {
+    /// All that a review may have to wait for.
+    async fn look_up(&self, mut review: AdmissionRequest) -> Result<Prepared, Denial> {
+        let context = &self.context;
         if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
-            match read_owner(&self.context.client, &review.namespace, &owner).await {
+            match read_owner(&context.client, &review.namespace, &owner).await {
                 Ok(object) => review.owner = object,
                 Err(error) if is_needed => {
                     let (Owner { plural, name, .. }, key) = (owner, Key::GangSize.qualified());
                     let why = format!(
                         "cannot read {plural}/{name} for the size of the gang: {error:#}. Try again, or set {key}"
                     );
-                    return Err((Denial::Unservable(why), review.uid));
+                    return Err(Denial::Unservable(why));
                 }
                 Err(_) => {}
             }
         }
-        match super::claims::look_up(&self.context.client, &review).await {
-            Ok(claims) => review.claims = claims,
-            Err(denial) => return Err((denial, review.uid)),
-        }
-        let warnings = match minicluster::review(&self.context.miniclusters, &review).await {
-            Ok(warnings) => warnings,
-            Err(denial) => return Err((denial, review.uid)),
-        };
-        let rules = self
-            .context
-            .rules
-            .for_namespace(&review.namespace, &self.context.state.now())
-            .await;
+        review.claims = super::claims::look_up(&context.client, &review).await?;
+        let warnings = minicluster::review(&context.miniclusters, &review).await?;
+        let state = context.state.now();
+        let rules = context.rules.for_namespace(&review.namespace, &state).await;
         Ok(Prepared {
             review,
             rules,
@@ -190,19 +183,13 @@ fn blocking_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
     }
 }
 
-fn answer(
-    context: &Context,
-    Prepared {
-        review,
-        rules,
-        warnings,
-    }: Prepared,
-) -> Result<Response, Rejection> {
+fn answer(context: &Context, prepared: Prepared) -> Result<Response, Rejection> {
+    let review = &prepared.review;
     let (state, nodes, snapshot) = (context.state.now(), context.nodes.now(), context.slurm.cache.current());
     let (Some(authority), Some(nodes), Some(rules), Some(ranges), Some(quotas)) = (
         state.get(AUTHORITY),
         nodes,
-        rules,
+        prepared.rules,
         context.limit_ranges.now(),
         context.quotas.now(),
     ) else {
@@ -220,14 +207,14 @@ fn answer(
         nodes: &nodes,
         rules: &rules,
     };
-    let mut decision = accounting::review(&context.accounting, &review).unwrap_or_else(|| {
+    let mut decision = accounting::review(&context.accounting, review).unwrap_or_else(|| {
         let limits = NamespaceLimits {
             range: LimitRange::of_namespace(&ranges, &review.namespace),
             quotas: GpuQuota::of_namespace(&quotas, &review.namespace),
         };
-        admission::decide_within(&limits, &review, &inputs)
+        admission::decide(&limits, review, &inputs)
     });
-    decision.warnings.extend(warnings);
+    decision.warnings.extend(prepared.warnings);
     if let Err(Denial::Unservable(_)) = decision.result {
         // If the partition or node is new, the user's next try finds it.
         context.slurm.cache.refresh_all();

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use common::callers::Limits;
 use hyper::StatusCode;
-use runtime::http::{Handler, Rejection, Request, Response, Server, respond};
+use runtime::http::{Handler, Rejection, Request, Response, respond};
 use runtime::metrics::METRICS;
 use runtime::readiness::Readiness;
 
-struct Health {
-    readiness: Arc<Readiness>,
-    metrics_path: String,
+pub struct Health {
+    pub readiness: Arc<Readiness>,
+    pub metrics_path: String,
 }
 
 impl Handler for Health {
@@ -32,16 +32,4 @@ impl Handler for Health {
             _ => Rejection::not_found().into(),
         }
     }
-}
-
-pub async fn serve(server: Server, readiness: Arc<Readiness>, metrics_path: String) {
-    server
-        .serve(
-            None,
-            Health {
-                readiness,
-                metrics_path,
-            },
-        )
-        .await;
 }

@@ -53,12 +53,7 @@ pub(super) fn draft(case: &Case<'_>, spec: &AccountSpec) -> Draft {
             .writes
             .extend(account.set("Organization", &record.organization, &organization));
     }
-    draft.writes.extend(
-        wanted
-            .changes(&present.limits)
-            .into_iter()
-            .filter_map(|change| association.modify(change)),
-    );
+    draft.writes.extend(association.set_limits(&present.limits, &wanted));
     if let Some(write) = association.set("Parent", &present.parent, parent) {
         match check_not_below(case, parent).and_then(|()| case.check_account(parent)) {
             Ok(()) => draft.writes.push(write),

@@ -85,7 +85,10 @@ pub(super) fn ownership(case: &Case<'_>, policy: &Policy) -> Result<Option<Owner
         Kind::Account => (db.accounts.contains_key(&entry.key), None),
         Kind::User => {
             let level = db.users.get(&entry.key).map(|user| user.admin_level.as_str());
-            (level.is_some(), level.filter(|level| *level != AdminLevel::None.name()))
+            (
+                level.is_some(),
+                level.filter(|level| *level != AdminLevel::None.as_ref()),
+            )
         }
     };
     match (entry.status.ownership, level) {

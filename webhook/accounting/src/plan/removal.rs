@@ -47,9 +47,9 @@ fn remove_user(case: &Case<'_>) -> Draft {
         user: case.entry.name.clone(),
         ..place.clone()
     });
-    let writes: Vec<_> = others.map(|place| Target::Association(&place).delete()).collect();
+    let mut writes: Vec<_> = others.map(|place| Target::Association(&place).delete()).collect();
     if writes.is_empty() {
-        return only(Target::UserOn(&case.entry.name, case.cluster).delete());
+        writes.push(Target::UserOn(&case.entry.name, case.cluster).delete());
     }
     Draft {
         writes,

@@ -27,9 +27,11 @@ pub(super) fn draft(case: &Case<'_>, spec: &UserSpec) -> Draft {
     draft.writes.extend(additions.into_iter().map(|(_, write)| write));
 
     if let Some(record) = db.users.get(&entry.key) {
-        draft
-            .writes
-            .extend(Target::User(&record.name).set("AdminLevel", &record.admin_level, spec.admin_level.name()));
+        draft.writes.extend(Target::User(&record.name).set(
+            "AdminLevel",
+            &record.admin_level,
+            spec.admin_level.as_ref(),
+        ));
         if record.name != entry.name {
             draft.rewrites.push(format!("userName as {}", record.name));
         }
@@ -63,16 +65,11 @@ pub(super) fn draft(case: &Case<'_>, spec: &UserSpec) -> Draft {
 
 /// Notes how a listed association differs. Returns the write that adds it, if it is missing and may be added.
 fn compare(case: &Case<'_>, association: &Association, draft: &mut Draft) -> Option<Write> {
-    let Association {
-        account,
-        partition,
-        limits,
-    } = association.clone();
     let key = Place {
         user: case.entry.key.clone(),
         cluster: case.cluster.to_owned(),
-        account,
-        partition,
+        account: association.account.clone(),
+        partition: association.partition.clone(),
     };
     // A site with PreserveCaseUser needs the name as it is spelled.
     let place = Place {
@@ -80,7 +77,7 @@ fn compare(case: &Case<'_>, association: &Association, draft: &mut Draft) -> Opt
         ..key.clone()
     };
     let target = Target::Association(&place);
-    let wanted = Wanted::new(limits.as_ref(), &case.db.known);
+    let wanted = Wanted::new(association.limits.as_ref(), &case.db.known);
     draft.obstacles.extend(
         wanted
             .faults
@@ -90,12 +87,7 @@ fn compare(case: &Case<'_>, association: &Association, draft: &mut Draft) -> Opt
     draft.rewrites.extend_from_slice(&wanted.rewrites);
 
     if let Some(record) = case.db.associations.get(&key) {
-        draft.writes.extend(
-            wanted
-                .changes(&record.limits)
-                .into_iter()
-                .filter_map(|change| target.modify(change)),
-        );
+        draft.writes.extend(target.set_limits(&record.limits, &wanted));
         None
     } else if let Err(obstacle) = case.check_account(&place.account) {
         draft.obstacles.push(obstacle);

@@ -10,7 +10,7 @@ use common::api::request::Request;
 use serde_json::{Value, json};
 
 use super::shim_resources;
-use crate::podspec::json::{self, list};
+use crate::podspec::{json, named};
 use crate::{AdmissionInputs, LimitRange};
 
 /// Where a variable or a file gets an annotation's value from.
@@ -50,12 +50,8 @@ pub(crate) struct Earlier([Value; 2]);
 
 impl Earlier {
     pub(crate) fn of(pod: &Value) -> Self {
-        let named = |name| {
-            list(&pod["spec"]["initContainers"])
-                .iter()
-                .find(|container| container["name"] == name)
-        };
-        Self([SHIM_CONTAINER, WAIT_CONTAINER].map(|name| named(name).cloned().unwrap_or_default()))
+        let all = &pod["spec"]["initContainers"];
+        Self([SHIM_CONTAINER, WAIT_CONTAINER].map(|name| named(all, name).cloned().unwrap_or_default()))
     }
 }
 
@@ -125,11 +121,10 @@ fn security_context(pod: &Value, earlier: &Value) -> Value {
         "capabilities": { "drop": ["ALL"] },
         "seccompProfile": { "type": "RuntimeDefault" },
     });
-    for field in ["runAsUser", "runAsGroup", "seLinuxOptions"]
-        .into_iter()
-        .filter(|field| !earlier[field].is_null())
-    {
-        context[field] = earlier[field].clone();
+    for field in ["runAsUser", "runAsGroup", "seLinuxOptions"] {
+        if !earlier[field].is_null() {
+            context[field] = earlier[field].clone();
+        }
     }
     if *context
         .get("runAsUser")

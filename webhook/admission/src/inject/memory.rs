@@ -46,15 +46,8 @@ pub(crate) fn enforce(
 }
 
 fn default_mib(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<u64> {
-    let usable = inputs
-        .cluster?
-        .partitions
-        .iter()
-        .filter(|it| request.may_use_partition(&it.name));
-    usable
-        .min_by_key(|partition| !partition.default)?
-        .default_memory
-        .mib_for(request)
+    let partition = inputs.partitions_for(request).min_by_key(|it| !it.default)?;
+    partition.default_memory.mib_for(request)
 }
 
 /// Each keeps its request. The rest goes in equal parts to those that request nothing, or else to all that can use it.
@@ -77,12 +70,12 @@ fn share(pod: &mut Value, granted: u64) {
     let mut left = granted;
     for init in json::items_mut(pod, &["spec", "initContainers"]) {
         // An init container runs beside the sidecars before it, and nothing else.
-        lower(init, if is_sidecar(init) { wanted(init) } else { left });
-        left = if is_sidecar(init) {
-            left.saturating_sub(limit(init))
+        if is_sidecar(init) {
+            lower(init, wanted(init));
+            left = left.saturating_sub(limit(init));
         } else {
-            left
-        };
+            lower(init, left);
+        }
     }
     json::items_mut(pod, &["spec", "containers"]).for_each(|app| lower(app, wanted(app)));
 }

@@ -16,10 +16,9 @@ use common::api::request::{Mode, Request};
 use serde_json::Value;
 
 use self::environment::Environment;
-use super::AdmissionInputs;
-use crate::LimitRange;
 use crate::podspec::{json, resources};
 use crate::settings::{GpuResource, Settings};
+use crate::{AdmissionInputs, LimitRange};
 
 pub(crate) fn inject(
     pod: &mut Value,

@@ -7,9 +7,9 @@ use common::k8s::bypass::is_our_variable;
 use serde_json::Value;
 
 use super::{affinity, grace, grant_mount};
-use crate::podspec::json::{self, list, text};
+use crate::podspec::json::{self, text};
 use crate::podspec::request::LONGEST_LIST;
-use crate::podspec::resources;
+use crate::podspec::{named, resources};
 
 /// Tells whether the pod had a shim.
 pub(crate) fn undo(pod: &mut Value) -> bool {
@@ -41,16 +41,12 @@ pub(crate) fn undo(pod: &mut Value) -> bool {
 }
 
 fn shim_of(pod: &Value) -> Option<&Value> {
-    list(&pod["spec"]["initContainers"])
-        .iter()
-        .find(|container| container["name"] == SHIM_CONTAINER)
+    named(&pod["spec"]["initContainers"], SHIM_CONTAINER)
 }
 
 /// One that is larger than any we would write is forged, and undoing it could multiply it by the pod's size.
 fn stored_request(pod: &Value) -> Option<Request> {
-    let stored = list(&shim_of(pod)?["env"])
-        .iter()
-        .find(|variable| variable["name"] == env::REQUEST)?;
+    let stored = named(&shim_of(pod)?["env"], env::REQUEST)?;
     let request: Request = serde_json::from_str(text(&stored["value"])).ok()?;
     let texts = request
         .partition

@@ -114,7 +114,7 @@ impl Reader<'_> {
     }
 
     fn options(&mut self) -> BTreeMap<SlurmOption, String> {
-        let is_licence = |entry: &str| entry.split(':').all(is_record_name);
+        let licences = |list: &str| comma_list(list, |entry| entry.split(':').all(is_record_name));
         let features = |text: &str| {
             let plain = text.len() <= LONGEST_LIST
                 && text
@@ -122,25 +122,18 @@ impl Reader<'_> {
                     .all(|c| c.is_ascii_alphanumeric() || "._-+=:&|,*()[]".contains(c));
             plain.then(|| text.to_owned())
         };
-        let options = [
-            (SlurmOption::Account, self.read(Key::Account, record_name)),
-            (SlurmOption::Qos, self.read(Key::Qos, record_name)),
-            (SlurmOption::Reservation, self.read(Key::Reservation, record_name)),
-            (SlurmOption::Wckey, self.read(Key::Wckey, record_name)),
-            (SlurmOption::Constraint, self.read(Key::Constraint, features)),
-            (
-                SlurmOption::Licenses,
-                self.read(Key::Licenses, |list| comma_list(list, is_licence)),
-            ),
-            (
-                SlurmOption::Nice,
-                self.read(Key::Nice, |nice| number(nice).map(|nice| nice.to_string())),
-            ),
-        ];
+        let mut options = BTreeMap::new();
+        let mut read = |option, key, parse: &dyn Fn(&str) -> Option<String>| {
+            options.extend(self.read(key, parse).map(|value| (option, value)));
+        };
+        read(SlurmOption::Account, Key::Account, &record_name);
+        read(SlurmOption::Qos, Key::Qos, &record_name);
+        read(SlurmOption::Reservation, Key::Reservation, &record_name);
+        read(SlurmOption::Wckey, Key::Wckey, &record_name);
+        read(SlurmOption::Constraint, Key::Constraint, &features);
+        read(SlurmOption::Licenses, Key::Licenses, &licences);
+        read(SlurmOption::Nice, Key::Nice, &|nice| Some(number(nice)?.to_string()));
         options
-            .into_iter()
-            .filter_map(|(option, value)| Some((option, value?)))
-            .collect()
     }
 
     /// The GPUs, and the other generic resources.

@@ -114,21 +114,12 @@ pub(crate) fn share_gpus(
         None => {
             let names = apps_first.map(|container| text(&container["name"]).to_owned());
             let sharers = names.filter(|name| by_key.is_empty() || by_key.contains(name));
-            (
-                at_least,
-                sharers
-                    .map(|name| {
-                        (
-                            name,
-                            Share {
-                                first: 0,
-                                count: at_least,
-                                asked: 0,
-                            },
-                        )
-                    })
-                    .collect(),
-            )
+            let all = Share {
+                first: 0,
+                count: at_least,
+                asked: 0,
+            };
+            (at_least, sharers.map(|name| (name, all)).collect())
         }
     }
 }
@@ -143,10 +134,7 @@ pub(crate) fn is_guaranteed(container: &Value) -> bool {
 
 /// The GPUs of every kind that the containers ask for.
 pub(crate) fn gpus_of(pod: &Value, settings: &Settings) -> u64 {
-    let is_gpu = |name: &&str| {
-        VENDORS_GPUS.iter().any(|start| name.starts_with(start))
-            || settings.gpu_resources.iter().any(|known| known.resource == *name)
-    };
+    let is_gpu = |name: &&str| VENDORS_GPUS.iter().any(|start| name.starts_with(start)) || settings.maps(name);
     let amounts =
         containers(pod).flat_map(|container| ["requests", "limits"].map(|kind| &container["resources"][kind]));
     let names: BTreeSet<_> = amounts

@@ -139,6 +139,7 @@ fn end_time(job: &Job) -> Option<Epoch> {
     job.end.or_else(|| job.start?.checked_add(NO_LIMIT_SECONDS))
 }
 
+/// What the grant gives a value. A container may get fewer: see `for_container`.
 fn of(request: &Request) -> impl Iterator<Item = &'static Variable> + use<> {
     let groups = [
         (FOR_ALL, true),
@@ -153,11 +154,6 @@ fn of(request: &Request) -> impl Iterator<Item = &'static Variable> + use<> {
         .flat_map(|(group, _)| group)
 }
 
-/// What the grant gives a value. A container may get fewer: see `for_container`.
-pub(crate) fn names(request: &Request) -> impl Iterator<Item = &'static str> + use<> {
-    of(request).map(|(name, _)| *name)
-}
-
 /// The names that admission adds to a container.
 ///
 /// To Lightning, `SLURM_NTASKS` means that `srun` has started a process for each GPU, so it starts none. A pod with more
@@ -166,13 +162,14 @@ pub(crate) fn for_container(request: &Request, sets_ntasks: bool, container: &Va
     let theirs = Vec::from_iter(list(&container["env"]).iter().map(|variable| text(&variable["name"])));
     let counts_tasks = sets_ntasks || request.gpu_count() <= request.tasks.into() || theirs.contains(&NTASKS);
     let leaves_torchrun = request.gang.is_some() && sets_up_torchrun(container, &theirs);
-    names(request)
+    of(request)
+        .map(|(name, _)| *name)
         .filter(|name| !theirs.contains(name) && (counts_tasks || ![NTASKS, NTASKS_PER_NODE].contains(name)))
         .filter(|name| !(leaves_torchrun && is_for_torchrun(name)))
         .collect()
 }
 
-/// All of `names`, whichever the containers use: a pod of an earlier release refers to `SLURM_NTASKS` in any case.
+/// All of the request's, whichever the containers use: a pod of an earlier release refers to `SLURM_NTASKS` in any case.
 pub fn values(granted: &VariableInputs<'_>) -> Vec<(&'static str, String)> {
     of(granted.request)
         .map(|(name, value)| (*name, value(granted)))

@@ -103,26 +103,10 @@ fn tolerations_of(pod: &Value, taint: &str) -> usize {
 
 /// An injected pod is on the nodes, so it must have no other way to a GPU than its grant. What `old` had already is let
 /// be, so that a pod older than the guard can still change.
-pub(super) fn check_injected_since(
-    pod: &Value,
-    old: &Value,
-    namespace: &str,
-    settings: &Settings,
-) -> Result<(), Denial> {
+pub(crate) fn check_injected(pod: &Value, old: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
     if taint(namespace, settings).is_none() {
         return Ok(());
     }
-    let is_mapped = |name: &str| settings.maps(name);
-    match bypass::all(pod, is_mapped)
-        .difference(&bypass::all(old, is_mapped))
-        .next()
-    {
-        Some(way) => Err(other_gpus::not_granted(way)),
-        None => Ok(()),
-    }
-}
-
-/// The same for a new pod.
-pub(crate) fn check_injected(pod: &Value, namespace: &str, settings: &Settings) -> Result<(), Denial> {
-    check_injected_since(pod, &Value::Null, namespace, settings)
+    let [now, before] = [pod, old].map(|pod| bypass::all(pod, |name| settings.maps(name)));
+    other_gpus::refuse_new(&now, &before)
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::tolerations;
 use crate::Denial;
-use crate::podspec::keys::{Keys, parse_switch};
+use crate::podspec::keys::Keys;
 use crate::podspec::resources::{self, gpus_of};
 use crate::rules::Rule;
 use crate::settings::Settings;
@@ -60,12 +60,9 @@ impl<'a> MatchedRules<'a> {
 
     /// Whether the pod is injected, given its own word on that. None if no one says.
     pub(crate) fn switch(&self, own: Option<bool>, warnings: &mut Vec<String>) -> Option<bool> {
-        let enforced = |rule: &Rule| parse_switch(rule.enforce.get(&Key::Injection)?);
-        let says = |rule: &&&Rule| enforced(rule).or(rule.inject).is_some();
-        let Some(rule) = self.rules.iter().find(says) else {
+        let Some((rule, switch)) = self.rules.iter().find_map(|rule| Some((rule, rule.switch(own)?))) else {
             return own;
         };
-        let switch = enforced(rule).unwrap_or(rule.inject == Some(true) && own != Some(false));
         if own == Some(!switch) {
             let word = |on: bool| if on { "enabled" } else { "disabled" };
             warnings.push(overruled(rule, Key::Injection, word(!switch), word(switch)));

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::matched::MatchedRules;
 use super::{AdmissionInputs, AdmissionRequest, Denial, STAMP};
+use crate::podspec::is_mirror;
 use crate::podspec::json::{self, list, text};
 use crate::rules::selector::labels_of;
 use crate::rules::spec::PodRuleSpec;
@@ -67,10 +68,6 @@ fn matching<'a>(
         user: here.slurm_user(&rules, pod, creator, inputs.settings),
         ..MatchedRules::new(namespace, rules)
     }
-}
-
-fn is_mirror(pod: &Value) -> bool {
-    !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null()
 }
 
 /// Takes out the labels that rules own and do not give this pod. One that `is_needed` is refused instead.
@@ -131,13 +128,8 @@ pub(crate) fn workload<'a>(
     }
     let old_unstamped = unstamped(old);
     if unstamped(template) != old_unstamped {
-        drop_forged_labels(
-            template,
-            &here,
-            &matched,
-            |key| selects_by(&review.object, key),
-            warnings,
-        )?;
+        let is_selected = |key: &str| selects_by(&review.object, key);
+        drop_forged_labels(template, &here, &matched, is_selected, warnings)?;
         if kind == "Deployment" {
             matched.add_tolerations(template);
             let mut rules = here.matching(labels_of(&review.object), &Value::Null, &creator);
@@ -220,7 +212,7 @@ pub(crate) fn change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) ->
     super::other_gpus::check_change(review, inputs)?;
     match old_labels.contains_key(annotation::STATUS) {
         true if review.sub_resource == "status" => {}
-        true => guard::check_injected_since(pod, old, namespace, inputs.settings)?,
+        true => guard::check_injected(pod, old, namespace, inputs.settings)?,
         false => guard::check_uninjected_change(pod, old, namespace, inputs.settings)?,
     }
     // The rules that it was made under, whoever changes it, and those that have come since.

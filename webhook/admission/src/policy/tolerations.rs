@@ -23,10 +23,9 @@ pub(crate) fn add<'a>(pod: &mut Value, of_rules: impl Iterator<Item = &'a Tolera
     for ours in of_rules {
         tolerate(pod, ours);
         let all = json::make_list(pod, &PATH);
-        all.retain(|theirs| {
-            !(is_default(theirs) && replaces(ours, theirs)) || winners.iter().any(|w| is_same(w, theirs))
-        });
-        let hides = |theirs: &Value| competes(ours, theirs) && !winners.iter().any(|winner| is_same(winner, theirs));
+        let has_won = |theirs: &Value| winners.iter().any(|winner| is_same(winner, theirs));
+        all.retain(|theirs| !replaces(ours, theirs) || has_won(theirs));
+        let hides = |theirs: &Value| competes(ours, theirs) && !has_won(theirs);
         if let (Some(first), Some(own)) = (all.iter().position(hides), all.iter().position(|it| is_same(ours, it)))
             && first < own
         {
@@ -52,11 +51,8 @@ fn competes(ours: &Toleration, theirs: &Value) -> bool {
         && theirs["tolerationSeconds"].as_i64() != ours.toleration_seconds
 }
 
-/// Whether the API server would have added no default, had the pod come with ours.
-fn replaces(ours: &Toleration, default: &Value) -> bool {
-    competes(ours, default) && default["key"] == ours.key
-}
-
-fn is_default(theirs: &Value) -> bool {
-    DEFAULT_KEYS.contains(&text(&theirs["key"])) && theirs["tolerationSeconds"] == DEFAULT_SECONDS
+/// Whether it is a default that the API server would not have added, had the pod come with ours.
+fn replaces(ours: &Toleration, theirs: &Value) -> bool {
+    let is_default = DEFAULT_KEYS.contains(&text(&theirs["key"])) && theirs["tolerationSeconds"] == DEFAULT_SECONDS;
+    is_default && competes(ours, theirs) && theirs["key"] == ours.key
 }

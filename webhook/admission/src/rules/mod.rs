@@ -7,15 +7,9 @@ mod set;
 pub mod spec;
 pub mod who;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::CustomResourceExt;
 pub use rule::Rule;
 pub use selector::Labels;
 pub(crate) use set::NamespaceRules;
 pub use set::{RuleSet, Rules, Secret};
 pub(crate) use who::Creator;
 pub use who::Members;
-
-pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![spec::PodRule::crd()]
-}

@@ -11,14 +11,16 @@ use serde_json::Value;
 use wildmatch::WildMatch;
 
 use super::run_as::{self, RunAs};
-use super::selector::{Labels, Selector};
+use super::selector::{Labels, Selector, View};
 use super::spec::{self, LabelSelector, Match, Operator, PodRuleSpec, Scalar, Toleration};
 use super::who::Who;
+use crate::podspec::keys::parse_switch;
 use crate::podspec::request;
 use crate::settings::Settings;
 
 const LABEL_KEY: &str = "a label's key, such as class or example.org/class";
 const LABEL_VALUE: &str = "up to 63 letters and digits, with - _ or . between them";
+const PLAIN_NAME: &str = "a name with no space around it";
 const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
 
 #[derive(Debug, Clone, PartialEq)]
@@ -44,6 +46,16 @@ pub struct Rule {
 impl Rule {
     pub fn asks_who(&self) -> bool {
         self.who.is_some() || self.run_as.is_some()
+    }
+
+    pub fn covers(&self, namespace: &str, labels: &View<'_>) -> bool {
+        (self.namespaces.is_empty() || self.namespaces.contains(namespace)) && self.namespace_selector.matches(labels)
+    }
+
+    /// Whether a pod that matches is injected, given its own word on that. None if the rule does not say.
+    pub fn switch(&self, own: Option<bool>) -> Option<bool> {
+        let enforced = self.enforce.get(&Key::Injection).and_then(|value| parse_switch(value));
+        enforced.or(self.inject.map(|inject| inject && own != Some(false)))
     }
 
     pub(super) fn named_run_as(&self) -> Option<(&str, &RunAs)> {
@@ -134,7 +146,7 @@ impl Reader<'_> {
 
     fn names(&mut self, field: &str, written: Option<Vec<String>>) -> BTreeSet<String> {
         let name = |name: &str| (!name.is_empty() && name == name.trim()).then(|| name.to_owned());
-        self.list(field, written, "a name with no space around it", name)
+        self.list(field, written, PLAIN_NAME, name)
     }
 
     fn labels(&mut self, field: &str, labels: Option<Labels>) -> Labels {
@@ -209,12 +221,7 @@ impl Reader<'_> {
         );
         for (user, login) in &names {
             let is_plain = !user.is_empty() && user == user.trim();
-            self.require(
-                is_plain,
-                "slurm.runAs.names has a key that",
-                user,
-                "a name with no space around it",
-            );
+            self.require(is_plain, "slurm.runAs.names has a key that", user, PLAIN_NAME);
             if let Some(why) = run_as::objection(login, self.settings) {
                 let (user, login) = (one_line(user), String::from_iter(login.chars().take(64)));
                 self.problems.push(format!(
@@ -226,47 +233,37 @@ impl Reader<'_> {
     }
 
     fn tolerations(&mut self, tolerations: Vec<Toleration>) -> Vec<Toleration> {
-        for (
-            place,
-            Toleration {
+        for (place, toleration) in tolerations.iter().enumerate() {
+            let mut require = |holds, name: &str, value: &str, allowed: &str| {
+                self.require(holds, &format!("tolerations[{place}].{name}"), value, allowed);
+            };
+            let Toleration {
                 key,
                 operator,
                 value,
                 effect,
-                toleration_seconds,
-            },
-        ) in tolerations.iter().enumerate()
-        {
-            let field = |name: &str| format!("tolerations[{place}].{name}");
+                ..
+            } = toleration;
             let exists = operator == "Exists";
             let effects = ["", "NoSchedule", "PreferNoSchedule", "NoExecute"];
-            self.require(
+            require(
                 is_label_key(key) || exists && key.is_empty(),
-                &field("key"),
+                "key",
                 key,
                 "a taint's key",
             );
-            self.require(
-                exists || ["", "Equal"].contains(&&**operator),
-                &field("operator"),
-                operator,
-                "Equal or Exists",
-            );
-            self.require(is_label_value(value), &field("value"), value, LABEL_VALUE);
-            self.require(
-                !exists || value.is_empty(),
-                &field("value"),
-                value,
-                "no value with Exists",
-            );
-            self.require(
+            let is_known = exists || ["", "Equal"].contains(&&**operator);
+            require(is_known, "operator", operator, "Equal or Exists");
+            require(is_label_value(value), "value", value, LABEL_VALUE);
+            require(!exists || value.is_empty(), "value", value, "no value with Exists");
+            require(
                 effects.contains(&&**effect),
-                &field("effect"),
+                "effect",
                 effect,
                 &effects[1..].join(" or "),
             );
-            let fits = toleration_seconds.is_none() || effect == "NoExecute";
-            self.require(fits, &field("effect"), effect, "NoExecute with tolerationSeconds");
+            let fits = toleration.toleration_seconds.is_none() || effect == "NoExecute";
+            require(fits, "effect", effect, "NoExecute with tolerationSeconds");
         }
         tolerations
     }

@@ -77,9 +77,7 @@ impl Rules {
     pub(crate) fn of_namespace(&self, name: &str) -> NamespaceRules<'_> {
         let labels = self.namespaces.get(name).into_iter().flat_map(|labels| labels.iter());
         let labels: View<'_> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
-        let covers = |rule: &&Rule| {
-            (rule.namespaces.is_empty() || rule.namespaces.contains(name)) && rule.namespace_selector.matches(&labels)
-        };
+        let covers = |rule: &&Rule| rule.covers(name, &labels);
         NamespaceRules {
             all: &self.set,
             covering: self.set.rules.iter().filter(covers).collect(),

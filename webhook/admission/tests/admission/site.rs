@@ -79,7 +79,7 @@ impl Site {
             nodes: &self.nodes,
             rules: &Default::default(),
         };
-        let decision = admission::decide_within(&self.limits, &review, &inputs);
+        let decision = admission::decide(&self.limits, &review, &inputs);
         let (patch, mut object) = (decision.result.map_err(|denial| denial.to_string())?, object.clone());
         let patch: Vec<Value> = serde_json::from_slice(&patch.to_json()).unwrap();
         json_patch::patch(

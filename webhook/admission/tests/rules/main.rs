@@ -87,7 +87,7 @@ impl Site {
             nodes: &self.nodes,
             rules: &self.rules,
         };
-        let decision = admission::decide(&serde_json::from_value(review).unwrap(), &inputs);
+        let decision = admission::decide(&Default::default(), &serde_json::from_value(review).unwrap(), &inputs);
         let (patch, mut object) = (decision.result.map_err(|denial| denial.to_string())?, object.clone());
         json_patch::patch(
             &mut object,

@@ -10,7 +10,7 @@ use futures::StreamExt;
 use kube::api::DynamicObject;
 use kube::runtime::watcher::Error::{InitialListFailed, WatchStartFailed};
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -84,13 +84,8 @@ impl<V: PartialEq> Mirror<V> {
     }
 
     pub async fn filled(&self) -> Arc<Items<V>> {
-        self.items
-            .subscribe()
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|items| items.clone())
-            .unwrap_or_default()
+        self.changes().wait_for(Option::is_some).await.ok();
+        self.now().unwrap_or_default()
     }
 
     /// Wakes only for changes to what we keep.
@@ -112,6 +107,15 @@ impl<V: PartialEq> Mirror<V> {
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         self.watch(api, config, keep, false).await;
+    }
+
+    /// Like `follow`, for every object of a kind.
+    pub async fn follow_all<K>(&self, client: &Client, keep: impl Fn(K) -> Option<V>)
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let api = Api::all(client.clone());
+        self.follow(api, watcher::Config::default(), keep).await;
     }
 
     /// Like `follow`, for an API that the cluster may lack. Until it appears, there are no items.
@@ -187,12 +191,8 @@ fn key(object: &impl Resource) -> Arc<str> {
 }
 
 fn version(object: &impl Resource) -> u64 {
-    object
-        .meta()
-        .resource_version
-        .as_ref()
-        .and_then(|version| version.parse().ok())
-        .unwrap_or(0)
+    let version = object.meta().resource_version.as_ref();
+    version.and_then(|version| version.parse().ok()).unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ mod mirror;
 mod node_map;
 mod state;
 
-pub use client::{client, is_outdated};
+pub use client::{client, is_outdated, list, merge};
 pub use events::{EventType, Events};
 pub use mirror::{Mirror, WatchBackoff};
 pub use node_map::NodeMap;

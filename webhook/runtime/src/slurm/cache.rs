@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use common::slurm::{ClusterInfo, Config};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -68,14 +68,8 @@ impl ClusterCache {
             .await
             .ok()
             .and_then(|snapshot| snapshot.ok()?.clone());
-        snapshot.ok_or_else(|| {
-            anyhow!(
-                self.error
-                    .lock()
-                    .clone()
-                    .unwrap_or_else(|| "Slurm is slow to answer".into())
-            )
-        })
+        let error = || self.error.lock().clone().unwrap_or("Slurm is slow to answer".into());
+        snapshot.with_context(error)
     }
 }
 
@@ -118,19 +112,11 @@ async fn read(pools: &Pools, before: Option<&Snapshot>) -> anyhow::Result<Snapsh
     }
     let answers = pools.of_the_site()?.run(script).await?;
     let get = |tag| answers.get(tag).map_err(anyhow::Error::msg);
-    let snapshot = match before {
+    let (info, config) = match before {
         Some(before) => {
-            let partitions = before.info.partitions.clone();
-            let info = ClusterInfo {
-                partitions,
-                ..ClusterInfo::parse(get("nodes")?, "")
-            };
-            Snapshot {
-                info,
-                config: before.config.clone(),
-                at,
-                whole_at: before.whole_at,
-            }
+            let mut info = ClusterInfo::parse(get("nodes")?, "");
+            info.partitions.clone_from(&before.info.partitions);
+            (info, before.config.clone())
         }
         None => {
             let mut info = ClusterInfo::parse(get("nodes")?, get("partitions")?);
@@ -139,18 +125,18 @@ async fn read(pools: &Pools, before: Option<&Snapshot>) -> anyhow::Result<Snapsh
                 partition.is_preemptible &= config.preempts_by_partition;
                 partition.default_memory = partition.default_memory.or(config.default_memory);
             }
-            Snapshot {
-                info,
-                config,
-                at,
-                whole_at: at,
-            }
+            (info, config)
         }
     };
     // Read as "Slurm knows no node", this would let pods run without jobs.
     anyhow::ensure!(
-        !snapshot.info.nodes.is_empty(),
+        !info.nodes.is_empty(),
         "scontrol shows no node: is PrivateData=nodes set?"
     );
-    Ok(snapshot)
+    Ok(Snapshot {
+        info,
+        config,
+        at,
+        whole_at: before.map_or(at, |before| before.whole_at),
+    })
 }

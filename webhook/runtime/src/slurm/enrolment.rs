@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use common::backoff::Backoff;
-use common::ssh::{self, Identity};
+use common::ssh;
 use futures::future::join_all;
 
 use super::SshLogin;
@@ -40,14 +40,7 @@ pub(crate) async fn run(pools: &Pools, flags: &SlurmFlags, readiness: &Readiness
 
 /// Tells whether the next check can wait. An outage leaves standing what was proved before, so that admission goes on.
 async fn verify(pools: &Pools, flags: &SlurmFlags, ssh_login: &SshLogin) -> anyhow::Result<bool> {
-    let public = ssh_login
-        .key
-        .public_key()
-        .to_openssh()?
-        .split(' ')
-        .take(2)
-        .collect::<Vec<_>>()
-        .join(" ");
+    let public = ssh_login.public_key();
     let subject = format!("{} {public}", ssh_login.user);
     let passed_before = pools.hosts.state.now().get(PASSED) == Some(&subject);
     let mut result = check(pools, flags, ssh_login).await;
@@ -91,15 +84,11 @@ async fn check(pools: &Pools, flags: &SlurmFlags, ssh_login: &SshLogin) -> Resul
         pools.hosts.checks.record(&ssh_login.user, std::iter::empty()).await;
         return Err(error);
     }
-    let identity = Identity {
-        key: ssh_login.key.clone(),
-        certificate: None,
-    };
-    pools.hosts.pin_new_hosts(&ssh_login.user, &identity).await;
+    pools.hosts.pin_new_hosts(ssh_login).await;
     if !flags.ssh_certificates {
         return Ok(());
     }
-    let (login, hosts) = (pools.hosts.login(&ssh_login.user, &identity), pools.hosts.endpoints());
+    let (login, hosts) = (pools.hosts.login(ssh_login), pools.hosts.endpoints());
     let results = join_all(
         hosts
             .iter()

@@ -211,10 +211,8 @@ impl CertificateChecks {
             self.own.lock().is_some(),
             "the webhook has not tried a certificate on the login hosts yet"
         );
-        proved(
-            user,
-            hosts.into_iter().map(|host| (self.on(user, &host), host)).collect(),
-        )
+        let checked = hosts.into_iter().map(|host| (self.on(user, &host), host));
+        proved(user, checked.collect())
     }
 }
 

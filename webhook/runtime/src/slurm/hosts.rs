@@ -2,40 +2,25 @@
 
 use std::sync::Arc;
 
-use common::ssh::{self, Connection, Endpoint, Identity, KnownHosts, Login, Transport};
+use common::ssh::{self, Certificate, Connection, Endpoint, Identity, KnownHosts, Login, PrivateKey, Transport};
 use parking_lot::Mutex;
 
-use super::Logins;
 use super::forced_command::CertificateChecks;
+use super::{Logins, SshLogin};
 use crate::k8s::{Entries, State};
 
 const PINNED: &str = "known_hosts";
 
 pub struct Hosts {
     /// The one that last answered comes first.
-    endpoints: Mutex<Vec<Endpoint>>,
-    logins: Arc<Logins>,
+    pub(super) endpoints: Mutex<Vec<Endpoint>>,
+    pub(super) logins: Arc<Logins>,
     pub(super) state: Arc<State>,
     pub transport: Arc<dyn Transport>,
     pub checks: CertificateChecks,
 }
 
 impl Hosts {
-    pub(crate) fn over(
-        transport: Arc<dyn Transport>,
-        endpoints: Vec<Endpoint>,
-        logins: Arc<Logins>,
-        state: Arc<State>,
-    ) -> Self {
-        Self {
-            endpoints: Mutex::new(endpoints),
-            logins,
-            checks: CertificateChecks::new(state.clone()),
-            state,
-            transport,
-        }
-    }
-
     /// A host that replaces commands comes last. It stays in the list, since pods must be stopped even if it alone answers.
     pub fn endpoints(&self) -> Vec<Endpoint> {
         let (user, mut endpoints) = (self.logins.site_user(), self.endpoints.lock().clone());
@@ -61,39 +46,38 @@ impl Hosts {
             .unwrap_or_default()
     }
 
-    pub fn login(&self, user: &str, identity: &Identity) -> Login {
+    /// With the account's own key.
+    pub fn login(&self, account: &SshLogin) -> Login {
+        self.login_with(&account.user, account.key.clone(), None)
+    }
+
+    pub(super) fn login_with(&self, user: &str, key: Arc<PrivateKey>, certificate: Option<Certificate>) -> Login {
         Login {
             user: user.to_owned(),
-            identity: identity.clone(),
+            identity: Identity { key, certificate },
             known_hosts: KnownHosts::parse(&self.known_hosts()),
         }
     }
 
-    pub(crate) async fn connect(&self, user: &str, identity: &Identity) -> Result<Connection, ssh::Error> {
+    pub(crate) async fn connect(&self, account: &SshLogin) -> Result<Connection, ssh::Error> {
         // Before both are listed, a known host would look new.
         tokio::join!(self.logins.site_secret_data.filled(), self.state.mirror.filled());
         let (mut endpoints, known) = (self.endpoints(), self.known_hosts());
-        let mut result = self
-            .transport
-            .connect_any(&self.login(user, identity), &mut endpoints)
-            .await;
+        let mut result = self.transport.connect_any(&self.login(account), &mut endpoints).await;
         // Another task or replica may have pinned the key meanwhile.
-        if result.is_err() && (self.pin_new_hosts(user, identity).await || self.known_hosts() != known) {
-            result = self
-                .transport
-                .connect_any(&self.login(user, identity), &mut endpoints)
-                .await;
+        if result.is_err() && (self.pin_new_hosts(account).await || self.known_hosts() != known) {
+            result = self.transport.connect_any(&self.login(account), &mut endpoints).await;
         }
         *self.endpoints.lock() = endpoints;
         result
     }
 
     /// Pins every host that has no key yet, so that shims can fail over without us. Tells whether it pinned any.
-    pub(crate) async fn pin_new_hosts(&self, user: &str, identity: &Identity) -> bool {
+    pub(crate) async fn pin_new_hosts(&self, account: &SshLogin) -> bool {
         if self.logins.given_known_hosts().is_some() {
             return false;
         }
-        let login = self.login(user, identity);
+        let login = self.login(account);
         let mut pinned = false;
         for endpoint in self
             .endpoints()

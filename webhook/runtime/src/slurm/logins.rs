@@ -21,6 +21,14 @@ pub struct SshLogin {
     pub key: Arc<PrivateKey>,
 }
 
+impl SshLogin {
+    /// The key's kind and data, as `authorized_keys` has them.
+    pub fn public_key(&self) -> String {
+        let line = self.key.public_key().to_openssh().unwrap_or_default();
+        line.split(' ').take(2).collect::<Vec<_>>().join(" ")
+    }
+}
+
 /// What an SSH Secret holds.
 #[derive(Debug, PartialEq)]
 pub struct SshSecret {
@@ -79,11 +87,10 @@ pub struct Logins {
 
 impl Logins {
     pub(crate) fn new(site_user: String, flags: &SlurmFlags) -> Self {
-        let (site_secret, site_is_shared) = (flags.ssh_secret.clone(), flags.ssh_certificates);
         Self {
             site_user,
-            site_secret,
-            site_is_shared,
+            site_secret: flags.ssh_secret.clone(),
+            site_is_shared: flags.ssh_certificates,
             site_secret_data: Mirror::default(),
             own: Mirror::default(),
         }

@@ -22,6 +22,7 @@ use kube::Client;
 pub use logins::{Logins, SshLogin, key_in};
 pub use pool::ConnectionPool;
 
+use self::forced_command::CertificateChecks;
 use self::owners::{OwnerError, Owners};
 use self::pools::Pools;
 use crate::flags::SlurmFlags;
@@ -40,7 +41,13 @@ pub struct Slurm {
 impl Slurm {
     pub fn over(transport: Arc<dyn Transport>, flags: &SlurmFlags, user: String, state: Arc<State>) -> Self {
         let logins = Arc::new(Logins::new(user, flags));
-        let hosts = Arc::new(Hosts::over(transport, flags.endpoints(), logins.clone(), state));
+        let hosts = Arc::new(Hosts {
+            endpoints: flags.endpoints().into(),
+            logins: logins.clone(),
+            checks: CertificateChecks::new(state.clone()),
+            state,
+            transport,
+        });
         Self {
             site: flags.site(),
             owners: Owners::new(hosts.clone()),

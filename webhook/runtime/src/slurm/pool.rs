@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use common::slurm::reply::Answers;
 use common::slurm::script::{READ_FROM_STDIN, Script};
-use common::ssh::{self, Connection, Identity};
+use common::ssh::{self, Connection};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -21,9 +21,9 @@ pub(super) const IDLE: Duration = Duration::from_secs(90);
 pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct ConnectionPool {
-    login: SshLogin,
+    pub(super) login: SshLogin,
     hosts: Arc<Hosts>,
-    is_tenants: bool,
+    is_trusted: bool,
     turns: Semaphore,
     /// One less, so that urgent work always finds a connection.
     ordinary_turns: Semaphore,
@@ -35,28 +35,17 @@ pub struct ConnectionPool {
 }
 
 impl ConnectionPool {
-    pub fn new(login: SshLogin, hosts: Arc<Hosts>) -> Self {
+    pub fn new(login: SshLogin, hosts: Arc<Hosts>, is_trusted: bool) -> Self {
         Self {
             login,
             hosts,
-            is_tenants: false,
+            is_trusted,
             turns: Semaphore::new(CONNECTIONS),
             ordinary_turns: Semaphore::new(CONNECTIONS - 1),
             logging_in: Semaphore::new(1),
             refusal: Mutex::default(),
             idle: Mutex::default(),
         }
-    }
-
-    pub(super) fn of_a_tenant(self) -> Self {
-        Self {
-            is_tenants: true,
-            ..self
-        }
-    }
-
-    pub(crate) fn account(&self) -> &SshLogin {
-        &self.login
     }
 
     /// The script may run twice, if an old connection turns out to be dead.
@@ -84,20 +73,14 @@ impl ConnectionPool {
         if let Some(refusal) = self.recent_refusal() {
             return Err(refusal);
         }
-        let identity = Identity {
-            key: self.login.key.clone(),
-            certificate: None,
-        };
-        let result = self.hosts.connect(&self.login.user, &identity).await;
+        let result = self.hosts.connect(&self.login).await;
         let refusal = result.as_ref().err().filter(|error| error.is_penalised());
         *self.refusal.lock() = refusal.map(|error| (error.clone(), Instant::now()));
-        result.map(|connection| {
-            if self.is_tenants {
-                connection.of_a_tenant()
-            } else {
-                connection
-            }
-        })
+        if self.is_trusted {
+            result
+        } else {
+            result.map(Connection::of_a_tenant)
+        }
     }
 
     pub(super) fn recent_refusal(&self) -> Option<ssh::Error> {

@@ -21,16 +21,12 @@ impl Pools {
 
     pub(crate) fn of(&self, login: &SshLogin, is_trusted: bool) -> Arc<ConnectionPool> {
         let mut pools = self.open.lock();
-        pools
-            .iter()
-            .find(|pool| pool.account() == login)
-            .cloned()
-            .unwrap_or_else(|| {
-                let pool = ConnectionPool::new(login.clone(), self.hosts.clone());
-                let pool = Arc::new(if is_trusted { pool } else { pool.of_a_tenant() });
-                pools.push(pool.clone());
-                pool
-            })
+        if let Some(pool) = pools.iter().find(|pool| pool.login == *login) {
+            return pool.clone();
+        }
+        let pool = Arc::new(ConnectionPool::new(login.clone(), self.hosts.clone(), is_trusted));
+        pools.push(pool.clone());
+        pool
     }
 
     pub(crate) fn of_the_site(&self) -> anyhow::Result<Arc<ConnectionPool>> {

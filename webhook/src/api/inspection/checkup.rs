@@ -8,8 +8,8 @@ use common::api::inspection::{Checkup, Host, LoginFailure, NodeMapping, SLURM_PR
 use common::slurm::reply::Answers;
 use common::slurm::script::READ_FROM_STDIN;
 use common::slurm::{ClusterInfo, Config};
-use common::ssh::{self, Connection, Endpoint, Identity};
-use futures::future::OptionFuture;
+use common::ssh::{self, Connection, Endpoint};
+use futures::future::{OptionFuture, join_all};
 use runtime::slurm::forced_command::{self, CheckResult};
 use runtime::slurm::{Slurm, SshLogin};
 
@@ -22,21 +22,18 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn examine(context: &Context) -> Checkup {
     let Context { settings, slurm, .. } = context;
+    let has_certificates = context.flags.slurm.ssh_certificates;
+    let exempt = &settings.rules.guard_exempt_namespaces;
     let mut checkup = Checkup {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         shim_image: settings.shim_image.clone(),
         ssh_secret: context.flags.slurm.ssh_secret.clone(),
         user: slurm.logins.site_user().to_owned(),
         known_hosts_given: slurm.logins.given_known_hosts().is_some(),
-        certificates_on: context.flags.slurm.ssh_certificates,
+        certificates_on: has_certificates,
         grace_capped: settings.cap_grace_period,
         guard_taint: settings.rules.guard_taint.clone(),
-        guard_exempt_namespaces: settings
-            .rules
-            .guard_exempt_namespaces
-            .sources()
-            .map(str::to_owned)
-            .collect(),
+        guard_exempt_namespaces: exempt.sources().map(str::to_owned).collect(),
         guards_gpus: !settings.rules.allow_uninjected_gpus,
         device_variables: settings.device_variables().into_iter().map(str::to_owned).collect(),
         gpu_variable: settings
@@ -52,34 +49,23 @@ pub async fn examine(context: &Context) -> Checkup {
     let ssh_login = match slurm.logins.site() {
         Ok(ssh_login) => ssh_login,
         Err(why) => {
-            return Checkup {
-                key_trouble: Some(format!("{why:#}")),
-                ..checkup
-            };
+            checkup.key_trouble = Some(format!("{why:#}"));
+            return checkup;
         }
     };
-    let public_key = ssh_login.key.public_key().to_openssh().unwrap_or_default();
-    checkup.public_key = public_key.split(' ').take(2).collect::<Vec<_>>().join(" ");
+    checkup.public_key = ssh_login.public_key();
     let endpoints = context.flags.slurm.endpoints();
-    let checked_hosts = futures::future::join_all(
-        endpoints
-            .iter()
-            .map(|endpoint| check_host(slurm, context.flags.slurm.ssh_certificates, &ssh_login, endpoint)),
-    )
-    .await;
-    if context.flags.slurm.ssh_certificates {
+    let check = |endpoint| check_host(slurm, has_certificates, &ssh_login, endpoint);
+    let checked_hosts = join_all(endpoints.iter().map(check)).await;
+    if has_certificates {
         let checks = endpoints
             .iter()
             .zip(&checked_hosts)
             .filter_map(|(endpoint, check)| Some((endpoint, check.checked?)));
         slurm.hosts.checks.record(&ssh_login.user, checks).await;
     }
-    let has_scontrol = |host: &Host| {
-        host.missing
-            .as_ref()
-            .is_some_and(|all| !all.iter().any(|one| one == "scontrol"))
-    };
-    let with_scontrol = checked_hosts.iter().find(|check| has_scontrol(&check.host));
+    let has_scontrol = |missing: &Vec<String>| !missing.iter().any(|program| program == "scontrol");
+    let with_scontrol = checked_hosts.iter().find(|it| it.host.missing.iter().any(has_scontrol));
     let connection = with_scontrol.and_then(|check| check.connection.as_ref());
     // A second refused login would tell nothing new, and sshd counts each against our address.
     let has_login = checked_hosts.iter().any(|check| check.host.missing.is_some());
@@ -87,21 +73,13 @@ pub async fn examine(context: &Context) -> Checkup {
         OptionFuture::from(connection.map(|connection| ask_slurm(context, connection))),
         OptionFuture::from(has_login.then(|| accounting::examine(&context.accounting))),
     );
-    let with_danger = |(check, endpoint): (HostCheck, &Endpoint)| {
-        let checked = slurm
-            .hosts
-            .checks
-            .on(&ssh_login.user, endpoint)
-            .filter(|_| context.flags.slurm.ssh_certificates);
-        Host {
-            danger: checked.and_then(|checked| checked.danger(&ssh_login.user, endpoint)),
-            ..check.host
+    for (HostCheck { mut host, .. }, endpoint) in checked_hosts.into_iter().zip(&endpoints) {
+        if has_certificates && let Some(checked) = slurm.hosts.checks.on(&ssh_login.user, endpoint) {
+            host.danger = checked.danger(&ssh_login.user, endpoint);
         }
-    };
-    Checkup {
-        hosts: checked_hosts.into_iter().zip(&endpoints).map(with_danger).collect(),
-        ..checkup
+        checkup.hosts.push(host);
     }
+    checkup
 }
 
 #[derive(Default)]
@@ -115,33 +93,21 @@ async fn check_host(slurm: &Slurm, has_certificates: bool, ssh_login: &SshLogin,
     let mut check = HostCheck::default();
     check.host.name = endpoint.to_string();
     let steps = async {
-        let login = slurm.hosts.login(
-            &ssh_login.user,
-            &Identity {
-                key: ssh_login.key.clone(),
-                certificate: None,
-            },
-        );
+        let login = slurm.hosts.login(ssh_login);
         let connection = check
             .connection
             .insert(slurm.hosts.transport.connect(&login, endpoint).await?);
         // Before any command, since a host that runs none of ours may still run a tenant's.
-        let proof = match has_certificates {
-            true => Some(
-                forced_command::prove(&*slurm.hosts.transport, &login, endpoint, "doctor")
-                    .await
-                    .map(|proof| proof.result),
-            ),
-            false => None,
-        };
-        check.checked = proof.iter().flatten().next().copied();
+        let prove = || forced_command::prove(&*slurm.hosts.transport, &login, endpoint, "doctor");
+        let proof = OptionFuture::from(has_certificates.then(prove)).await.transpose();
+        check.checked = proof.iter().flatten().next().map(|proof| proof.result);
         let script = slurm
             .script()
             .list_missing(&[&SLURM_PROGRAMS[..], &OTHER_PROGRAMS].concat());
         let answers = Answers::parse(&connection.run(READ_FROM_STDIN, &script.for_stdin(), TIMEOUT).await?);
         let missing = answers.get("missing").map_err(LoginFailure::NoShell)?;
         check.host.missing = Some(missing.split_whitespace().map(str::to_owned).collect());
-        match proof.transpose()? {
+        match proof?.map(|proof| proof.result) {
             Some(CheckResult::Refuses) => Err(LoginFailure::CertificateRefused),
             _ => Ok(()),
         }

@@ -41,12 +41,8 @@ impl Histories {
         let since = since.min(now).max(created).max(now - LONGEST_SECONDS);
         let shared = self.shared(namespace);
         let listing = loop {
-            let query = query(
-                context.clone(),
-                namespace.to_owned(),
-                since - since % GRAIN,
-                self.next_query.clone(),
-            );
+            let (from, next) = (since - since % GRAIN, self.next_query.clone());
+            let query = query(context.clone(), namespace.to_owned(), from, next);
             let listing = shared.fresh(query).await?;
             if listing.0 <= since {
                 break listing;
@@ -84,10 +80,8 @@ async fn list(context: &Context, namespace: &str, since: Epoch) -> anyhow::Resul
     let slurm = &context.slurm;
     let own = slurm.logins.own(namespace).ok().flatten().map(|login| login.user);
     let others: BTreeSet<_> = own.into_iter().chain(slurm.owners.of_namespace(namespace)).collect();
-    let users: Vec<_> = [slurm.logins.site_user().to_owned()]
-        .into_iter()
-        .chain(others)
-        .collect();
+    let mut users = vec![slurm.logins.site_user().to_owned()];
+    users.extend(others);
     let script = slurm
         .script()
         .list_history(namespace, common::now() - since + 1, &users);

@@ -11,9 +11,9 @@ use common::clock::timestamp;
 use common::k8s::Pod;
 use common::slurm::{ClusterInfo, Holder, Occupancy};
 use k8s_openapi::api::core::v1 as core;
-use kube::api::{ListParams, ObjectMeta};
+use kube::api::{ListParams, ObjectMeta, PartialObjectMeta};
 use kube::{Api, Client};
-use runtime::k8s::{Mirror, NodeMap};
+use runtime::k8s::{self, Mirror, NodeMap};
 use runtime::slurm::Slurm;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -42,52 +42,25 @@ pub async fn list(client: &Client, slurm: &Slurm, known: &Mirror<common::k8s::No
 
 /// Only the leader watches pods, and any replica may be asked.
 async fn granted_pods(client: &Client) -> kube::Result<Pods> {
-    let api = Api::<core::Pod>::all(client.clone());
+    let api = Api::<PartialObjectMeta<core::Pod>>::all(client.clone());
     let placed = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
-    let (mut page, mut pods) = (
-        ListParams::default().labels(Pod::SELECTOR).fields(placed).limit(500),
-        Pods::new(),
-    );
-    loop {
-        let list = api.list_metadata(&page).await?;
-        let served = |meta: &ObjectMeta| {
-            meta.namespace
-                .as_deref()
-                .is_some_and(|name| is_served(name, client.default_namespace()))
-        };
-        pods.extend(
-            list.items
-                .into_iter()
-                .map(|pod| pod.metadata)
-                .filter(served)
-                .filter_map(place_of),
-        );
-        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(pods);
-        }
-    }
+    let params = ListParams::default().labels(Pod::SELECTOR).fields(placed).limit(500);
+    let places = k8s::list(&api, params, |pod| place_of(pod.metadata, client.default_namespace())).await?;
+    Ok(places.into_iter().collect())
 }
 
-fn place_of(pod: ObjectMeta) -> Option<((u32, String), String)> {
+fn place_of(pod: ObjectMeta, own_namespace: &str) -> Option<((u32, String), String)> {
+    let namespace = pod.namespace.filter(|name| is_served(name, own_namespace))?;
     let mut stored: BTreeMap<_, _> = pod.annotations?;
     let node = stored.remove(&format!("{}SLURMD_NODENAME", annotation::ENV))?;
     Some((
         (stored.get(annotation::JOB_ID)?.parse().ok()?, node),
-        format!("{}/{}", pod.namespace?, pod.name?),
+        format!("{namespace}/{}", pod.name?),
     ))
 }
 
-fn view(
-    Occupancy {
-        node,
-        state,
-        reason,
-        gpus,
-    }: Occupancy,
-    map: &NodeMap<'_>,
-    pods: &Pods,
-) -> NodeView {
+fn view(found: Occupancy, map: &NodeMap<'_>, pods: &Pods) -> NodeView {
+    let node = found.node;
     let holder = |Holder { job, user, name, end }| {
         let pod = pods.get(&(job, node.name.clone())).cloned();
         HolderView {
@@ -98,7 +71,7 @@ fn view(
             pod,
         }
     };
-    let gpus = (0..).zip(gpus);
+    let gpus = (0..).zip(found.gpus);
     NodeView {
         gpus: gpus
             .map(|(index, gpu)| GpuView {
@@ -111,8 +84,8 @@ fn view(
         kubernetes_name: map.in_kubernetes(&node.name).map(|slurm_node| slurm_node.name.clone()),
         agent: map.in_kubernetes(&node.name).is_some_and(|node| node.has_agent()),
         name: node.name,
-        state,
-        reason,
+        state: found.state,
+        reason: found.reason,
         available: node.available,
         partitions: node.partitions,
         cpus: node.cpus,

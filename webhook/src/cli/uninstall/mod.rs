@@ -1,6 +1,5 @@
 //! Takes the injector out of a cluster in an order that leaves nothing waiting for it. It runs once, as a Job.
 
-mod bulk;
 mod nodes;
 mod workloads;
 
@@ -15,13 +14,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1 as core;
-use kube::api::{
-    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, Preconditions,
-};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
+use runtime::k8s::{list, merge};
 use serde_json::json;
 
-use self::bulk::{AT_ONCE, list};
+use self::nodes::AT_ONCE;
 
 const GROUP: &str = "k8s-slurm-injector.io";
 /// A gated pod has no shim, so the leader must live to cancel its job. Failing that, the job ends with its lease.
@@ -119,21 +117,11 @@ async fn delete_waiting_pods(client: &Client) -> kube::Result<bool> {
         any_gated |= waiting.iter().any(|pod| pod.gated.is_some());
         let delete = async |pod: Pod| {
             println!("Deleting pod {}/{}, which has no grant yet", pod.namespace, pod.name);
-            let preconditions = Some(Preconditions {
+            let only_this_one = DeleteParams::default().preconditions(Preconditions {
                 uid: Some(pod.uid.clone()),
                 resource_version: None,
             });
-            match pod
-                .api(client)
-                .delete_opt(
-                    &pod.name,
-                    &DeleteParams {
-                        preconditions,
-                        ..Default::default()
-                    },
-                )
-                .await
-            {
+            match pod.api(client).delete_opt(&pod.name, &only_this_one).await {
                 // Another pod has taken the name.
                 Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
                 result => result.map(drop),
@@ -171,7 +159,7 @@ async fn remove_finalizers(client: &Client, kind: &str) -> kube::Result<()> {
         let others: Vec<_> = object.finalizers().iter().filter(|name| !is_ours(name)).collect();
         let patch = json!({ "metadata": { "resourceVersion": object.resource_version(), "finalizers": others } });
         let api = Api::<DynamicObject>::namespaced_with(client.clone(), &namespace, &resource);
-        api.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        merge(&api, &name, &patch).await?;
         println!("{kind} {namespace}/{name} stays as it is in Slurm");
         Ok(())
     };

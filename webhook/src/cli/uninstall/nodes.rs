@@ -5,13 +5,15 @@ use std::collections::BTreeSet;
 use common::api::keys::node::LABEL_PREFIX;
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1 as core;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
-use runtime::k8s::is_outdated;
+use runtime::k8s::{is_outdated, list, merge};
 use serde_json::Value;
 
-use super::bulk::{AT_ONCE, list};
 use crate::controllers::taint::NodeTaints;
+
+/// How many writes may be under way.
+pub const AT_ONCE: usize = 8;
 
 /// No replica may be left, or it would put them back.
 pub async fn clean(client: &Client) -> kube::Result<()> {
@@ -46,8 +48,7 @@ async fn clean_one(client: &Client, api: &Api<core::Node>, name: &str) -> kube::
     let needed = list(&Api::all(client.clone()), live, of_others).await?;
     let needed: BTreeSet<_> = needed.into_iter().flatten().collect();
     if let Some(patch) = api.get_opt(name).await?.and_then(|node| patch(&node, &needed)) {
-        api.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch))
-            .await?;
+        merge(api, name, &patch).await?;
     }
     if !needed.is_empty() {
         let labels = Vec::from_iter(needed).join(", ");

@@ -4,19 +4,17 @@ use std::collections::BTreeSet;
 
 use admission::Settings;
 use admission::podspec::json;
-use admission::podspec::keys::{Keys, parse_switch};
+use admission::podspec::keys::Keys;
 use admission::rules::selector::labels_of;
 use admission::rules::spec::PodRule;
 use admission::rules::{Labels, Rule};
 use common::api::is_served;
-use common::api::keys::Key;
 use common::k8s::{Items, Pod, PodState};
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client, ResourceExt};
+use runtime::k8s::list;
 use serde_json::Value;
-
-use super::bulk::list;
 
 /// The kinds that can be between pods. Any other shows by its pods.
 const KINDS: [(&str, &str); 5] = [
@@ -100,17 +98,13 @@ impl Site<'_> {
         let of_namespace = of_namespace
             .map(|(key, value)| (key.as_str(), value.as_str()))
             .collect();
-        let covering = self.rules.iter().filter(|rule| {
-            (rule.namespaces.is_empty() || rule.namespaces.contains(namespace))
-                && rule.namespace_selector.matches(&of_namespace)
-        });
+        let covering = self.rules.iter().filter(|rule| rule.covers(namespace, &of_namespace));
         // A rule can select by a label that another gives.
         let mut labelled = labels_of(template);
         let given = covering.clone().flat_map(|rule| &rule.labels);
         labelled.extend(given.map(|(key, value)| (key.as_str(), value.as_str())));
         let injects = |rule: &Rule| {
-            let enforced = rule.enforce.get(&Key::Injection).and_then(|value| parse_switch(value));
-            enforced.unwrap_or(rule.inject == Some(true) && own != Some(false))
+            rule.switch(own) == Some(true)
                 && (rule.pod_selector.matches(&labels_of(template)) || rule.pod_selector.matches(&labelled))
         };
         own.unwrap_or_else(|| self.settings.target_namespaces.matches(namespace)) || covering.clone().any(injects)
@@ -129,6 +123,7 @@ pub fn in_words(found: &BTreeSet<String>) -> String {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use common::api::keys::Key;
     use serde_json::{from_value, json};
 
     use super::*;

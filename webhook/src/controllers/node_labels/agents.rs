@@ -8,11 +8,13 @@ use common::api::agent::{HIDING_FILE, Hiding, KEY_FILE, NAME};
 use common::k8s::bypass::SWARM_VARIABLE;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
-use kube::{Api, Client};
-use runtime::k8s::{Mirror, State};
+use runtime::k8s::Mirror;
 use serde_json::json;
+
+use crate::context::Context;
 
 /// How soon a ConfigMap that was edited or deleted is put right.
 const REFRESH: Duration = Duration::from_secs(60);
@@ -39,19 +41,19 @@ impl AgentPod {
 }
 
 /// Never returns.
-pub async fn follow(client: &Client, state: &State, settings: &Settings, agents: &Mirror<AgentPod>) {
+pub async fn follow(context: &Context, agents: &Mirror<AgentPod>) {
     let config = watcher::Config::default().labels(&format!("app={NAME}"));
     tokio::join!(
-        agents.follow(Api::default_namespaced(client.clone()), config, AgentPod::read),
-        publish_key(client, state, settings, agents)
+        agents.follow(Api::default_namespaced(context.client.clone()), config, AgentPod::read),
+        publish_key(context, agents)
     );
 }
 
-async fn publish_key(client: &Client, state: &State, settings: &Settings, agents: &Mirror<AgentPod>) {
-    let (mut changes, mut keys) = (agents.changes(), state.mirror.changes());
+async fn publish_key(context: &Context, agents: &Mirror<AgentPod>) {
+    let (mut changes, mut keys) = (agents.changes(), context.state.mirror.changes());
     loop {
         let pause = match agents.filled().await.values().next() {
-            Some(agent) if let Err(error) = apply_key(client, state, settings, agent).await => {
+            Some(agent) if let Err(error) = apply_key(context, agent).await => {
                 tracing::warn!("Cannot write the ConfigMap {NAME}, without which no agent starts: {error:#}");
                 RETRY
             }
@@ -66,7 +68,8 @@ async fn publish_key(client: &Client, state: &State, settings: &Settings, agents
 }
 
 /// The DaemonSet owns the ConfigMap, so that both go together.
-async fn apply_key(client: &Client, state: &State, settings: &Settings, agent: &AgentPod) -> anyhow::Result<()> {
+async fn apply_key(context: &Context, agent: &AgentPod) -> anyhow::Result<()> {
+    let Context { state, settings, .. } = context;
     let key = runtime::tls::grant_signer(state)
         .context("there is no key yet")?
         .public_key();
@@ -79,9 +82,9 @@ async fn apply_key(client: &Client, state: &State, settings: &Settings, agent: &
         "data": { KEY_FILE: key },
     });
     if !settings.rules.allow_uninjected_gpus {
-        wanted["data"][HIDING_FILE] = json!(hiding(settings, client.default_namespace())).to_string().into();
+        wanted["data"][HIDING_FILE] = json!(hiding(settings, context.namespace())).to_string().into();
     }
-    let api = Api::<core::ConfigMap>::default_namespaced(client.clone());
+    let api = Api::<core::ConfigMap>::default_namespaced(context.client.clone());
     api.patch(
         NAME,
         &PatchParams::apply(common::api::NAME).force(),

@@ -13,11 +13,9 @@ use common::k8s::Node;
 use common::slurm;
 use common::units::{Gres, is_label_value};
 use k8s_openapi::api::core::v1 as core;
-use kube::api::{Patch, PatchParams};
+use kube::Api;
 use kube::runtime::watcher;
-use kube::{Api, Client};
-use runtime::k8s::{Mirror, NodeMap};
-use runtime::slurm::ClusterCache;
+use runtime::k8s::{Mirror, NodeMap, merge};
 use serde_json::{Value, json};
 
 use self::agents::AgentPod;
@@ -31,26 +29,15 @@ pub async fn run(context: Arc<Context>) {
     let (agents, residents) = (Mirror::default(), Mirror::default());
     let bound = watcher::Config::default().fields("spec.nodeName!=");
     tokio::join!(
-        agents::follow(&context.client, &context.state, &context.settings, &agents),
+        agents::follow(&context, &agents),
         residents.follow(Api::all(context.client.clone()), bound, Resident::read),
-        label_nodes(
-            &context.client,
-            &context.nodes,
-            &context.slurm.cache,
-            &agents,
-            &residents
-        )
+        label_nodes(&context, &agents, &residents)
     );
 }
 
-async fn label_nodes(
-    client: &Client,
-    mirror: &Mirror<Node>,
-    cache: &ClusterCache,
-    agents: &Mirror<AgentPod>,
-    residents: &Mirror<Resident>,
-) {
-    let api = Api::<core::Node>::all(client.clone());
+async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &Mirror<Resident>) {
+    let (mirror, cache) = (&context.nodes, &context.slurm.cache);
+    let api = Api::<core::Node>::all(context.client.clone());
     let (mut nodes, mut snapshots) = (mirror.changes(), cache.changes());
     let (mut agent_changes, mut refresh) = (agents.changes(), tokio::time::interval(REFRESH));
     let mut resident_changes = residents.changes();
@@ -78,18 +65,13 @@ async fn label_nodes(
                 .map(|node| labels(node, &snapshot.info.partitions))
                 .unwrap_or_default();
             let is_shared = !wanted.is_empty() || map.conflict(&node.name).is_some();
-            let facts = [(label::SHARED, is_shared), (label::AGENT, served.contains(&node.name))];
-            wanted.extend(
-                facts
-                    .iter()
-                    .filter(|(_, holds)| *holds)
-                    .map(|(name, _)| (name.to_string(), "true".to_owned())),
-            );
+            for (name, holds) in [(label::SHARED, is_shared), (label::AGENT, served.contains(&node.name))] {
+                wanted.extend(holds.then(|| (name.to_owned(), "true".to_owned())));
+            }
             let Some(patch) = patch(node, &wanted, by_node.get(&node.name).map_or(&[], Vec::as_slice)) else {
                 continue;
             };
-            let patch = Patch::Merge(patch);
-            match api.patch_metadata(&node.name, &PatchParams::default(), &patch).await {
+            match merge(&api, &node.name, &patch).await {
                 Ok(written) => mirror.catch_up_with(&written).await,
                 Err(error) => tracing::warn!("Cannot label node {}: {error}", node.name),
             }
@@ -162,12 +144,10 @@ fn changes(present: &BTreeMap<String, String>, wanted: BTreeMap<String, String>)
         .keys()
         .filter(|name| name.starts_with(label::LABEL_PREFIX) && !wanted.contains_key(*name));
     let mut changes: BTreeMap<_, _> = stale.map(|name| (name.clone(), None)).collect();
-    changes.extend(
-        wanted
-            .into_iter()
-            .filter(|(name, value)| present.get(name) != Some(value))
-            .map(|(n, v)| (n, Some(v))),
-    );
+    let differing = wanted
+        .into_iter()
+        .filter(|(name, value)| present.get(name) != Some(value));
+    changes.extend(differing.map(|(name, value)| (name, Some(value))));
     changes
 }
 

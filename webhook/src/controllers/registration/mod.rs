@@ -37,12 +37,8 @@ pub async fn run(context: Arc<Context>) {
         let mut flux_crd = context.miniclusters.owns_flux_crd.subscribe();
         loop {
             // Without the rules, we would take their entries out.
-            let rule_set = rule_sets
-                .wait_for(Option::is_some)
-                .await
-                .ok()
-                .and_then(|rule_set| rule_set.clone())
-                .unwrap_or_default();
+            rule_sets.wait_for(Option::is_some).await.ok();
+            let rule_set = rule_sets.borrow_and_update().clone().unwrap_or_default();
             let guarded = guard::nodes(&*context.nodes.filled().await, &context.settings);
             let mut for_rules = match_conditions::entries(&rule_set, &guarded, &context.settings);
             if flux_crd

@@ -6,13 +6,9 @@ mod tolerations;
 use std::sync::Arc;
 use std::time::Duration;
 
-use common::k8s::Node;
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
-use kube::api::{Patch, PatchParams};
-use kube::runtime::watcher;
-use runtime::k8s::{Mirror, NodeMap, is_outdated};
-use runtime::slurm::ClusterCache;
+use runtime::k8s::{Mirror, NodeMap, is_outdated, merge};
 
 pub(crate) use self::plan::NodeTaints;
 use crate::context::Context;
@@ -25,26 +21,19 @@ pub async fn run(context: Arc<Context>) {
     let (api, nodes) = (Api::all(context.client.clone()), Mirror::default());
     let key = context.settings.rules.guard_taint.as_deref();
     tokio::select! {
-        () = nodes.follow(api.clone(), watcher::Config::default(), NodeTaints::read) => {}
-        () = keep_taints(&context.nodes, &context.slurm.cache, key, &api, &nodes) => {}
+        () = nodes.follow_all(&context.client, NodeTaints::read) => {}
+        () = keep_taints(&context, key, &api, &nodes) => {}
         () = tolerations::run(&context.client, key) => {}
     }
 }
 
-async fn keep_taints(
-    known: &Mirror<Node>,
-    cache: &ClusterCache,
-    key: Option<&str>,
-    api: &Api<core::Node>,
-    nodes: &Mirror<NodeTaints>,
-) {
-    let (mut changes, mut names) = (nodes.changes(), known.changes());
-    let mut snapshots = cache.changes();
+async fn keep_taints(context: &Context, key: Option<&str>, api: &Api<core::Node>, nodes: &Mirror<NodeTaints>) {
+    let (mut changes, mut names) = (nodes.changes(), context.nodes.changes());
+    let mut snapshots = context.slurm.cache.changes();
     loop {
         let mut has_failed = false;
-        for node in due(known, cache, key, nodes).await {
-            let patch = Patch::Merge(node.patch());
-            match api.patch_metadata(&node.name, &PatchParams::default(), &patch).await {
+        for node in due(context, key, nodes).await {
+            match merge(api, &node.name, &node.patch()).await {
                 Ok(written) => nodes.catch_up_with(&written).await,
                 Err(error) => {
                     has_failed = true;
@@ -67,14 +56,9 @@ async fn keep_taints(
 }
 
 /// The nodes that must change, as they should be.
-async fn due(
-    known: &Mirror<Node>,
-    cache: &ClusterCache,
-    key: Option<&str>,
-    nodes: &Mirror<NodeTaints>,
-) -> Vec<NodeTaints> {
-    let (nodes, known) = tokio::join!(nodes.filled(), known.filled());
-    let snapshot = cache.last();
+async fn due(context: &Context, key: Option<&str>, nodes: &Mirror<NodeTaints>) -> Vec<NodeTaints> {
+    let (nodes, known) = tokio::join!(nodes.filled(), context.nodes.filled());
+    let snapshot = context.slurm.cache.last();
     let map = snapshot.as_ref().map(|snapshot| NodeMap::new(&known, &snapshot.info));
     let wanted = |node: &NodeTaints| {
         if key.is_none() {

@@ -37,11 +37,7 @@ impl NodeTaints {
             // A taint in our own prefix is ours, whoever put it there.
             (node.recorded.is_some() || key == USUAL_TAINT) && node.taints.iter().any(|it| is_like_ours(it, key))
         } else {
-            node.taints.push(Taint {
-                key: key.to_owned(),
-                effect: NO_SCHEDULE.to_owned(),
-                ..Taint::default()
-            });
+            node.taints.push(ours(key));
             true
         };
         node.recorded = is_ours.then(|| key.to_owned());
@@ -61,6 +57,14 @@ impl NodeTaints {
             "metadata": { "resourceVersion": self.version, "annotations": { GUARD_TAINT: self.recorded } },
             "spec": { "taints": self.taints },
         })
+    }
+}
+
+pub fn ours(key: &str) -> Taint {
+    Taint {
+        key: key.to_owned(),
+        effect: NO_SCHEDULE.to_owned(),
+        ..Taint::default()
     }
 }
 

@@ -4,11 +4,10 @@
 use std::time::Duration;
 
 use common::k8s::{Pod, fit};
-use k8s_openapi::api::core::v1::{self as core, Taint};
-use kube::api::{Patch, PatchParams};
+use k8s_openapi::api::core::v1 as core;
 use kube::runtime::watcher;
 use kube::{Api, Client};
-use runtime::k8s::{Mirror, is_outdated};
+use runtime::k8s::{Mirror, is_outdated, merge};
 use serde_json::{Value, json};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -37,8 +36,7 @@ async fn patch_pods(client: &Client, pods: &Mirror<(Pod, Value)>) {
     loop {
         let lacking = pods.filled().await;
         for (pod, patch) in lacking.values().map(AsRef::as_ref) {
-            let (api, patch) = (pod.api(client), Patch::Merge(patch));
-            match api.patch_metadata(&pod.name, &PatchParams::default(), &patch).await {
+            match merge(&pod.api(client), &pod.name, patch).await {
                 Err(error) if !is_outdated(&error) => tracing::warn!(
                     "Cannot let pod {}/{} tolerate the guard's taint: {error}. Make the pod anew",
                     pod.namespace,
@@ -57,11 +55,7 @@ async fn patch_pods(client: &Client, pods: &Mirror<(Pod, Value)>) {
 
 /// Nothing if the pod tolerates the taint. The patch replaces the whole list, so it fails if the pod has changed since.
 fn patch_to_tolerate(pod: &core::Pod, key: &str) -> Option<Value> {
-    let taint = Taint {
-        key: key.to_owned(),
-        effect: "NoSchedule".to_owned(),
-        ..Taint::default()
-    };
+    let taint = super::plan::ours(key);
     let own = pod.spec.as_ref()?.tolerations.as_deref().unwrap_or_default();
     if own.iter().any(|toleration| fit::tolerates(toleration, &taint)) {
         return None;

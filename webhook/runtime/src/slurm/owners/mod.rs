@@ -15,7 +15,7 @@ use common::Epoch;
 use common::slurm::reply::Answers;
 use common::slurm::script::{READ_FROM_STDIN, Script};
 use common::slurm::{Account, AdminLevel};
-use common::ssh::{self, CertificateTerms, Connection, Endpoint, Identity, Login, PrivateKey};
+use common::ssh::{self, CertificateTerms, Connection, Endpoint, Login, PrivateKey};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
@@ -198,9 +198,8 @@ impl Owners {
 
     fn owner(&self, user: &str) -> Arc<Owner> {
         let mut known = self.known.lock();
-        let (owner, used) = known
-            .entry(user.to_owned())
-            .or_insert_with(|| (Arc::default(), Instant::now()));
+        let new = || (Arc::default(), Instant::now());
+        let (owner, used) = known.entry(user.to_owned()).or_insert_with(new);
         *used = Instant::now();
         owner.clone()
     }
@@ -264,13 +263,7 @@ impl Owners {
             until,
         };
         let certificate = Some(ssh::certify(&self.authority().await?, key.public_key(), &terms)?);
-        Ok(self.hosts.login(
-            user,
-            &Identity {
-                key: key.into(),
-                certificate,
-            },
-        ))
+        Ok(self.hosts.login_with(user, key.into(), certificate))
     }
 
     /// Stops at the first host that answers, so that a user who has not enrolled costs one failed login.

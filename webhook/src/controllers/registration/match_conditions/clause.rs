@@ -53,12 +53,7 @@ fn exact(clauses: &[Clause<'_>]) -> Option<Vec<String>> {
         }
     }
     let term = |(parts, namespaces): (Vec<String>, Option<BTreeSet<&str>>)| {
-        let parts: Vec<_> = namespaces
-            .as_ref()
-            .map(in_namespaces)
-            .into_iter()
-            .chain(parts)
-            .collect();
+        let parts = Vec::from_iter(namespaces.iter().map(in_namespaces).chain(parts));
         if parts.is_empty() {
             "true".into()
         } else {

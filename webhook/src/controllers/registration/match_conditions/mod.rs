@@ -104,32 +104,24 @@ pub fn add_flux_group(entries: &mut Vec<Entry>) {
 fn by_namespace_selector(rule_set: &RuleSet) -> BTreeMap<Selector, Vec<&Rule>> {
     let group = |selector_of: &dyn Fn(&Rule) -> Selector| {
         let mut groups: BTreeMap<_, Vec<&Rule>> = BTreeMap::new();
-        rule_set
-            .rules
-            .iter()
-            .for_each(|rule| groups.entry(selector_of(rule)).or_default().push(rule));
+        for rule in &rule_set.rules {
+            groups.entry(selector_of(rule)).or_default().push(rule);
+        }
         groups
     };
     let exact = group(&|rule| rule.namespace_selector.clone());
     if exact.len() <= MOST_SELECTORS {
         return exact;
     }
-    let pooled = clause::pool(
-        rule_set
-            .rules
-            .iter()
-            .filter_map(|rule| rule.namespace_selector.positive().next()),
-    );
-    let pooled: BTreeMap<_, _> = pooled.into_iter().take(MOST_SELECTORS).collect();
+    let firsts = rule_set
+        .rules
+        .iter()
+        .filter_map(|rule| rule.namespace_selector.positive().next());
+    let pooled: BTreeMap<_, _> = clause::pool(firsts).into_iter().take(MOST_SELECTORS).collect();
     group(&|rule| {
         let first = rule.namespace_selector.positive().next();
-        Selector(
-            first
-                .and_then(|first| pooled.get(first.key.as_str()))
-                .into_iter()
-                .cloned()
-                .collect(),
-        )
+        let pooled = first.and_then(|first| pooled.get(first.key.as_str()));
+        Selector(Vec::from_iter(pooled.cloned()))
     })
 }
 
