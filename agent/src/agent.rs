@@ -1,7 +1,6 @@
 //! All pods of the node: what the runtime says of them, and the loop that looks after them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -124,6 +123,10 @@ impl Agent {
         Some(pod)
     }
 
+    fn job(&self, uid: &str) -> Option<&Job> {
+        self.pods.get(uid)?.job()
+    }
+
     fn add_container(&mut self, sandbox: &Sandbox, container: &nri::Container) -> Option<()> {
         let started = Container::new(container, &self.cgroups)?;
         let pod = self.pod(sandbox)?;
@@ -136,7 +139,7 @@ impl Agent {
 
     /// So that an answer to the runtime goes by the job as it is now.
     fn reconcile_now(&mut self, uid: &str) {
-        let lacks_keeper = self.pods.get(uid).and_then(Pod::job).is_some_and(Job::lacks_keeper);
+        let lacks_keeper = self.job(uid).is_some_and(Job::lacks_keeper);
         let steps = lacks_keeper.then(|| self.scan()).flatten();
         if let Some(pod) = self.pods.get_mut(uid) {
             pod.reconcile(&self.cgroups, steps.as_ref(), Instant::now());
@@ -185,15 +188,8 @@ impl Agent {
             "the container's variables are from before its grant"
         );
         let devices = pod.job().and_then(|Job { granted, .. }| {
-            let Settings {
-                cdi_dirs, cdi_kinds, ..
-            } = &self.settings;
-            gpus::resolve(
-                cdi_dirs,
-                cdi_kinds,
-                &granted.gpu_resource,
-                granted.gpus.get(&container.name)?,
-            )
+            let (settings, gpus) = (&self.settings, granted.gpus.get(&container.name)?);
+            gpus::resolve(&settings.cdi_dirs, &settings.cdi_kinds, &granted.gpu_resource, gpus)
         });
         let names = devices.iter().flatten().map(|device| device.name.clone()).collect();
         self.handed_over
@@ -205,11 +201,7 @@ impl Agent {
     pub fn start_container(&mut self, sandbox: &Sandbox, container: &nri::Container) -> anyhow::Result<()> {
         self.pod(sandbox);
         self.reconcile_now(&sandbox.uid);
-        let job = self
-            .pods
-            .get(&sandbox.uid)
-            .and_then(Pod::job)
-            .filter(|_| is_users(&container.name));
+        let job = self.job(&sandbox.uid).filter(|_| is_users(&container.name));
         let has_job = job.is_some();
         if let Some(job) = job {
             ensure!(!job.lifecycle.is_over(), "Slurm job {} has ended", job.granted.id);
@@ -221,11 +213,8 @@ impl Agent {
         self.check_devices(&sandbox.uid, container)?;
         let all_cores = self.held_cores.as_ref().map(|_| self.cgroups.all_cores());
         let cores = all_cores.as_ref().zip(self.held_cores.as_ref());
-        match self
-            .pods
-            .get_mut(&sandbox.uid)
-            .map(|pod| pod.confine(&self.cgroups, cores))
-        {
+        let pod = self.pods.get_mut(&sandbox.uid);
+        match pod.map(|pod| pod.confine(&self.cgroups, cores)) {
             Some(confined) if has_job => confined.context("cannot confine the container to its job"),
             _ => Ok(()),
         }
@@ -247,14 +236,9 @@ impl Agent {
             .get(uid)
             .and_then(|pod| pod.containers.get(&container.id)?.main_process(&self.cgroups));
         if let Some((file, pid)) = dropped.zip(process) {
-            let has_it = Path::new(&format!("/proc/{}/root/{file}", pid.as_raw_pid()))
-                .symlink_metadata()
-                .is_ok();
-            ensure!(
-                has_it,
-                "{message}, and that gave no {file}. {}",
-                Problem::DropsCdiDevices.fix()
-            );
+            let has_it = std::fs::symlink_metadata(format!("/proc/{}/root/{file}", pid.as_raw_pid())).is_ok();
+            let fix = Problem::DropsCdiDevices.fix();
+            ensure!(has_it, "{message}, and that gave no {file}. {fix}");
         }
         Ok(())
     }

@@ -101,22 +101,15 @@ impl Job {
     }
 
     fn look(&mut self, pod_uid: &str, steps: Option<&Steps>) -> Option<Records> {
+        let gone_if = |is_sure| if is_sure { JobState::Gone } else { JobState::Unsure };
         if let Some(steps) = steps.filter(|_| self.lacks_keeper()) {
             self.keeper = Keeper::find(steps, &self.granted);
-            self.without_keeper = if steps.lacks(self.granted.id) {
-                JobState::Gone
-            } else {
-                JobState::Unsure
-            };
+            self.without_keeper = gone_if(steps.lacks(self.granted.id));
         }
         let records = self.keeper.as_mut()?.look(pod_uid);
         if records.is_none() {
             // A gang's keepers are a step, which can die while the job runs on.
-            self.without_keeper = if self.granted.has_several_nodes {
-                JobState::Unsure
-            } else {
-                JobState::Gone
-            };
+            self.without_keeper = gone_if(!self.granted.has_several_nodes);
             self.keeper = None;
         }
         records
@@ -177,14 +170,11 @@ impl Job {
     }
 
     fn has_successor(&self, steps: &Steps, now: Instant) -> bool {
-        let new = self
-            .lifecycle
-            .successor_age(now)
-            .into_iter()
-            .flat_map(|age| steps.of_new_jobs(age));
-        let mut taken = new
-            .filter(|step| step.job != self.granted.id)
-            .flat_map(|step| step.gpus());
+        let Some(age) = self.lifecycle.successor_age(now) else {
+            return false;
+        };
+        let others = steps.of_new_jobs(age).filter(|step| step.job != self.granted.id);
+        let mut taken = others.flat_map(|step| step.gpus());
         taken.any(|gpu| self.granted.gpu_indexes.contains(&gpu))
     }
 
@@ -244,22 +234,15 @@ impl Job {
     /// It is repeated, since systemd and the kubelet can each put their own values back.
     pub fn confine(&mut self, pod: &Target<'_>) -> anyhow::Result<()> {
         // Slurm moves a task into its cgroups before the script runs, and an app starts only after that.
-        let has_app = pod
-            .containers
-            .iter()
-            .any(|container| self.granted.apps.contains(&container.name));
-        if let Some(keeper) = self
-            .keeper
-            .as_ref()
-            .filter(|it| self.limits.is_none() && (it.has_directory() || has_app))
+        let has_app = pod.containers.iter().any(|it| self.granted.apps.contains(&it.name));
+        if self.limits.is_none()
+            && let Some(keeper) = &self.keeper
+            && (keeper.has_directory() || has_app)
         {
             self.limits = keeper.cgroups().map(|task| pod.cgroups.job_limits(&task));
             for (_, bytes) in self.limits.iter_mut().flat_map(|limits| &mut limits.memory) {
                 // The kernel keeps whole pages.
-                *bytes = self
-                    .granted
-                    .memory
-                    .map_or(*bytes, |fraction| fraction.of(*bytes >> 20) << 20);
+                *bytes = self.granted.memory.map_or(*bytes, |part| part.of(*bytes >> 20) << 20);
             }
         }
         let Some(limits) = &self.limits else { return Ok(()) };

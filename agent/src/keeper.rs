@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use common::api::Outcome;
 use common::api::agent::GrantedJob;
@@ -104,12 +104,7 @@ impl Keeper {
     fn records(&self, pod_uid: &str) -> Option<Records> {
         let (directory, mut records) = (self.directory.as_ref()?, Records::default());
         let written = |name: &str| written_at(directory, name);
-        let age = |written: Duration| {
-            std::time::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .saturating_sub(written)
-        };
+        let age = |written: Duration| UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(written);
         records.ending = written(ENDING_FILE).map(age);
         for entry in Dir::read_from(directory).ok()?.take(MOST_FILES).flatten() {
             let name = entry.file_name().to_str().unwrap_or_default();
@@ -128,7 +123,7 @@ impl Keeper {
     pub fn take_signal(&self, name: &str, pod_uid: &str) -> bool {
         let note = format!("{PASSED_FILE}{name}.{pod_uid}");
         let noted = self.directory.as_ref().and_then(|directory| {
-            let at = std::time::UNIX_EPOCH.checked_add(written_at(directory, &format!("{SIGNAL_FILE}{name}"))?)?;
+            let at = UNIX_EPOCH.checked_add(written_at(directory, &format!("{SIGNAL_FILE}{name}"))?)?;
             _ = rustix::fs::unlinkat(directory, &note, AtFlags::empty());
             self.create(&note)?.set_modified(at).ok()
         });

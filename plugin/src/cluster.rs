@@ -7,8 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use hyper::StatusCode;
 use hyper::header::WARNING;
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::{Api, Client, Config, Resource};
+use serde::de::DeserializeOwned;
 
 #[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -55,13 +59,10 @@ pub struct Reply {
 
 impl Cluster {
     pub async fn connect(target: &Target) -> anyhow::Result<Self> {
-        let Target {
-            context, cluster, user, ..
-        } = target;
         let options = KubeConfigOptions {
-            context: context.clone(),
-            cluster: cluster.clone(),
-            user: user.clone(),
+            context: target.context.clone(),
+            cluster: target.cluster.clone(),
+            user: target.user.clone(),
         };
         let config = match kubeconfig(target) {
             Ok(file) => Config::from_custom_kubeconfig(file, &options)
@@ -92,6 +93,28 @@ impl Cluster {
 
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
+    }
+
+    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub fn namespaced<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::default_namespaced(self.client.clone())
+    }
+
+    /// The injector's own pods of one `app`, but for those that are being deleted.
+    pub async fn own_pods(&self, app: &str) -> Result<(Api<Pod>, Vec<Pod>), String> {
+        let api = Api::<Pod>::namespaced(self.client.clone(), &self.injector_namespace);
+        let of_app = ListParams::default().labels(&format!("app={app}"));
+        let mut pods = api.list(&of_app).await.map_err(describe)?.items;
+        pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+        Ok((api, pods))
+    }
+
+    pub async fn get_json<T: DeserializeOwned>(&self, url: &str, limit: Duration) -> anyhow::Result<T> {
+        let request = hyper::Request::get(url).body(Vec::new())?;
+        Ok(tokio::time::timeout(limit, self.client.request(request)).await??)
     }
 
     /// For a call whose warnings, or whose answer on failure, kube would drop.

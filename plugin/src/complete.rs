@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Arg, CommandFactory};
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::api::ListParams;
-use kube::{Api, Resource};
+use kube::{Api, Resource, ResourceExt};
 
 use crate::cli::Cli;
 use crate::cluster::{self, Cluster, Target};
@@ -43,9 +43,9 @@ pub async fn run(typed: &[String]) -> anyhow::Result<()> {
             .flat_map(|file| file.contexts)
             .map(|context| context.name)
             .collect(),
-        Wanted::Pods => names(&target, Api::<Pod>::default_namespaced).await,
-        Wanted::Nodes => names(&target, Api::<Node>::all).await,
-        Wanted::Namespaces => names(&target, Api::<Namespace>::all).await,
+        Wanted::Pods => names(&target, Cluster::namespaced::<Pod>).await,
+        Wanted::Nodes => names(&target, Cluster::all::<Node>).await,
+        Wanted::Namespaces => names(&target, Cluster::all::<Namespace>).await,
     };
     let lines = candidates
         .iter()
@@ -55,21 +55,16 @@ pub async fn run(typed: &[String]) -> anyhow::Result<()> {
 }
 
 /// None, if the cluster is slow or says no: a completion has nowhere to complain.
-async fn names<K>(target: &Target, api: fn(kube::Client) -> Api<K>) -> Vec<String>
+async fn names<K>(target: &Target, api: fn(&Cluster) -> Api<K>) -> Vec<String>
 where
     K: Resource + Clone + std::fmt::Debug + serde::de::DeserializeOwned,
 {
     let list = async {
-        api(Cluster::connect(target).await.ok()?.client)
-            .list_metadata(&ListParams::default())
-            .await
-            .ok()
+        let api = api(&Cluster::connect(target).await.ok()?);
+        api.list_metadata(&ListParams::default()).await.ok()
     };
     let list = tokio::time::timeout(Duration::from_secs(3), list).await.ok().flatten();
-    list.into_iter()
-        .flatten()
-        .map(|object| object.metadata.name.unwrap_or_default())
-        .collect()
+    list.iter().flatten().map(ResourceExt::name_any).collect()
 }
 
 fn understand(before: &[&str], current: &str) -> (Wanted, Target) {
@@ -81,17 +76,12 @@ fn understand(before: &[&str], current: &str) -> (Wanted, Target) {
     };
     let (mut command, mut open, mut has_operand) = (&root, None::<&Arg>, false);
     for word in before {
-        let (name, attached) = word
-            .split_once('=')
-            .map_or((*word, None), |(name, value)| (name, Some(value)));
+        let (name, attached) = word.split_once('=').unzip();
+        let name = name.unwrap_or(word);
+        let is_named = |flag: &&Arg| spellings(flag).any(|spelling| spelling == name);
         let (flag, value) = match open.take() {
             Some(flag) => (Some(flag), Some(*word)),
-            None => (
-                command
-                    .get_arguments()
-                    .find(|flag| spellings(flag).any(|spelling| spelling == name)),
-                attached,
-            ),
+            None => (command.get_arguments().find(is_named), attached),
         };
         match (flag.filter(|flag| flag.get_action().takes_values()), value) {
             (Some(flag), Some(value)) => remember(&mut target, flag, value),

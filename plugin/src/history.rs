@@ -7,25 +7,9 @@ use common::units::duration;
 use serde::Serialize;
 
 use crate::cluster::Cluster;
-use crate::output::{self, Listing, Table, span};
+use crate::output::{self, Cells, Listing, Table, span};
 use crate::webhook;
 
-const HEADS: [&str; 14] = [
-    "NAME",
-    "JOB",
-    "ENDED",
-    "WAIT",
-    "TIME",
-    "RESULT",
-    "GPU-HOURS",
-    "CPUS",
-    "MEMORY",
-    "GPUS",
-    "USER",
-    "ACCOUNT",
-    "PARTITION",
-    "NODES",
-];
 /// The columns after these are for `-o wide`.
 const NARROW: usize = 9;
 
@@ -75,10 +59,7 @@ impl Totals {
             wait_seconds: sum(|pod| pod.wait_seconds),
             run_seconds: sum(|pod| pod.run_seconds),
             gpu_hours: pods.iter().fold(0.0, |hours, pod| hours + pod.gpu_hours),
-            cpu_seconds: pods
-                .iter()
-                .filter_map(|pod| pod.cpu_seconds)
-                .fold(0.0, |sum, used| sum + used),
+            cpu_seconds: pods.iter().fold(0.0, |sum, pod| sum + pod.cpu_seconds.unwrap_or(0.0)),
             granted_cpu_seconds: sum(|pod| {
                 pod.cpu_seconds
                     .and(pod.cpus)
@@ -128,10 +109,11 @@ pub async fn run(cluster: &Cluster, args: &HistoryArgs) -> anyhow::Result<()> {
         ));
         return Ok(());
     }
-    let columns = if args.output.is_some() { HEADS.len() } else { NARROW };
-    let head = (!args.no_headers).then(|| HEADS.map(String::from));
-    let rows = head.into_iter().chain(pods.iter().map(|pod| row(pod, common::now())));
-    output::print(&Table::default().lay_out(rows.map(|row| row[..columns].to_vec())))?;
+    let mut rows = Vec::from_iter(pods.iter().map(|pod| row(pod, common::now())));
+    if args.output.is_none() {
+        rows.iter_mut().for_each(|row| row.truncate(NARROW));
+    }
+    Table::default().print(rows.first().filter(|_| !args.no_headers), &rows)?;
     if args.no_headers {
         Ok(())
     } else {
@@ -150,7 +132,7 @@ fn of_asked(used: Option<String>, asked: Option<String>) -> String {
     })
 }
 
-fn row(pod: &PastPod, now: Epoch) -> [String; HEADS.len()] {
+fn row(pod: &PastPod, now: Epoch) -> Cells {
     let detail = pod
         .cause
         .clone()
@@ -159,26 +141,25 @@ fn row(pod: &PastPod, now: Epoch) -> [String; HEADS.len()] {
     let mean_cpus = pod
         .cpu_seconds
         .map(|used| format!("{:.2}", used / pod.run_seconds.max(1) as f64));
-    let time = length(pod.run_seconds);
-    [
-        pod.name.clone(),
-        pod.job.to_string(),
-        output::epoch(&pod.end).map(|end| span(now - end)).unwrap_or_default(),
-        length(pod.wait_seconds),
-        pod.time_limit_seconds
-            .map_or_else(|| time.clone(), |limit| format!("{time}/{}", length(limit))),
-        detail.map_or_else(|| pod.state.clone(), |detail| format!("{}({detail})", pod.state)),
-        format!("{:.2}", pod.gpu_hours),
-        of_asked(mean_cpus, pod.cpus.map(|cpus| cpus.to_string())),
-        of_asked(
-            pod.peak_memory_mib.map(|mib| mib.to_string()),
-            pod.memory_mib.map(|mib| format!("{mib}Mi")),
-        ),
-        pod.gpus.to_string(),
-        pod.user.clone(),
-        pod.account.clone(),
-        pod.partition.clone(),
-        pod.nodes.clone().unwrap_or_default(),
+    let ended = output::epoch(&pod.end).map(|end| span(now - end));
+    let limit = pod.time_limit_seconds.map(|limit| format!("/{}", length(limit)));
+    let detail = detail.map(|detail| format!("({detail})"));
+    let peak = pod.peak_memory_mib.map(|mib| mib.to_string());
+    vec![
+        ("NAME", pod.name.clone()),
+        ("JOB", pod.job.to_string()),
+        ("ENDED", ended.unwrap_or_default()),
+        ("WAIT", length(pod.wait_seconds)),
+        ("TIME", length(pod.run_seconds) + &limit.unwrap_or_default()),
+        ("RESULT", pod.state.clone() + &detail.unwrap_or_default()),
+        ("GPU-HOURS", format!("{:.2}", pod.gpu_hours)),
+        ("CPUS", of_asked(mean_cpus, pod.cpus.map(|cpus| cpus.to_string()))),
+        ("MEMORY", of_asked(peak, pod.memory_mib.map(|mib| format!("{mib}Mi")))),
+        ("GPUS", pod.gpus.to_string()),
+        ("USER", pod.user.clone()),
+        ("ACCOUNT", pod.account.clone()),
+        ("PARTITION", pod.partition.clone()),
+        ("NODES", pod.nodes.clone().unwrap_or_default()),
     ]
 }
 
@@ -206,7 +187,7 @@ mod tests {
     fn a_row_sets_what_was_used_beside_what_was_asked_for() {
         let row = row(&pod("FAILED", Some(1800.0)), 60);
         assert_eq!(
-            row[..NARROW].join(" "),
+            Vec::from_iter(row[..NARROW].iter().map(|(_, cell)| cell.as_str())).join(" "),
             "train 0 1m 0s 30m/2h FAILED(7) 1.00 1.00/4 -/512Mi"
         );
     }

@@ -1,29 +1,13 @@
 //! `nodes`: a row for each holder of a node's GPUs.
 
-use anyhow::bail;
+use anyhow::ensure;
 use common::Epoch;
-use common::api::inspection::{GpuView, NodeView, Question};
+use common::api::inspection::{GpuView, HolderView, NodeView, Question};
 
 use crate::cluster::Cluster;
-use crate::output::{self, Listing, Table, span};
+use crate::output::{self, Cells, Listing, Table, span};
 use crate::webhook::{self, Replica};
 
-const HEADS: [&str; 14] = [
-    "NODE",
-    "STATE",
-    "GPUS",
-    "TYPE",
-    "HOLDER",
-    "JOB",
-    "USER",
-    "LEFT",
-    "AGENT",
-    "CPUS",
-    "MEMORY",
-    "PARTITIONS",
-    "KUBERNETES",
-    "REASON",
-];
 /// The columns after these are for `-o wide`.
 const NARROW: usize = 9;
 
@@ -43,34 +27,31 @@ pub struct NodesArgs {
 pub async fn run(cluster: &Cluster, args: &NodesArgs) -> anyhow::Result<()> {
     let mut nodes: Vec<NodeView> = webhook::ask(cluster, Replica::Any, Question::Nodes).await?;
     let is_called = |node: &NodeView, name: &String| node.name == *name || node.kubernetes_name.as_ref() == Some(name);
-    if let Some(name) = args
-        .nodes
-        .iter()
-        .find(|name| !nodes.iter().any(|node| is_called(node, name)))
-    {
-        bail!("Slurm has no node {name:?}");
+    for name in &args.nodes {
+        ensure!(
+            nodes.iter().any(|node| is_called(node, name)),
+            "Slurm has no node {name:?}"
+        );
     }
     nodes.retain(|node| args.nodes.is_empty() || args.nodes.iter().any(|name| is_called(node, name)));
     if let Some(data) = args.output.and_then(Listing::data) {
         return data.print_items(&nodes);
     }
-    let columns = if args.output.is_some() { HEADS.len() } else { NARROW };
-    let head = (!args.no_headers).then(|| HEADS.map(String::from));
-    let rows = head
-        .into_iter()
-        .chain(nodes.iter().flat_map(|node| rows(node, common::now())));
     let has_agents = nodes.iter().any(|node| node.agent);
-    let shown = |row: [String; HEADS.len()]| {
-        let cells = HEADS.into_iter().zip(row).take(columns);
-        cells
-            .filter(|(head, _)| has_agents || *head != "AGENT")
-            .map(|(_, cell)| cell)
-            .collect()
+    let shown = |node: &NodeView| {
+        let mut rows = rows(node, common::now());
+        for row in &mut rows {
+            row.truncate(args.output.map_or(NARROW, |_| row.len()));
+            row.retain(|(head, _)| has_agents || *head != "AGENT");
+        }
+        rows
     };
-    output::print(&Table::default().lay_out(rows.map(shown)))
+    // The head is printed even where Slurm shows no node.
+    let model = shown(&NodeView::default()).pop().filter(|_| !args.no_headers);
+    Table::default().print(model.as_ref(), &Vec::from_iter(nodes.iter().flat_map(shown)))
 }
 
-fn rows(node: &NodeView, now: Epoch) -> Vec<[String; HEADS.len()]> {
+fn rows(node: &NodeView, now: Epoch) -> Vec<Cells> {
     let mut groups: Vec<Vec<&GpuView>> = Vec::new();
     for gpu in &node.gpus {
         let alike =
@@ -87,34 +68,30 @@ fn rows(node: &NodeView, now: Epoch) -> Vec<[String; HEADS.len()]> {
         let holder = group.first().and_then(|gpu| gpu.holder.as_ref());
         let who = match (group.first(), holder) {
             (None, _) => String::new(),
-            (_, Some(job)) => job
-                .pod
-                .as_ref()
-                .map_or_else(|| format!("batch:{}", job.name), |pod| format!("pod:{pod}")),
+            (_, Some(HolderView { pod: Some(pod), .. })) => format!("pod:{pod}"),
+            (_, Some(job)) => format!("batch:{}", job.name),
             (Some(gpu), None) if gpu.in_use => "unknown".to_owned(),
             _ if node.available => "free".to_owned(),
             _ => "unavailable".to_owned(),
         };
         let end = holder.and_then(|job| output::epoch(job.end.as_deref()?));
-        [
-            node.name.clone(),
-            node.state.clone(),
-            group
-                .iter()
-                .map(|gpu| gpu.index.to_string())
-                .collect::<Vec<_>>()
-                .join(","),
-            group.first().and_then(|gpu| gpu.kind.clone()).unwrap_or_default(),
-            who,
-            holder.map(|job| job.job.to_string()).unwrap_or_default(),
-            holder.map(|job| job.user.clone()).unwrap_or_default(),
-            end.map(|end| span(end - now)).unwrap_or_default(),
-            if node.agent { "yes" } else { "no" }.to_owned(),
-            format!("{}/{}", node.used_cpus, node.cpus),
-            format!("{}/{}Mi", node.used_memory_mib, node.memory_mib),
-            node.partitions.join(","),
-            node.kubernetes_name.clone().unwrap_or_default(),
-            node.reason.clone().unwrap_or_default(),
+        let indexes = Vec::from_iter(group.iter().map(|gpu| gpu.index.to_string()));
+        let kind = group.first().and_then(|gpu| gpu.kind.clone());
+        vec![
+            ("NODE", node.name.clone()),
+            ("STATE", node.state.clone()),
+            ("GPUS", indexes.join(",")),
+            ("TYPE", kind.unwrap_or_default()),
+            ("HOLDER", who),
+            ("JOB", holder.map(|job| job.job.to_string()).unwrap_or_default()),
+            ("USER", holder.map(|job| job.user.clone()).unwrap_or_default()),
+            ("LEFT", end.map(|end| span(end - now)).unwrap_or_default()),
+            ("AGENT", if node.agent { "yes" } else { "no" }.to_owned()),
+            ("CPUS", format!("{}/{}", node.used_cpus, node.cpus)),
+            ("MEMORY", format!("{}/{}Mi", node.used_memory_mib, node.memory_mib)),
+            ("PARTITIONS", node.partitions.join(",")),
+            ("KUBERNETES", node.kubernetes_name.clone().unwrap_or_default()),
+            ("REASON", node.reason.clone().unwrap_or_default()),
         ]
     };
     groups.iter().map(row).collect()
@@ -129,7 +106,7 @@ mod tests {
     fn holders(node: &NodeView) -> Vec<String> {
         rows(node, 0)
             .iter()
-            .map(|row| format!("{} {}", row[2], row[4]))
+            .map(|row| format!("{} {}", row[2].1, row[4].1))
             .collect()
     }
 

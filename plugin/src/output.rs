@@ -47,16 +47,9 @@ impl Data {
 }
 
 /// Stdout takes no more.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the output: {0}")]
 pub struct Closed(pub std::io::Error);
-
-impl std::fmt::Display for Closed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "cannot write the output: {}", self.0)
-    }
-}
-
-impl std::error::Error for Closed {}
 
 /// `print!` would panic on a closed pipe.
 pub fn print(text: &str) -> anyhow::Result<()> {
@@ -71,6 +64,9 @@ pub fn note(line: &str) {
     writeln!(std::io::stderr(), "{line}").ok();
 }
 
+/// A row's cells, each with its column's head.
+pub type Cells = Vec<(&'static str, String)>;
+
 /// Its columns only grow, so that the rows of a watch stay under their heads.
 #[derive(Debug, Default)]
 pub struct Table {
@@ -78,12 +74,18 @@ pub struct Table {
 }
 
 impl Table {
+    /// The heads, if they are wanted, are those of the row `model`.
+    pub fn print(&mut self, model: Option<&Cells>, rows: &[Cells]) -> anyhow::Result<()> {
+        let head = model.map(|row| row.iter().map(|(head, _)| head.to_string()).collect());
+        let cells = |row: &Cells| row.iter().map(|(_, cell)| cell.clone()).collect();
+        print(&self.lay_out(head.into_iter().chain(rows.iter().map(cells))))
+    }
+
     /// Cells may hold anyone's text, so none reaches the terminal with a control character.
-    pub fn lay_out(&mut self, rows: impl IntoIterator<Item = Vec<String>>) -> String {
-        let cell = |text: String| {
-            Some(one_line(&text))
-                .filter(|text| !text.is_empty())
-                .unwrap_or(NOTHING.to_owned())
+    fn lay_out(&mut self, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+        let cell = |text: String| match one_line(&text) {
+            text if text.is_empty() => NOTHING.to_owned(),
+            text => text,
         };
         let rows: Vec<Vec<_>> = rows
             .into_iter()
@@ -91,10 +93,9 @@ impl Table {
             .collect();
         for row in &rows {
             self.widths.resize(self.widths.len().max(row.len()), 0);
-            self.widths
-                .iter_mut()
-                .zip(row)
-                .for_each(|(width, cell)| *width = cell.chars().count().max(*width));
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.chars().count().max(*width);
+            }
         }
         let line = |row: &Vec<String>| {
             let cells = row

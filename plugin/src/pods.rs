@@ -5,10 +5,20 @@ use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
 
 pub fn phase(pod: &Pod) -> &str {
-    pod.status
-        .as_ref()
-        .and_then(|status| status.phase.as_deref())
-        .unwrap_or("Pending")
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    phase.unwrap_or("Pending")
+}
+
+pub fn has_finished(pod: &Pod) -> bool {
+    ["Succeeded", "Failed"].contains(&phase(pod))
+}
+
+pub fn node(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub fn runs(pod: &Pod) -> bool {
+    containers(pod).any(|container| container.state.iter().any(|state| state.running.is_some()))
 }
 
 pub fn annotation<'a>(pod: &'a Pod, name: &str) -> Option<&'a str> {

@@ -10,12 +10,11 @@ use common::clock::timestamp;
 use common::k8s::{Pod, PodState};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
-use kube::Api;
 use kube::runtime::watcher::{self, Event};
 use serde::Serialize;
 
 use crate::cluster::Cluster;
-use crate::output::{self, Listing, Table, span};
+use crate::output::{self, Cells, Listing, Table, span};
 use crate::pods;
 
 /// Of a reason, outside `-o wide`.
@@ -62,6 +61,19 @@ struct Row {
 }
 
 impl Row {
+    fn key(&self) -> (String, String) {
+        (self.namespace.clone(), self.name.clone())
+    }
+
+    fn deleted(self) -> Self {
+        Self {
+            state: "Deleted".into(),
+            estimated_start: None,
+            end: None,
+            ..self
+        }
+    }
+
     fn of(whole: &core::Pod, now: Epoch) -> Option<Self> {
         let pod = Pod::read(whole.clone())?;
         let (annotations, finished) = (&pod.annotations, pod.life == PodState::Finished);
@@ -84,10 +96,9 @@ impl Row {
                 .or_else(of_container)
                 .map(str::to_owned)
         };
-        let variable = |name: &str| pods::annotation(whole, &format!("{}{name}", annotation::ENV));
         let start = annotations.start.filter(|_| annotations.granted);
         let until = if finished { pods::finished_at(whole) } else { Some(now) };
-        let indexes = variable("SLURM_JOB_GPUS").and_then(common::units::hostlist::indexes);
+        let indexes = pods::annotation(whole, &format!("{}SLURM_JOB_GPUS", annotation::ENV));
         Some(Self {
             reason: annotations
                 .reason
@@ -96,11 +107,9 @@ impl Row {
                 .filter(|_| !finished || annotations.stopped.is_some())
                 .or_else(by_kubernetes),
             gpus: pod.request.gpu_count(),
-            gpu_indexes: indexes.unwrap_or_default(),
+            gpu_indexes: indexes.and_then(common::units::hostlist::indexes).unwrap_or_default(),
             user: annotations.user.clone(),
-            partition: variable("SLURM_JOB_PARTITION")
-                .map(str::to_owned)
-                .or(pod.request.partition.clone()),
+            partition: annotations.partition.clone().or(pod.request.partition.clone()),
             seconds_used: start.zip(until).map(|(start, until)| (until - start).max(0)),
             start: start.and_then(timestamp),
             estimated_start: annotations.start.filter(|_| state == "PENDING").and_then(timestamp),
@@ -113,8 +122,7 @@ impl Row {
         })
     }
 
-    /// Each with its head.
-    fn cells(&self, args: &QueueArgs, now: Epoch) -> Vec<(&'static str, String)> {
+    fn cells(&self, args: &QueueArgs, now: Epoch) -> Cells {
         let wide = args.output == Some(Listing::Wide);
         let text = |value: &Option<String>| value.clone().unwrap_or_default();
         let from_now = |time: &Option<String>| time.as_deref().and_then(output::epoch).map(|time| span(time - now));
@@ -158,40 +166,28 @@ impl Shown {
             seconds_used: None,
             ..row.clone()
         };
-        let before = self.0.insert((row.namespace.clone(), row.name.clone()), row.clone());
+        let before = self.0.insert(row.key(), row.clone());
         (before.as_ref().map(timeless) != Some(timeless(&row))).then_some(row)
     }
 
     fn delete(&mut self, row: Row) -> Row {
-        self.0.remove(&(row.namespace.clone(), row.name.clone()));
-        Row {
-            state: "Deleted".into(),
-            estimated_start: None,
-            end: None,
-            ..row
-        }
+        self.0.remove(&row.key());
+        row.deleted()
     }
 
     /// After a break in the watch, pods may have gone unseen.
     fn replace(&mut self, listed: Rows) -> Vec<Row> {
-        let gone: Vec<_> = self
-            .0
-            .iter()
-            .filter(|(key, _)| !listed.contains_key(key))
-            .map(|(_, row)| row.clone())
-            .collect();
-        let mut news: Vec<_> = gone.into_iter().map(|row| self.delete(row)).collect();
+        let gone = self.0.extract_if(.., |key, _| !listed.contains_key(key));
+        let mut news: Vec<_> = gone.map(|(_, row)| row.deleted()).collect();
         news.extend(listed.into_values().filter_map(|row| self.put(row)));
         news
     }
 }
 
 pub async fn run(cluster: &Cluster, args: &QueueArgs) -> anyhow::Result<()> {
-    let client = cluster.client.clone();
-    let api = if args.all_namespaces {
-        Api::<core::Pod>::all(client)
-    } else {
-        Api::default_namespaced(client)
+    let api = match args.all_namespaces {
+        true => cluster.all(),
+        false => cluster.namespaced(),
     };
     let theirs = args.selector.as_deref().filter(|selector| !selector.is_empty());
     let selector = [Pod::SELECTOR].into_iter().chain(theirs).collect::<Vec<_>>().join(",");
@@ -208,9 +204,7 @@ pub async fn run(cluster: &Cluster, args: &QueueArgs) -> anyhow::Result<()> {
         let was_failing = std::mem::replace(&mut failing, event.is_err());
         match event {
             Ok(Event::Init) => (listed, failing) = (Rows::new(), was_failing),
-            Ok(Event::InitApply(pod)) => {
-                listed.extend(row(pod).map(|row| ((row.namespace.clone(), row.name.clone()), row)))
-            }
+            Ok(Event::InitApply(pod)) => listed.extend(row(pod).map(|row| (row.key(), row))),
             Ok(Event::InitDone) if !args.watch => return printer.list(cluster, &shown.replace(listed)),
             Ok(Event::InitDone) => {
                 has_listed = true;
@@ -265,11 +259,7 @@ impl Printer<'_> {
         }
         let rows: Vec<_> = rows.iter().map(|row| row.cells(self.args, common::now())).collect();
         let head = rows.first().filter(|_| std::mem::take(&mut self.needs_head));
-        let head: Option<Vec<_>> = head.map(|row| row.iter().map(|(head, _)| (*head).to_owned()).collect());
-        let body = rows
-            .into_iter()
-            .map(|row| row.into_iter().map(|(_, cell)| cell).collect());
-        output::print(&self.table.lay_out(head.into_iter().chain(body)))
+        self.table.print(head, &rows)
     }
 }
 

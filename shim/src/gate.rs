@@ -8,10 +8,7 @@ use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
 /// Open for as long as this lives.
-#[derive(Debug)]
-pub struct OpenGate {
-    _lock: Flock<File>,
-}
+pub type OpenGate = Flock<File>;
 
 fn file(dir: &Path) -> anyhow::Result<File> {
     File::options()
@@ -23,9 +20,7 @@ fn file(dir: &Path) -> anyhow::Result<File> {
 
 pub fn open(dir: &Path) -> anyhow::Result<OpenGate> {
     let lock = Flock::lock(file(dir)?, FlockArg::LockExclusive).map_err(|(_, cause)| cause);
-    Ok(OpenGate {
-        _lock: lock.context("cannot lock the gate's file")?,
-    })
+    lock.context("cannot lock the gate's file")
 }
 
 pub fn is_open(dir: &Path) -> anyhow::Result<bool> {

@@ -33,34 +33,18 @@ const USAGE: &str =
 
 /// Runs the command that the arguments name.
 pub async fn run() -> anyhow::Result<()> {
-    match std::env::args_os()
-        .nth(1)
-        .map(|word| word.to_string_lossy().into_owned())
-        .as_deref()
-    {
-        None => run_sidecar().await,
-        Some("wait") => wait::run(termination()?).await,
-        Some("minicluster") => {
-            let arguments: Vec<_> = std::env::args_os()
-                .skip(2)
-                .map(|word| word.to_string_lossy().into())
-                .collect();
-            std::process::exit(minicluster::main(&arguments, termination()?).await?)
-        }
-        Some("devices") => {
-            println!("{}", serde_json::to_string(&devices::find("/".as_ref()))?);
-            Ok(())
-        }
-        Some("--version") => {
-            println!("slurm-shim {}", env!("CARGO_PKG_VERSION"));
-            Ok(())
-        }
-        Some("--help" | "-h") => {
-            println!("{USAGE}");
-            Ok(())
-        }
+    let words = std::env::args_os().skip(1);
+    let words = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
+    match words.first().map(String::as_str) {
+        None => run_sidecar().await?,
+        Some("wait") => wait::run(termination()?).await?,
+        Some("minicluster") => std::process::exit(minicluster::main(&words[1..], termination()?).await?),
+        Some("devices") => println!("{}", serde_json::to_string(&devices::find("/".as_ref()))?),
+        Some("--version") => println!("slurm-shim {}", env!("CARGO_PKG_VERSION")),
+        Some("--help" | "-h") => println!("{USAGE}"),
         Some(_) => bail!(USAGE),
     }
+    Ok(())
 }
 
 async fn run_sidecar() -> anyhow::Result<()> {

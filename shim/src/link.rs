@@ -44,28 +44,15 @@ impl SshAccess {
             Some(CredentialsResponse::NoJob(why)) => return Ok(Fetched::NoJob(why)),
             None => return Ok(Fetched::Later),
         };
-        let (identity, command) = match &credentials.proof {
+        let (key, certificate, command) = match &credentials.proof {
             // sshd runs the certificate's forced command, whatever we ask for.
-            Proof::Certificate(text) => (
-                Identity {
-                    key,
-                    certificate: Some(Certificate::from_openssh(text)?),
-                },
-                "session".to_owned(),
-            ),
-            Proof::OwnKey { key, command } => (
-                Identity {
-                    key: ssh::parse_private_key(key)?.into(),
-                    certificate: None,
-                },
-                command.clone(),
-            ),
+            Proof::Certificate(text) => (key, Some(Certificate::from_openssh(text)?), "session".to_owned()),
+            Proof::OwnKey { key, command } => (ssh::parse_private_key(key)?.into(), None, command.clone()),
         };
-        let known_hosts = KnownHosts::parse(&credentials.known_hosts);
         let login = Login {
             user: credentials.user.clone(),
-            identity,
-            known_hosts,
+            identity: Identity { key, certificate },
+            known_hosts: KnownHosts::parse(&credentials.known_hosts),
         };
         Ok(Fetched::Access(Box::new(Self {
             credentials,

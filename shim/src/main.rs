@@ -1,7 +1,5 @@
-use std::process::ExitCode;
-
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
+async fn main() {
     tracing_subscriber::fmt()
         .with_target(false)
         .with_level(false)

@@ -175,13 +175,22 @@ pub struct DatabaseFacts {
     pub enforces_limits: Option<bool>,
 }
 
-impl SlurmFacts {
-    /// Of the nodes that both systems know, by Kubernetes' names.
-    pub fn nodes_without_agent(&self) -> impl Iterator<Item = &str> {
-        let shared = self.twins.iter().filter(|node| node.slurm.is_some());
-        shared
-            .filter(|node| !self.agent_nodes.contains(&node.kubernetes))
-            .map(|node| node.kubernetes.as_str())
+impl Checkup {
+    /// Nothing if Slurm could not be asked.
+    pub fn facts(&self) -> Option<&SlurmFacts> {
+        self.slurm.as_ref()?.as_ref().ok()
+    }
+
+    /// The nodes that both systems know, by Kubernetes' names.
+    pub fn shared_nodes(&self) -> Vec<&str> {
+        let twins = self.facts().into_iter().flat_map(|facts| &facts.twins);
+        let shared = twins.filter(|node| node.slurm.is_some());
+        shared.map(|node| node.kubernetes.as_str()).collect()
+    }
+
+    pub fn has_agent_on(&self, node: &str) -> bool {
+        self.facts()
+            .is_some_and(|it| it.agent_nodes.iter().any(|name| name == node))
     }
 }
 

@@ -74,8 +74,6 @@ pub struct Slot {
     pub node: usize,
     /// Among the job's GPUs on that node.
     pub first_gpu: u64,
-    /// Of the job's memory on that node, unless it has all of that. Only [`Layout::memory_of`] can tell.
-    pub memory: Option<Fraction>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -194,10 +192,8 @@ impl Layout {
             return None;
         }
         let need = self.needs().nth(rank)?;
-        let members = self
-            .by_node()
-            .into_iter()
-            .find(|members| members.iter().any(|(other, _)| *other == rank))?;
+        let mut nodes = self.by_node().into_iter();
+        let members = nodes.find(|members| members.iter().any(|(other, _)| *other == rank))?;
         let by_weight = |weight: fn(&Need) -> u64| Fraction {
             part: weight(need),
             whole: sum(members.iter().map(|(_, need)| weight(need))),
@@ -230,14 +226,7 @@ impl Layout {
         for (node, members) in self.by_node().into_iter().enumerate() {
             let mut first_gpu = 0;
             for (rank, need) in members {
-                slots.insert(
-                    rank,
-                    Slot {
-                        node,
-                        first_gpu,
-                        memory: None,
-                    },
-                );
+                slots.insert(rank, Slot { node, first_gpu });
                 first_gpu = first_gpu.saturating_add(need.gpu_count());
             }
         }
@@ -274,7 +263,6 @@ impl Layout {
                 .map(|members| sum(members.iter().map(|(_, need)| amount(need))));
             sums.max().unwrap_or(0)
         };
-        let gpus = self.needs.iter().find_map(|(_, need)| need.gpus.clone());
         let others = self.needs.iter().flat_map(|(_, need)| &need.gres);
         let others = BTreeMap::from_iter(others.map(|gres| ((&gres.name, &gres.kind), gres)));
         Request {
@@ -284,7 +272,7 @@ impl Layout {
                 true => Some(most(&Need::counted_mib)),
                 false => Some(most(&|need| need.memory_mib.unwrap_or(0))).filter(|mib| *mib > 0),
             },
-            gpus: gpus.map(|gres| Gpus {
+            gpus: self.gpus().map(|gres| Gpus {
                 gres: Gres {
                     count: most(&Need::gpu_count),
                     ..gres

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::core::v1::{NodeSelectorTerm, PodSpec, Toleration};
+use k8s_openapi::api::core::v1::{NodeSelectorTerm, PodSpec, Toleration, Volume};
 
 use crate::api::keys::GATE;
 
@@ -18,23 +17,25 @@ pub struct Constraints {
 
 impl Constraints {
     /// Nothing, unless the pod has our gate.
-    pub(super) fn read(pod_name: &str, spec: PodSpec) -> Option<Self> {
-        let gates = spec.scheduling_gates?.into_iter().map(|gate| gate.name);
-        let (ours, other_gates): (Vec<_>, _) = gates.partition(|gate| gate == GATE);
+    pub(super) fn of_gated(pod_name: &str, spec: PodSpec) -> Option<Self> {
+        let is_gated = spec.scheduling_gates.iter().flatten().any(|gate| gate.name == GATE);
+        is_gated.then(|| Self::read(pod_name, spec))
+    }
+
+    pub fn read(pod_name: &str, spec: PodSpec) -> Self {
+        let gates = spec.scheduling_gates.into_iter().flatten().map(|gate| gate.name);
         let affinity = spec.affinity.and_then(|affinity| affinity.node_affinity);
         let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution);
-        let claim = |volume: core::Volume| match volume.ephemeral {
+        let claim = |volume: Volume| match volume.ephemeral {
             Some(_) => Some(format!("{pod_name}-{}", volume.name)),
             None => volume.persistent_volume_claim.map(|source| source.claim_name),
         };
-        (!ours.is_empty()).then(|| Self {
-            other_gates,
+        Self {
+            other_gates: gates.filter(|gate| gate != GATE).collect(),
             selector: spec.node_selector.unwrap_or_default(),
-            terms: required
-                .map(|selector| selector.node_selector_terms)
-                .unwrap_or_default(),
+            terms: required.unwrap_or_default().node_selector_terms,
             tolerations: spec.tolerations.unwrap_or_default(),
             claims: spec.volumes.into_iter().flatten().filter_map(claim).collect(),
-        })
+        }
     }
 }

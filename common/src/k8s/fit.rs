@@ -36,17 +36,9 @@ pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
 
 pub fn matches_any(terms: &[NodeSelectorTerm], node: &Node) -> bool {
     terms.iter().any(|term| {
-        let by_label = term
-            .match_expressions
-            .iter()
-            .flatten()
-            .map(|wanted| meets(wanted, node.labels.get(&wanted.key)));
-        let mut results = by_label.chain(
-            term.match_fields
-                .iter()
-                .flatten()
-                .map(|wanted| meets(wanted, Some(&node.name))),
-        );
+        let [labels, fields] = [&term.match_expressions, &term.match_fields].map(|it| it.iter().flatten());
+        let by_label = labels.map(|wanted| meets(wanted, node.labels.get(&wanted.key)));
+        let mut results = by_label.chain(fields.map(|wanted| meets(wanted, Some(&node.name))));
         // An empty term matches nothing.
         results.next() == Some(true) && results.all(|met| met)
     })

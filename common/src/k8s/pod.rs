@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::core::v1::{ObjectReference, PodSpec};
+use k8s_openapi::api::core::v1::{self as core, ObjectReference, PodSpec};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
@@ -135,7 +134,7 @@ impl Pod {
             ip: status.pod_ip,
             controller: controller.map(|owner| owner.uid),
             restarts_always: spec.restart_policy.as_deref().is_none_or(|policy| policy == "Always"),
-            gated: Constraints::read(&name, spec).map(Box::new),
+            gated: Constraints::of_gated(&name, spec).map(Box::new),
             name,
         })
     }
@@ -237,15 +236,7 @@ impl Pod {
 }
 
 fn shim_variable<'a>(spec: &'a PodSpec, name: &str) -> Option<&'a str> {
-    let shim = spec
-        .init_containers
-        .iter()
-        .flatten()
-        .find(|container| container.name == SHIM_CONTAINER)?;
-    shim.env
-        .iter()
-        .flatten()
-        .find(|variable| variable.name == name)?
-        .value
-        .as_deref()
+    let mut inits = spec.init_containers.iter().flatten();
+    let variables = inits.find(|init| init.name == SHIM_CONTAINER)?.env.as_ref()?;
+    variables.iter().find(|it| it.name == name)?.value.as_deref()
 }

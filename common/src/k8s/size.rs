@@ -17,14 +17,11 @@ pub struct Size {
 
 impl Size {
     pub(super) fn read(amounts: Option<&BTreeMap<String, resource::Quantity>>) -> Self {
-        let amount = |name| {
-            amounts
-                .and_then(|all| Quantity::parse(&all.get(name)?.0))
-                .unwrap_or_default()
-        };
+        let amount = |name| Quantity::parse(&amounts?.get(name)?.0);
+        let [cpu, memory] = ["cpu", "memory"].map(|name| amount(name).unwrap_or_default());
         Self {
-            cpu_millis: amount("cpu").thousandths().try_into().unwrap_or(u64::MAX),
-            memory_bytes: amount("memory").whole(),
+            cpu_millis: cpu.thousandths().try_into().unwrap_or(u64::MAX),
+            memory_bytes: memory.whole(),
         }
     }
 

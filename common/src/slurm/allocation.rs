@@ -1,7 +1,7 @@
 //! What a running job holds on each of its nodes.
 
-use super::{field, number};
-use crate::api::layout::Slot;
+use super::{field, indexed_gres, number};
+use crate::api::layout::{Fraction, Slot};
 use crate::api::request::Request;
 use crate::units::{Gres, hostlist};
 
@@ -29,56 +29,42 @@ impl Allocation {
             .collect();
         // The job's owner can put newlines in its name, comment and paths. What they forge is then there twice.
         let only = |start: &str| {
-            let mut found = lines.iter().enumerate().filter(|(_, line)| line.starts_with(start));
-            found
-                .next()
-                .filter(|_| found.next().is_none())
-                .ok_or(format!("scontrol did not print one {start} line"))
+            let found = lines.iter().filter(|line| line.starts_with(start));
+            super::only(found).ok_or(format!("scontrol did not print one {start} line"))
         };
-        let word = |start, key| only(start).map(|(_, line)| field(line, key).unwrap_or_default().to_owned());
+        let word = |start, key| only(start).map(|line| field(line, key).unwrap_or_default().to_owned());
         let holds_node = |line: &&&str| {
             let nodes = line
                 .strip_prefix("Nodes=")
                 .and_then(|_| hostlist::expand(field(line, "Nodes")?));
             nodes.is_some_and(|nodes| nodes.iter().any(|name| name == node))
         };
-        let mut details = lines.iter().filter(holds_node);
-        let detail = details.next().filter(|_| details.next().is_none());
+        let detail = super::only(lines.iter().filter(holds_node));
         let detail = detail.ok_or_else(|| format!("scontrol did not list {node} once among the job's nodes"))?;
-        let indexes = |detail: &str| {
-            detail
-                .strip_prefix("IDX:")
-                .and_then(hostlist::indexes)
-                .unwrap_or_default()
-        };
         Ok(Self {
             name: word("JobId=", "JobName")?,
-            user_id: only("UserId=").ok().and_then(|(_, line)| user_id(line)),
+            user_id: only("UserId=").ok().and_then(|line| user_id(line)),
             running: word("JobState=", "JobState")? == "RUNNING",
             partition: word("Partition=", "Partition")?,
-            account: record_name(only("Priority=")?.1, "Account"),
-            qos: record_name(only("Priority=")?.1, "QOS"),
+            account: record_name(only("Priority=")?, "Account"),
+            qos: record_name(only("Priority=")?, "QOS"),
             cpus: field(detail, "CPU_IDs")
                 .and_then(hostlist::indexes)
                 .map_or(0, |ids| ids.len() as u64),
             memory_mib: number(detail, "Mem").unwrap_or(0),
-            gres: Gres::parse_printed(field(detail, "GRES").unwrap_or_default())
-                .map(|(gres, detail)| (gres, indexes(detail)))
-                .collect(),
+            gres: indexed_gres(detail, "GRES").collect(),
         })
     }
 
-    /// What is for one of a gang's members.
-    pub fn part_for(&self, member: &Request, slot: Slot) -> Self {
+    /// What is for one of a gang's members. `memory` is its part, unless it has all of it.
+    pub fn part_for(&self, member: &Request, slot: Slot, memory: Option<Fraction>) -> Self {
         let gpus = member.gpus.iter().map(|gpus| {
             let indexes = self.indexes(&gpus.gres).into_iter().skip(slot.first_gpu as usize);
             (gpus.gres.clone(), indexes.take(gpus.gres.count as usize).collect())
         });
         Self {
             cpus: self.cpus.min(member.cpus()),
-            memory_mib: slot
-                .memory
-                .map_or(self.memory_mib, |fraction| fraction.of(self.memory_mib)),
+            memory_mib: memory.map_or(self.memory_mib, |fraction| fraction.of(self.memory_mib)),
             gres: gpus.collect(),
             ..self.clone()
         }
@@ -100,11 +86,9 @@ fn user_id(line: &str) -> Option<u32> {
 
 /// The name of an account or a QOS can hold spaces, but no `=`. So it ends before the next word that has one.
 fn record_name(line: &str, key: &str) -> String {
-    let first = field(line, key);
-    let rest = line
-        .split_once(&format!(" {key}="))
-        .filter(|_| first.is_some())
-        .map_or("", |(_, rest)| rest);
+    let (_, rest) = field(line, key)
+        .and(line.split_once(&format!(" {key}=")))
+        .unwrap_or_default();
     let words: Vec<_> = rest.split(' ').take_while(|word| !word.contains('=')).collect();
     words.join(" ")
 }

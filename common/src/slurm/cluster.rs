@@ -1,9 +1,9 @@
 //! The cluster as `scontrol` shows it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::partition::over_time_minutes;
-use super::{DefaultMemory, Partition, features, field, list, number};
+use super::{DefaultMemory, Partition, features, field, list, number, only};
 use crate::Epoch;
 use crate::api::request::{Request, SlurmOption};
 use crate::budget::Budget;
@@ -129,9 +129,9 @@ fn short(name: &str) -> &str {
 fn find_among<'a>(nodes: impl Iterator<Item = &'a Node>, name: &str) -> Option<&'a Node> {
     let is_short_for = |one: &str, long: &str| short(long).eq_ignore_ascii_case(one) || one == long;
     let answers_to = |own: &str| is_short_for(own, name) || is_short_for(name, own);
-    let mut found = nodes.filter(|node| answers_to(&node.name) || node.hostname.as_deref().is_some_and(answers_to));
+    let found = nodes.filter(|node| answers_to(&node.name) || node.hostname.as_deref().is_some_and(answers_to));
     // A guess between two nodes would hand out the wrong machine's GPUs.
-    found.next().filter(|_| found.next().is_none())
+    only(found)
 }
 
 /// Does what [`ClusterInfo::find_node`] does for many names, without a search of all nodes for each.
@@ -145,15 +145,10 @@ impl<'a> NodeIndex<'a> {
     pub fn new(info: &'a ClusterInfo) -> Self {
         let mut by_short_name: HashMap<_, Vec<_>> = HashMap::new();
         for node in info.nodes.values() {
-            let mut names: Vec<_> = [&node.name]
-                .into_iter()
-                .chain(&node.hostname)
-                .map(|name| short(name).to_ascii_lowercase())
-                .collect();
-            names.dedup();
-            names
-                .into_iter()
-                .for_each(|name| by_short_name.entry(name).or_default().push(node));
+            let names = [&node.name].into_iter().chain(&node.hostname);
+            for name in BTreeSet::from_iter(names.map(|name| short(name).to_ascii_lowercase())) {
+                by_short_name.entry(name).or_default().push(node);
+            }
         }
         Self { info, by_short_name }
     }
@@ -177,14 +172,11 @@ impl Node {
             "NOT_RESPONDING",
             "INVALID_REG",
         ];
-        let gres = |key| {
-            Gres::parse_printed(field(line, key).unwrap_or_default())
-                .map(|(gres, _)| gres)
-                .collect()
-        };
+        let printed = |key| Gres::parse_printed(field(line, key).unwrap_or_default());
+        let gres = |key| printed(key).map(|(gres, _)| gres).collect();
         let mut flags = field(line, "State")?.split('+').map(|flag| flag.trim_end_matches('*'));
         // Such as `shard:2(2/4,0/4)`: what is used of each GPU.
-        let shards = Gres::parse_printed(field(line, "GresUsed").unwrap_or_default())
+        let shards = printed("GresUsed")
             .filter(|(gres, _)| gres.name == "shard")
             .flat_map(|(_, detail)| detail.split(',').filter_map(|part| part.split_once('/')));
         Some(Self {

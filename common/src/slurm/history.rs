@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{JobName, field, number};
+use super::{JobName, field, list, number};
 use crate::Epoch;
 use crate::api::history::{History, PastPod};
 use crate::clock::timestamp;
@@ -54,12 +54,9 @@ pub fn parse(answer: &str, scope: Scope<'_>) -> Result<History, String> {
     let complaint = complaints
         .iter()
         .rfind(|line| line.starts_with("sacct: ") || line.contains("sacct': "));
+    let is_disabled = |line: &&str| line.contains("accounting storage is disabled");
     match (status, complaint) {
-        _ if rows.is_empty()
-            && complaints
-                .iter()
-                .any(|line| line.contains("accounting storage is disabled")) =>
-        {
+        _ if rows.is_empty() && complaints.iter().any(is_disabled) => {
             return Err("this site keeps no accounting, so Slurm has no history of jobs".into());
         }
         (Some("0"), _) => {}
@@ -74,12 +71,8 @@ pub fn parse(answer: &str, scope: Scope<'_>) -> Result<History, String> {
     // A retry can make a second job for one pod. It has the higher id, and never starts.
     found.sort_by_key(|(_, pod)| pod.job);
     let mut owners = HashSet::new();
-    found.retain(|(owner, _)| owners.insert(owner.clone()));
-    let mut pods: Vec<_> = found
-        .into_iter()
-        .map(|(_, pod)| pod)
-        .filter(|pod| !pod.end.is_empty())
-        .collect();
+    found.retain(|(owner, pod)| owners.insert(owner.clone()) && !pod.end.is_empty());
+    let mut pods: Vec<_> = found.into_iter().map(|(_, pod)| pod).collect();
     pods.sort_by(|a, b| a.end.cmp(&b.end));
     Ok(History { pods, is_truncated })
 }
@@ -114,13 +107,8 @@ fn parse_row(row: &str, delimiter: &str, scope: Scope<'_>) -> Option<(String, Pa
     let tres = tres.replace(',', " ");
     let node_count = number(&tres, "node").or(number(line, "--nodes")).unwrap_or(1u64).max(1);
     // A site need not count GPUs in its accounting.
-    let asked = field(line, "--gres")
-        .into_iter()
-        .flat_map(|list| list.split(','))
-        .filter_map(Gres::parse);
-    let asked = asked
-        .filter(|gres| scope.gpu_names.contains(&gres.name.as_str()))
-        .map(|gres| gres.count);
+    let asked = list(line, "--gres").into_iter().filter_map(|gres| Gres::parse(&gres));
+    let asked = asked.filter_map(|gres| scope.gpu_names.contains(&gres.name.as_str()).then_some(gres.count));
     let counted = scope
         .gpu_names
         .iter()

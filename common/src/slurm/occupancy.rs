@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Node, field};
+use super::{Node, field, indexed_gres};
 use crate::Epoch;
 use crate::text::one_line;
 use crate::units::{Gres, hostlist};
@@ -86,31 +86,19 @@ fn gpus(node: &Node, line: &str, mut claims: BTreeMap<u32, Holder>) -> Vec<Gpu> 
             .map(|place| kinds.remove(place));
     }
     let mut left = kinds.into_iter();
-    let gpu = |index| match used.remove(&index) {
-        Some(kind) => Gpu {
-            kind,
-            in_use: true,
-            holder: claims.remove(&index),
-        },
-        None => Gpu {
-            kind: left.next().flatten(),
-            in_use: false,
-            holder: None,
-        },
+    let gpu = |index| {
+        let in_use = used.contains_key(&index);
+        let kind = used.remove(&index).or_else(|| left.next()).flatten();
+        let holder = claims.remove(&index).filter(|_| in_use);
+        Gpu { kind, in_use, holder }
     };
     indexes.map(gpu).collect()
 }
 
 /// Each GPU's type, by index.
 fn indexed_gpus(line: &str, key: &str) -> BTreeMap<u32, Option<String>> {
-    let gpus = Gres::parse_printed(field(line, key).unwrap_or_default()).filter(|(gres, _)| gres.name == Gres::GPU);
-    let each = |(gres, detail): (Gres, &str)| {
-        let indexes = detail
-            .strip_prefix("IDX:")
-            .and_then(hostlist::indexes)
-            .unwrap_or_default();
-        indexes.into_iter().map(move |index| (index, gres.kind.clone()))
-    };
+    let gpus = indexed_gres(line, key).filter(|(gres, _)| gres.name == Gres::GPU);
+    let each = |(gres, indexes): (Gres, Vec<u32>)| indexes.into_iter().zip(std::iter::repeat(gres.kind));
     gpus.flat_map(each).take(MOST_GPUS).collect()
 }
 
@@ -144,23 +132,14 @@ fn claims(holders: &str, devices: &str) -> Claims {
 }
 
 fn parse_row(row: &str, nonce: &str) -> Option<(Holder, Vec<String>)> {
-    let mut fields = row.splitn(5, '|').map(str::trim);
-    let mut next = || fields.next();
-    let (job, user, end) = (
-        next()?.strip_suffix(nonce)?.parse().ok()?,
-        next()?.to_owned(),
-        next()?.parse().ok(),
-    );
-    let nodes = hostlist::expand(next()?)?;
-    Some((
-        Holder {
-            job,
-            user,
-            name: one_line(next()?.trim_end_matches('|')),
-            end,
-        },
-        nodes,
-    ))
+    let [job, user, end, nodes, name] = Vec::from_iter(row.splitn(5, '|').map(str::trim)).try_into().ok()?;
+    let holder = Holder {
+        job: job.strip_suffix(nonce)?.parse().ok()?,
+        user: user.to_owned(),
+        name: one_line(name.trim_end_matches('|')),
+        end: end.parse().ok(),
+    };
+    Some((holder, hostlist::expand(nodes)?))
 }
 
 #[cfg(test)]

@@ -106,17 +106,16 @@ impl Partition {
     pub(super) fn parse(line: &str) -> Option<Self> {
         let allows_all = |key| field(line, key).is_none_or(|value| value == "ALL");
         let is_up = field(line, "State").is_none_or(|state| state == "UP");
-        let mut preempt_modes = field(line, "PreemptMode")
-            .into_iter()
-            .flat_map(|modes| modes.split(','));
+        let preempt_modes = list(line, "PreemptMode");
+        let has_mode = |mode: &str| preempt_modes.iter().any(|it| it == mode);
         Some(Self {
             name: field(line, "PartitionName")?.to_owned(),
             default: field(line, "Default") == Some("YES"),
             open: is_up && allows_all("AllowGroups") && allows_all("AllowAccounts"),
             tier: number(line, "PriorityTier").unwrap_or(1),
             is_up,
-            suspends: preempt_modes.clone().any(|mode| mode == "SUSPEND"),
-            is_preemptible: preempt_modes.any(|mode| ["CANCEL", "REQUEUE", "SUSPEND"].contains(&mode)),
+            suspends: has_mode("SUSPEND"),
+            is_preemptible: ["CANCEL", "REQUEUE", "SUSPEND"].into_iter().any(has_mode),
             over_time_minutes: field(line, "OverTimeLimit").and_then(over_time_minutes),
             most_minutes: field(line, "MaxTime")
                 .and_then(duration::parse)
@@ -132,11 +131,7 @@ impl Partition {
     pub(super) fn allows(&self, request: &Request) -> Option<bool> {
         let account = request.options.get(&SlurmOption::Account);
         let answers = [
-            Some(
-                request
-                    .minutes
-                    .is_none_or(|minutes| u64::from(minutes) <= self.most_minutes),
-            ),
+            Some(u64::from(request.minutes.unwrap_or(0)) <= self.most_minutes),
             Some(request.nodes() <= self.most_nodes),
             self.accounts.admits(account),
             self.qos.admits(request.options.get(&SlurmOption::Qos)),

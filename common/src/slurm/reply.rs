@@ -95,20 +95,10 @@ pub struct Answers(pub Vec<Answer>);
 impl Answers {
     pub fn parse(output: &str) -> Self {
         let mut reader = Reader::default();
-        let answer = |message| {
-            if let Message::Answer(answer) = message {
-                Some(answer)
-            } else {
-                None
-            }
-        };
-        Self(
-            output
-                .lines()
-                .filter_map(|line| reader.read(line))
-                .filter_map(answer)
-                .collect(),
-        )
+        let answers = output
+            .lines()
+            .filter_map(|line| reader.read_answer(line.strip_prefix(PREFIX)?));
+        Self(answers.collect())
     }
 
     pub fn find(&self, tag: &str) -> Option<&Answer> {

@@ -29,6 +29,9 @@ impl Submission {
     pub fn arguments(&self) -> Vec<String> {
         let request = &self.request;
         let gres: Vec<_> = request.all_gres().map(ToString::to_string).collect();
+        // To Slurm a memory of 0 is the whole node, and a time of 0 is no limit.
+        let memory = request.memory_mib.filter(|mib| *mib > 0);
+        let time = request.minutes.filter(|minutes| *minutes > 0);
         let mut arguments = vec![
             format!("--job-name={}", self.name),
             format!("--comment={}", self.comment),
@@ -36,37 +39,17 @@ impl Submission {
             format!("--ntasks-per-node={}", request.tasks),
             format!("--cpus-per-task={}", request.cpus_per_task),
         ];
-        // To Slurm a memory of 0 is the whole node, and a time of 0 is no limit.
-        arguments.extend(
-            request
-                .memory_mib
-                .filter(|mib| *mib > 0)
-                .map(|mib| format!("--mem={mib}M")),
-        );
-        arguments.extend(
-            request
-                .minutes
-                .filter(|minutes| *minutes > 0)
-                .map(|minutes| format!("--time={minutes}")),
-        );
+        arguments.extend(memory.map(|mib| format!("--mem={mib}M")));
+        arguments.extend(time.map(|minutes| format!("--time={minutes}")));
         arguments.extend((!gres.is_empty()).then(|| format!("--gres={}", gres.join(","))));
-        arguments.extend(
-            request
-                .partition
-                .iter()
-                .map(|partition| format!("--partition={partition}")),
-        );
+        arguments.extend(request.partition.iter().map(|names| format!("--partition={names}")));
         arguments.extend(request.exclusive.then(|| "--exclusive".to_owned()));
-        arguments.extend(
-            request
-                .options
-                .iter()
-                .map(|(option, value)| format!("--{}={value}", option.name())),
-        );
-        let signal = request
-            .signal
-            .map(|signal| keeper::signal_option(signal, request.nodes()));
-        arguments.extend(signal.map(|signal| format!("--signal={signal}")));
+        for (option, value) in &request.options {
+            arguments.push(format!("--{}={value}", option.name()));
+        }
+        if let Some(signal) = request.signal {
+            arguments.push(format!("--signal={}", keeper::signal_option(signal, request.nodes())));
+        }
         arguments.extend(match &self.nodes {
             Nodes::Exactly(node) => Some(format!("--nodelist={node}")),
             Nodes::AnyBut(nodes) => (!nodes.is_empty()).then(|| format!("--exclude={}", hostlist::compress(nodes))),
@@ -153,9 +136,8 @@ pub fn refusal(answer: &Answer) -> Option<String> {
     ];
     let text = answer.text.to_ascii_lowercase();
     // sbatch stops at an option that it cannot take, so an "invalid" on an earlier line is only a warning.
-    let judged = ["submission failed", "allocation failure"]
-        .iter()
-        .any(|words| text.contains(words))
+    let judged = text.contains("submission failed")
+        || text.contains("allocation failure")
         || text.lines().last().is_some_and(|line| line.contains("invalid"));
     answer
         .result()

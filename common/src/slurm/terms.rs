@@ -11,35 +11,22 @@ use crate::units::duration;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Terms(Vec<String>);
 
-/// What each field is checked against.
-const KEYS: [Key; 9] = [
-    Key::Account,
-    Key::Qos,
-    Key::Partition,
-    Key::Reservation,
-    Key::Wckey,
-    Key::Licenses,
-    Key::Constraint,
-    Key::Nice,
-    Key::Time,
-];
-
 impl Terms {
-    /// By the names of `squeue --Format`.
-    pub const FIELDS: [&str; KEYS.len()] = [
-        "Account",
-        "QOS",
-        "Partition",
-        "Reservation",
-        "WCKey",
-        "Licenses",
-        "Feature",
-        "Nice",
-        "TimeLimit",
+    /// By the names of `squeue --Format`, each with the key that it is checked against.
+    pub const FIELDS: [(&str, Key); 9] = [
+        ("Account", Key::Account),
+        ("QOS", Key::Qos),
+        ("Partition", Key::Partition),
+        ("Reservation", Key::Reservation),
+        ("WCKey", Key::Wckey),
+        ("Licenses", Key::Licenses),
+        ("Feature", Key::Constraint),
+        ("Nice", Key::Nice),
+        ("TimeLimit", Key::Time),
     ];
 
     pub fn matter_to(request: &Request) -> bool {
-        KEYS.iter().any(|key| request.is_enforced(*key))
+        Self::FIELDS.iter().any(|(_, key)| request.is_enforced(*key))
     }
 
     /// Reads the answer of `list_terms`.
@@ -48,24 +35,17 @@ impl Terms {
         let delimiter = format!("{nonce}|");
         let fields: Vec<_> = row.split(&delimiter).map(|field| field.trim().to_owned()).collect();
         match fields.as_slice() {
-            [_id, values @ .., _end] if values.len() == KEYS.len() => Some(Self(values.to_vec())),
+            [_id, values @ .., _end] if values.len() == Self::FIELDS.len() => Some(Self(values.to_vec())),
             _ => None,
         }
     }
 
     /// The first enforced key that the job does not keep to, in words.
     pub fn breach(&self, request: &Request) -> Option<String> {
-        let mut enforced = KEYS
-            .into_iter()
-            .zip(&self.0)
-            .filter(|(key, _)| request.is_enforced(*key));
-        enforced.find_map(|(key, actual)| {
-            let wanted = wanted(request, key).filter(|wanted| !keeps_to(key, wanted, actual))?;
-            Some(format!(
-                "its {} is {}, and a PodRule enforces {wanted}",
-                key.name(),
-                one_line(actual)
-            ))
+        Self::FIELDS.into_iter().zip(&self.0).find_map(|((_, key), actual)| {
+            let wanted = wanted(request, key).filter(|it| request.is_enforced(key) && !keeps_to(key, it, actual))?;
+            let (name, actual) = (key.name(), one_line(actual));
+            Some(format!("its {name} is {actual}, and a PodRule enforces {wanted}"))
         })
     }
 }
@@ -119,7 +99,7 @@ mod tests {
 
     #[test]
     fn only_an_enforced_key_counts_and_only_a_change_that_gains_something() {
-        let all = KEYS.map(Key::name);
+        let all = Terms::FIELDS.map(|(_, key)| key.name());
         let kept = [
             "lab", "high", "short", "class", "a|b\nc", "solver:1", "(null)", "9", "1:00:00",
         ];

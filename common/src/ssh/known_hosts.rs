@@ -16,12 +16,8 @@ impl KnownHosts {
     /// Like OpenSSH, it skips a line that it cannot read.
     pub fn parse(text: &str) -> Self {
         let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']).map(str::trim);
-        Self(
-            lines
-                .filter(|line| !line.starts_with('#'))
-                .filter_map(|line| line.parse().ok())
-                .collect(),
-        )
+        let entries = lines.filter(|line| !line.starts_with('#'));
+        Self(entries.filter_map(|line| line.parse().ok()).collect())
     }
 
     /// The entries for one host.

@@ -9,40 +9,33 @@ const LIST: &str = "`kubectl get slurmaccounts,slurmusers -A -o wide`";
 const OTHER_USER: &str = "Or name an operator with --accounting-ssh-user.";
 
 pub fn judge(checkup: &Checkup) -> Finding {
-    match &checkup.accounting {
-        None => Finding::skip("there is no login"),
-        Some(facts) if facts.enabled => {
-            let findings = [kubernetes(facts), slurm(facts), resources(facts)];
-            Finding::worst(findings.into_iter().flatten()).unwrap_or_else(|| {
-                Finding::pass(format!(
-                    "{} may change Slurm's records, for {}",
-                    facts.user,
-                    count(facts.resources, "resource")
-                ))
-            })
+    let Some(facts) = &checkup.accounting else {
+        return Finding::skip("there is no login");
+    };
+    let resources = count(facts.resources, "resource");
+    match facts.resources {
+        _ if facts.enabled => {
+            let findings = [kubernetes(facts), slurm(facts), unready(facts)];
+            let fine = format!("{} may change Slurm's records, for {resources}", facts.user);
+            Finding::worst(findings.into_iter().flatten()).unwrap_or(Finding::pass(fine))
         }
-        Some(facts) if facts.resources > 0 => Finding::warn(
-            format!(
-                "--accounting is off, so nothing acts on {}",
-                count(facts.resources, "resource")
-            ),
+        1.. => Finding::warn(
+            format!("--accounting is off, so nothing acts on {resources}"),
             format!("Set --accounting, or remove what {LIST} shows."),
         ),
-        Some(_) => Finding::skip("--accounting is off"),
+        0 => Finding::skip("--accounting is off"),
     }
 }
 
 fn kubernetes(facts: &AccountingFacts) -> Option<Finding> {
+    let why = facts.kubernetes_failure.as_ref()?;
     Some(Finding::fail(
-        format!(
-            "the webhook cannot keep Accounts and Users: {}",
-            facts.kubernetes_failure.as_ref()?
-        ),
+        format!("the webhook cannot keep Accounts and Users: {why}"),
         "Apply this release's CRDs, and its chart or manifests: see Upgrading in docs/install.md.",
     ))
 }
 
-fn resources(facts: &AccountingFacts) -> Option<Finding> {
+fn unready(facts: &AccountingFacts) -> Option<Finding> {
     Finding::worst(facts.unready.iter().map(|group| {
         Finding::warn(
             format!("{} {}, such as {}", group.count, group.reason, group.example),
@@ -118,7 +111,7 @@ fn rights(facts: &AccountingFacts, database: &DatabaseFacts) -> Option<Finding> 
         Some(_) if !database.coordinates.is_empty() => Some(Finding::warn(
             format!(
                 "{user} is only a coordinator, and may change nothing outside {}",
-                some_of(database.coordinates.iter().map(String::as_str))
+                some_of(&database.coordinates)
             ),
             format!("{} {OTHER_USER}", raise("Operator")),
         )),
@@ -134,7 +127,7 @@ fn rights(facts: &AccountingFacts, database: &DatabaseFacts) -> Option<Finding> 
 }
 
 fn records(user: &str, database: &DatabaseFacts) -> Option<Finding> {
-    let clusters = some_of(database.clusters.iter().map(String::as_str));
+    let clusters = some_of(&database.clusters);
     match (&database.read_failure, &database.home_cluster) {
         (Some(why), _) => Some(Finding::fail(
             format!("cannot read Slurm's records: {why}"),

@@ -5,8 +5,7 @@ use std::time::Duration;
 use common::api::agent::{NAME, PORT, STATUS_PATH, Status};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::ListParams;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
 use super::finding::{Finding, some_of};
 use crate::cluster::{Cluster, describe};
@@ -19,36 +18,16 @@ const AT_ONCE: usize = 32;
 type Answer = (String, Result<Status, String>);
 
 pub async fn gather(cluster: &Cluster) -> Result<Vec<Answer>, String> {
-    let api = Api::<Pod>::namespaced(cluster.client.clone(), &cluster.injector_namespace);
-    let agents = api
-        .list(&ListParams::default().labels(&format!("app={NAME}")))
-        .await
-        .map_err(describe)?;
+    let (api, agents) = cluster.own_pods(NAME).await?;
     let ask = async |pod: Pod| {
+        let url = format!("{}/{}:{PORT}/proxy{STATUS_PATH}", api.resource_url(), pod.name_any());
         let status = match pods::phase(&pod) {
-            "Running" => status_of(cluster, &pod.name_any()).await.map_err(describe),
+            "Running" => cluster.get_json(&url, TIMEOUT).await.map_err(describe),
             phase => Err(format!("its pod {} is {phase}", pod.name_any())),
         };
-        (
-            pod.spec
-                .and_then(|spec| spec.node_name)
-                .unwrap_or_else(|| "no node".into()),
-            status,
-        )
+        (pods::node(&pod).unwrap_or("no node").to_owned(), status)
     };
-    let live = agents
-        .into_iter()
-        .filter(|pod| pod.metadata.deletion_timestamp.is_none());
-    Ok(futures::stream::iter(live).map(ask).buffered(AT_ONCE).collect().await)
-}
-
-async fn status_of(cluster: &Cluster, pod: &str) -> anyhow::Result<Status> {
-    let url = format!(
-        "/api/v1/namespaces/{}/pods/{pod}:{PORT}/proxy{STATUS_PATH}",
-        cluster.injector_namespace
-    );
-    let request = hyper::Request::get(url).body(Vec::new())?;
-    Ok(tokio::time::timeout(TIMEOUT, cluster.client.request(request)).await??)
+    Ok(futures::stream::iter(agents).map(ask).buffered(AT_ONCE).collect().await)
 }
 
 /// `shared` is the nodes that both systems know.
@@ -60,10 +39,7 @@ pub fn judge(answers: &Result<Vec<Answer>, String>, shared: &[&str]) -> Finding 
     };
     Finding::worst(answers.iter().flat_map(faults)).unwrap_or_else(|| {
         let with = answers.iter().map(|(node, _)| node.as_str());
-        let without = shared
-            .iter()
-            .copied()
-            .filter(|node| answers.iter().all(|(other, _)| other != node));
+        let without = shared.iter().filter(|node| !with.clone().any(|other| other == **node));
         match some_of(without) {
             without if without.is_empty() => Finding::pass(format!("it works on every shared node: {}", some_of(with))),
             without => Finding::pass(format!("it works on {}, and is not on {without}", some_of(with))),

@@ -24,36 +24,25 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn pass(message: impl Into<String>) -> Self {
-        Self {
-            outcome: Verdict::Pass,
-            message: message.into(),
-            fix: None,
-        }
+    fn new(outcome: Verdict, message: impl Into<String>, fix: Option<String>) -> Self {
+        let message = message.into();
+        Self { outcome, message, fix }
     }
 
-    pub fn skip(why: &str) -> Self {
-        Self {
-            outcome: Verdict::Skip,
-            message: format!("not checked: {why}"),
-            fix: None,
-        }
+    pub fn pass(message: impl Into<String>) -> Self {
+        Self::new(Verdict::Pass, message, None)
+    }
+
+    pub fn skip(why: impl fmt::Display) -> Self {
+        Self::new(Verdict::Skip, format!("not checked: {why}"), None)
     }
 
     pub fn warn(message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            outcome: Verdict::Warn,
-            message: message.into(),
-            fix: Some(fix.into()),
-        }
+        Self::new(Verdict::Warn, message, Some(fix.into()))
     }
 
     pub fn fail(message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            outcome: Verdict::Fail,
-            message: message.into(),
-            fix: Some(fix.into()),
-        }
+        Self::new(Verdict::Fail, message, Some(fix.into()))
     }
 
     /// The worst of them. Those that are equally bad are joined.
@@ -64,12 +53,10 @@ impl Finding {
             }
             if next.outcome == worst.outcome && !worst.message.contains(&next.message) {
                 worst.message = format!("{}; {}", worst.message, next.message);
-                if let (Some(fix), Some(other)) = (&mut worst.fix, next.fix) {
-                    *fix = if fix.contains(&other) {
-                        fix.clone()
-                    } else {
-                        format!("{fix}\n{other}")
-                    };
+                if let (Some(fix), Some(other)) = (&mut worst.fix, next.fix)
+                    && !fix.contains(&other)
+                {
+                    fix.extend(["\n", &other]);
                 }
             }
             worst
@@ -87,29 +74,24 @@ pub struct Check {
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Finding { outcome, message, fix } = &self.finding;
-        let outcome = if *outcome == Verdict::Pass {
-            "ok".to_owned()
-        } else {
-            format!("{outcome:?}").to_uppercase()
+        let outcome = match outcome {
+            Verdict::Pass => "ok".to_owned(),
+            _ => format!("{outcome:?}").to_uppercase(),
         };
         writeln!(f, "{outcome:6}{:15}{}", self.check, one_line(message))?;
         // Not `one_line`, which would cut a key short.
         for (number, line) in fix.iter().flat_map(|fix| fix.lines()).enumerate() {
-            writeln!(
-                f,
-                "{:>21}{}",
-                if number == 0 { "fix: " } else { "" },
-                line.replace(char::is_control, " ")
-            )?;
+            let label = if number == 0 { "fix: " } else { "" };
+            writeln!(f, "{label:>21}{}", line.replace(char::is_control, " "))?;
         }
         Ok(())
     }
 }
 
 /// `a, b, c and 4 more`.
-pub fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const MOST: usize = 5;
-    let names: Vec<_> = names.into_iter().collect();
+    let names: Vec<_> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
     match names.split_at_checked(MOST) {
         Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
         _ => names.join(", "),

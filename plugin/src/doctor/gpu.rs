@@ -3,10 +3,10 @@
 use common::api::inspection::Checkup;
 use common::api::keys::annotation;
 use common::api::protocol::Devices;
-use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
-use common::api::{Reason, ReasonCode};
+use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE, Reason, ReasonCode};
 use common::text::count;
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 
 use super::finding::Finding;
 use crate::pods;
@@ -25,8 +25,8 @@ pub fn refused(why: &str) -> Option<Finding> {
 
 /// Nothing if the pod did not get as far as its container.
 pub fn judge(pod: &Pod, log: Option<&str>, checkup: &Checkup) -> Option<Finding> {
-    let node = pod.spec.as_ref()?.node_name.as_deref()?;
-    if let Some(reason) = pod.metadata.annotations.as_ref().and_then(Reason::read)
+    let node = pods::node(pod)?;
+    if let Some(reason) = Reason::read(pod.annotations())
         && reason.code == ReasonCode::UnidentifiedGpus
         && let Some((problem, fix)) = reason.message.split_once(": ")
     {
@@ -47,26 +47,15 @@ pub fn judge(pod: &Pod, log: Option<&str>, checkup: &Checkup) -> Option<Finding>
         .find_map(pods::start_error)
     {
         // The cause is at the end, after each layer's own words.
-        let cause = why
-            .rsplitn(3, ": ")
-            .take(2)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .rev()
-            .collect::<Vec<_>>()
-            .join(": ");
+        let cause = why.rmatch_indices(": ").nth(1).map_or(why, |(at, _)| &why[at + 2..]);
         return Some(Finding::fail(
             format!("the runtime of {node} refuses {granted}: {cause}"),
             for_a_refusal(why, checkup),
         ));
     }
-    let Some(devices) = log
-        .into_iter()
-        .flat_map(str::lines)
-        .find_map(|line| serde_json::from_str(line).ok())
-    else {
-        let has_run =
-            ["Succeeded", "Failed"].contains(&pods::phase(pod)) && pods::annotation(pod, annotation::STOPPED).is_none();
+    let mut lines = log.unwrap_or_default().lines();
+    let Some(devices) = lines.find_map(|line| serde_json::from_str(line).ok()) else {
+        let has_run = pods::has_finished(pod) && pods::annotation(pod, annotation::STOPPED).is_none();
         return has_run.then(|| Finding::skip("the trial's log cannot be read, or the shim is older than this plugin"));
     };
     let names: Vec<_> = granted
@@ -89,19 +78,12 @@ fn for_a_refusal(why: &str, checkup: &Checkup) -> String {
 
 fn compare(granted: &[&str], devices: &Devices, node: &str, checkup: &Checkup) -> Finding {
     let (names, variable) = (granted.join(","), checkup.gpu_variable.as_str());
-    let files: Vec<_> = match variable {
-        NVIDIA_VARIABLE => devices
-            .nvidia
-            .keys()
-            .map(|minor| format!("/dev/nvidia{minor}"))
-            .collect(),
-        AMD_VARIABLE => devices
-            .render
-            .iter()
-            .map(|minor| format!("/dev/dri/renderD{minor}"))
-            .collect(),
-        _ => return Finding::skip(&format!("the device files that {variable} gives are not known")),
+    let (stem, minors) = match variable {
+        NVIDIA_VARIABLE => ("/dev/nvidia", Vec::from_iter(devices.nvidia.keys())),
+        AMD_VARIABLE => ("/dev/dri/renderD", Vec::from_iter(&devices.render)),
+        _ => return Finding::skip(format!("the device files that {variable} gives are not known")),
     };
+    let files = Vec::from_iter(minors.iter().map(|minor| format!("{stem}{minor}")));
     let has = |what: &str| format!("Slurm granted GPU {names} on {node}, and the container has {what}");
     if files.is_empty() {
         return Finding::fail(has("no GPU"), for_no_device(checkup));

@@ -8,15 +8,13 @@ use common::k8s::{Constraints, Node, Pod, bypass, fit};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{self as core, PodSpec, PodTemplateSpec, Taint};
 use kube::api::{ListParams, ObjectMeta};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Resource, ResourceExt};
 use regex::Regex;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::finding::{Finding, some_of};
 use crate::cluster::{Cluster, describe};
-
-const HOSTNAME: &str = "kubernetes.io/hostname";
 
 #[derive(Debug, Default)]
 pub struct GuardInputs {
@@ -26,7 +24,7 @@ pub struct GuardInputs {
     own_namespace: String,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 struct Workload {
     kind: String,
     namespace: String,
@@ -37,10 +35,7 @@ struct Workload {
 }
 
 pub async fn gather(cluster: &Cluster) -> Result<GuardInputs, String> {
-    let (nodes, pods) = (
-        Api::<core::Node>::all(cluster.client.clone()),
-        Api::<core::Pod>::all(cluster.client.clone()),
-    );
+    let (nodes, pods) = (cluster.all::<core::Node>(), cluster.all::<core::Pod>());
     let (all, injected) = (ListParams::default(), ListParams::default().labels(Pod::SELECTOR));
     let (daemon_sets, deployments, stateful_sets, nodes, pods) = tokio::try_join!(
         workloads(cluster, |set: DaemonSet| Some(set.spec?.template)),
@@ -51,10 +46,7 @@ pub async fn gather(cluster: &Cluster) -> Result<GuardInputs, String> {
     )
     .map_err(describe)?;
     Ok(GuardInputs {
-        workloads: [daemon_sets, deployments, stateful_sets]
-            .into_iter()
-            .flatten()
-            .collect(),
+        workloads: [daemon_sets, deployments, stateful_sets].concat(),
         injected_pods: pods.into_iter().map(|pod| pod.metadata).collect(),
         nodes: nodes.into_iter().filter_map(Node::read).collect(),
         own_namespace: cluster.injector_namespace.clone(),
@@ -76,9 +68,7 @@ where
             spec: spec?,
         })
     };
-    let listed = Api::<K>::all(cluster.client.clone())
-        .list(&ListParams::default())
-        .await?;
+    let listed = cluster.all::<K>().list(&ListParams::default()).await?;
     Ok(listed.into_iter().filter_map(read).collect())
 }
 
@@ -98,12 +88,11 @@ pub fn judge(inputs: &Result<GuardInputs, String>, checkup: &Checkup) -> Finding
 fn judge_taints(nodes: &[Node], checkup: &Checkup) -> Option<Finding> {
     let key = checkup.guard_taint.as_ref()?;
     // With no leader, a node that joined lacks our labels too.
-    let twins = || checkup.slurm.iter().flatten().flat_map(|facts| &facts.twins);
-    let is_known = |node: &Node| twins().any(|twin| twin.kubernetes == node.name && twin.slurm.is_some());
+    let known = checkup.shared_nodes();
     let is_guard = |taint: &Taint| taint.key == *key && taint.effect != "PreferNoSchedule";
     let open = nodes
         .iter()
-        .filter(|node| !node.taints.iter().any(is_guard) && (is_shared(node) || is_known(node)));
+        .filter(|node| !node.taints.iter().any(is_guard) && (is_shared(node) || known.contains(&node.name.as_str())));
     let names = some_of(open.map(|node| node.name.as_str()));
     (!names.is_empty()).then(|| {
         Finding::fail(
@@ -116,12 +105,8 @@ fn judge_taints(nodes: &[Node], checkup: &Checkup) -> Option<Finding> {
 /// `guard-nodes.sh` reads the lines of the fix.
 fn judge_workloads(inputs: &GuardInputs, checkup: &Checkup) -> Finding {
     let taint = checkup.guard_taint.as_deref().unwrap_or(USUAL_TAINT);
-    let exempt = Vec::from_iter(
-        checkup
-            .guard_exempt_namespaces
-            .iter()
-            .filter_map(|pattern| Regex::new(pattern).ok()),
-    );
+    let patterns = checkup.guard_exempt_namespaces.iter();
+    let exempt = Vec::from_iter(patterns.filter_map(|pattern| Regex::new(pattern).ok()));
     let (mut names, mut fixes, mut breaks_nodes) = (Vec::new(), Vec::new(), false);
     // The chart gives the webhook its toleration.
     let is_ours = |workload: &&Workload| workload.namespace == inputs.own_namespace && workload.name == NAME;
@@ -153,7 +138,7 @@ fn judge_workloads(inputs: &GuardInputs, checkup: &Checkup) -> Finding {
         }
     }
     names.dedup();
-    let (names, fixes) = (some_of(names.iter().map(String::as_str)), fixes.join("\n"));
+    let (names, fixes) = (some_of(&names), fixes.join("\n"));
     match (&checkup.guard_taint, names.is_empty()) {
         (None, true) => Finding::pass("the guard is off, and would stop no workload"),
         (None, false) => Finding::warn(
@@ -198,30 +183,16 @@ impl Workload {
     /// The same for pods that are not injected.
     fn refusal(&self, taint: &str, inputs: &GuardInputs) -> Option<String> {
         let spec = &self.spec;
-        let mut keys = spec
-            .tolerations
-            .iter()
-            .flatten()
-            .map(|it| it.key.as_deref().unwrap_or_default());
+        let mut tolerations = spec.tolerations.iter().flatten();
         let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
         let mut limits = containers
             .filter_map(|container| container.resources.as_ref()?.limits.as_ref())
             .flatten();
-        let named = [
-            spec.node_name.as_ref(),
-            spec.node_selector.as_ref().and_then(|selector| selector.get(HOSTNAME)),
-        ];
-        let is_named = |node: &Node| {
-            named
-                .iter()
-                .flatten()
-                .any(|name| **name == node.name || node.labels.get(HOSTNAME) == Some(name))
-        };
         let exempt = format!("Add ^{}$ to --guard-exempt-namespaces", self.namespace);
         // The plugin does not know `--gpu-resources`, so it takes any name with "gpu" for one of those.
         let is_gpu = |name: &str| VENDORS_GPUS.iter().any(|start| name.starts_with(start)) || name.contains("gpu");
         // A toleration with no key is for every taint.
-        if keys.any(|key| ["", taint].contains(&key)) {
+        if tolerations.any(|it| ["", taint].contains(&it.key.as_deref().unwrap_or_default())) {
             Some(format!("a toleration. {exempt}"))
         } else if limits.any(|(name, amount)| is_gpu(name) && amount.0 != "0") {
             Some(format!(
@@ -229,27 +200,15 @@ impl Workload {
                 Key::Injection.qualified()
             ))
         } else {
-            let node = inputs.nodes.iter().find(|node| is_shared(node) && is_named(node))?;
+            let pod = json!({ "spec": spec });
+            let node = inputs.nodes.iter().find(|it| is_shared(it) && it.is_named_by(&pod))?;
             Some(format!("naming the node {}. {exempt}", node.name))
         }
     }
 
     /// Whether the taint alone keeps a DaemonSet from any of its nodes, or another workload from all of them.
     fn is_kept_off(&self, nodes: &[Node], taint: &str) -> bool {
-        let affinity = self
-            .spec
-            .affinity
-            .as_ref()
-            .and_then(|affinity| affinity.node_affinity.as_ref());
-        let required = affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.clone());
-        let constraints = Constraints {
-            selector: self.spec.node_selector.clone().unwrap_or_default(),
-            terms: required
-                .map(|selector| selector.node_selector_terms)
-                .unwrap_or_default(),
-            tolerations: self.spec.tolerations.clone().unwrap_or_default(),
-            ..Constraints::default()
-        };
+        let constraints = Constraints::read(&self.name, self.spec.clone());
         let fitting = |is_guarded: bool| {
             let fits = |node: &&Node| {
                 let mut node = Node {
@@ -313,7 +272,7 @@ mod tests {
         spec["containers"] = json!([container]);
         let node = |name: &str, label: &str| Node {
             name: name.into(),
-            labels: [(label.into(), "1".into()), (HOSTNAME.into(), name.into())].into(),
+            labels: [(label.into(), "1".into()), (Node::HOSTNAME.into(), name.into())].into(),
             taints: Vec::from_iter((name == "shared").then(|| taint("NoSchedule"))),
             ..Node::default()
         };
@@ -373,8 +332,8 @@ mod tests {
             ("team", json!({}), Pass),
             ("team", json!({ "limits": { "nvidia.com/gpu": "1" } }), Warn),
             ("team", json!({ "nodeName": "shared" }), Warn),
-            ("team", json!({ "nodeSelector": { HOSTNAME: "shared" } }), Warn),
-            ("team", json!({ "nodeSelector": { HOSTNAME: "other" } }), Pass),
+            ("team", json!({ "nodeSelector": { Node::HOSTNAME: "shared" } }), Warn),
+            ("team", json!({ "nodeSelector": { Node::HOSTNAME: "other" } }), Pass),
             ("kube-system", json!({ "nodeName": "shared" }), Pass),
             (
                 "kube-system",

@@ -25,20 +25,16 @@ const POLICIES: [&str; 3] = [
     "k8s-slurm-injector-bindings",
     "k8s-slurm-injector-quota",
 ];
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Each node's name and version, or why they are not known.
 type Kubelets = Result<Vec<(String, String)>, String>;
 
 pub async fn kubelets(cluster: &Cluster) -> Kubelets {
-    let nodes = Api::<Node>::all(cluster.client.clone())
-        .list(&ListParams::default())
-        .await
-        .map_err(describe)?;
-    Ok(nodes
-        .into_iter()
-        .filter_map(|node| Some((node.name_any(), node.status?.node_info?.kubelet_version)))
-        .collect())
+    let nodes = cluster.all::<Node>().list(&ListParams::default()).await;
+    let kubelet = |node: Node| Some((node.name_any(), node.status?.node_info?.kubelet_version));
+    Ok(nodes.map_err(describe)?.into_iter().filter_map(kubelet).collect())
 }
 
 pub fn version(server: &str, kubelets: &Kubelets) -> Finding {
@@ -58,9 +54,7 @@ pub fn version(server: &str, kubelets: &Kubelets) -> Finding {
             "Upgrade those kubelets to 1.29 or later.",
         ),
         (_, Ok(all)) => Finding::pass(format!("{server}, with {}", count(all.len() as u64, "node"))),
-        (_, Err(why)) => Finding::skip(&format!(
-            "the server is {server}, and the kubelets are not known: {why}"
-        )),
+        (_, Err(why)) => Finding::skip(format!("the server is {server}, and the kubelets are not known: {why}")),
     }
 }
 
@@ -73,23 +67,17 @@ pub struct Replica {
 }
 
 pub async fn replicas(cluster: &Cluster) -> Result<Vec<Replica>, String> {
-    let api = Api::<Pod>::namespaced(cluster.client.clone(), &cluster.injector_namespace);
-    let mut all = api
-        .list(&ListParams::default().labels(&format!("app={NAME}")))
-        .await
-        .map_err(describe)?
-        .items;
-    all.retain(|pod| pod.metadata.deletion_timestamp.is_none() && !["Failed", "Succeeded"].contains(&pods::phase(pod)));
+    let (api, mut all) = cluster.own_pods(NAME).await?;
+    all.retain(|pod| !pods::has_finished(pod));
     all.sort_by_key(|pod| std::cmp::Reverse(pod.creation_timestamp().map(|time| time.0)));
     let look = async |pod: &Pod| {
-        let is_running = pods::containers(pod).any(|c| c.state.as_ref().is_some_and(|state| state.running.is_some()));
         let problem = match pods::condition(pod, "Ready") {
             Some(ready) if ready.status == "True" => None,
-            _ => Some(why_not_ready(cluster, &api, pod, is_running).await),
+            _ => Some(why_not_ready(cluster, &api, pod).await),
         };
         Replica {
             name: pod.name_any(),
-            is_running,
+            is_running: pods::runs(pod),
             problem,
         }
     };
@@ -97,18 +85,12 @@ pub async fn replicas(cluster: &Cluster) -> Result<Vec<Replica>, String> {
 }
 
 /// By its readiness probe, else by the end of its log, else by Kubernetes.
-async fn why_not_ready(cluster: &Cluster, api: &Api<Pod>, pod: &Pod, is_running: bool) -> String {
+async fn why_not_ready(cluster: &Cluster, api: &Api<Pod>, pod: &Pod) -> String {
     let name = pod.name_any();
     let probe = async {
-        let ports = pod
-            .spec
-            .iter()
-            .flat_map(|spec| &spec.containers)
-            .flat_map(|c| c.ports.iter().flatten());
-        let port = ports
-            .filter(|_| is_running)
-            .find(|port| port.name.as_deref() == Some("metrics"))?
-            .container_port;
+        let containers = &pod.spec.as_ref().filter(|_| pods::runs(pod))?.containers;
+        let mut ports = containers.iter().flat_map(|it| &it.ports).flatten();
+        let port = ports.find(|it| it.name.as_deref() == Some("metrics"))?.container_port;
         let url = format!("{}/{name}:{port}/proxy/readyz", api.resource_url());
         let reply = cluster
             .send(hyper::Request::get(url).body(Vec::new()).ok()?)
@@ -130,11 +112,8 @@ async fn why_not_ready(cluster: &Cluster, api: &Api<Pod>, pod: &Pod, is_running:
         tail_lines: Some(20),
         ..LogParams::default()
     };
-    let log = tokio::time::timeout(TIMEOUT, api.logs(&name, &tail))
-        .await
-        .ok()
-        .and_then(Result::ok);
-    by_log_and_status(pod, &log.unwrap_or_default())
+    let log = tokio::time::timeout(TIMEOUT, api.logs(&name, &tail)).await;
+    by_log_and_status(pod, &log.ok().and_then(Result::ok).unwrap_or_default())
 }
 
 fn by_log_and_status(pod: &Pod, log: &str) -> String {
@@ -186,11 +165,8 @@ pub fn webhook(namespace: &str, replicas: &Result<Vec<Replica>, String>, answer:
             format!("{tally}, but none can be asked: {why}"),
             format!("You need the Role {NAME}-doctor, and the API server must reach port 8444 of the webhook's pods."),
         ),
-        (None, Ok(version)) if version != env!("CARGO_PKG_VERSION") => Finding::warn(
-            format!(
-                "{tally}, at version {version}, and this plugin is {}",
-                env!("CARGO_PKG_VERSION")
-            ),
+        (None, Ok(version)) if version != VERSION => Finding::warn(
+            format!("{tally}, at version {version}, and this plugin is {VERSION}"),
             "Use the plugin of the webhook's release.",
         ),
         (None, Ok(version)) => Finding::pass(format!("{tally}, version {version}")),
@@ -205,27 +181,16 @@ pub struct Registration {
 }
 
 pub async fn registration(cluster: &Cluster) -> Result<Registration, String> {
-    let client = || cluster.client.clone();
-    let found = Api::<MutatingWebhookConfiguration>::all(client())
-        .get_opt(CONFIGURATION)
-        .await
-        .map_err(describe)?;
-    let has_bundle = found.map(|found| {
-        found
-            .webhooks
-            .iter()
-            .flatten()
-            .all(|e| e.client_config.ca_bundle.is_some())
-    });
+    let configurations = cluster.all::<MutatingWebhookConfiguration>();
+    let found = configurations.get_opt(CONFIGURATION).await.map_err(describe)?;
+    let hooks = found.map(|found| found.webhooks.unwrap_or_default());
+    let has_bundle = hooks.map(|hooks| hooks.iter().all(|it| it.client_config.ca_bundle.is_some()));
+    let policies = cluster.all::<ValidatingAdmissionPolicy>();
+    let bindings = cluster.all::<ValidatingAdmissionPolicyBinding>();
     let mut missing_policies = Vec::new();
     for name in POLICIES {
-        let policy = Api::<ValidatingAdmissionPolicy>::all(client())
-            .get_metadata_opt(name)
-            .await
-            .map_err(describe)?;
-        let binding = Api::<ValidatingAdmissionPolicyBinding>::all(client())
-            .get_metadata_opt(name)
-            .await;
+        let policy = policies.get_metadata_opt(name).await.map_err(describe)?;
+        let binding = bindings.get_metadata_opt(name).await;
         missing_policies.extend((policy.is_none() || binding.map_err(describe)?.is_none()).then_some(name));
     }
     Ok(Registration {
@@ -242,10 +207,7 @@ pub fn admission(registration: &Result<Registration, String>) -> Finding {
             format!("{CONFIGURATION} is missing, so labelled pods run outside Slurm"),
             APPLY,
         ),
-        Ok(Registration {
-            has_bundle: Some(false),
-            ..
-        }) => Finding::fail(
+        Ok(found) if found.has_bundle == Some(false) => Finding::fail(
             format!("{CONFIGURATION} has no caBundle, so the API server does not trust the webhook"),
             "The webhook writes it once it runs. With a certificate of your own, put ca.crt beside it.",
         ),

@@ -2,7 +2,7 @@
 
 use common::api::inspection::{Checkup, Host, LoginFailure, SLURM_PROGRAMS};
 
-use super::finding::{Finding, Verdict};
+use super::finding::Finding;
 
 const NO_LOGIN: &str = "there is no login";
 
@@ -12,12 +12,7 @@ fn each_host(checkup: &Checkup, judge: impl Fn(&Host) -> Option<Finding>) -> Fin
 }
 
 pub fn ssh(checkup: &Checkup) -> Finding {
-    let Checkup {
-        user,
-        public_key,
-        ssh_secret,
-        ..
-    } = checkup;
+    let (user, public_key, ssh_secret) = (&checkup.user, &checkup.public_key, &checkup.ssh_secret);
     if let Some(why) = &checkup.key_trouble {
         let fix = format!("Put a private key with no passphrase in the Secret {ssh_secret}, as ssh-privatekey.");
         return Finding::fail(why, fix);
@@ -28,11 +23,8 @@ pub fn ssh(checkup: &Checkup) -> Finding {
             Some(LoginFailure::Unreachable(cause)) => {
                 let fix =
                     "Check --webhook-ssh-destination and its port, the host's sshd, and any firewall or NetworkPolicy.";
-                let outcome = if has_spare { Verdict::Warn } else { Verdict::Fail };
-                Finding {
-                    outcome,
-                    ..Finding::fail(format!("cannot reach {name}: {cause}"), fix)
-                }
+                let finding = if has_spare { Finding::warn } else { Finding::fail };
+                finding(format!("cannot reach {name}: {cause}"), fix)
             }
             Some(LoginFailure::UnknownHost(_) | LoginFailure::HostKeyChanged(_)) => return None,
             Some(LoginFailure::KeyRefused) => Finding::fail(
@@ -74,25 +66,20 @@ pub fn certificate(checkup: &Checkup) -> Finding {
     if !checkup.certificates_on {
         return Finding::skip("--ssh-certificates is false, so each namespace brings its own key");
     }
-    each_host(
-        checkup,
-        |Host {
-             name, trouble, danger, ..
-         }| match trouble {
-            _ if let Some((fault, fix)) = danger => Some(Finding::fail(fault, fix)),
-            None => Some(Finding::pass(format!(
-                "{name} takes the shims' certificates, and runs only their command"
-            ))),
-            Some(LoginFailure::CertificateRefused) => Some(Finding::fail(
-                format!("{name} refuses the shims' certificates"),
-                format!(
-                    "Restart the webhook with --enroll, or add this line to ~{user}/.ssh/authorized_keys:\n\
+    each_host(checkup, |host @ Host { name, .. }| match &host.trouble {
+        _ if let Some((fault, fix)) = &host.danger => Some(Finding::fail(fault, fix)),
+        None => Some(Finding::pass(format!(
+            "{name} takes the shims' certificates, and runs only their command"
+        ))),
+        Some(LoginFailure::CertificateRefused) => Some(Finding::fail(
+            format!("{name} refuses the shims' certificates"),
+            format!(
+                "Restart the webhook with --enroll, or add this line to ~{user}/.ssh/authorized_keys:\n\
                  cert-authority,restrict {public_key}"
-                ),
-            )),
-            Some(_) => None,
-        },
-    )
+            ),
+        )),
+        Some(_) => None,
+    })
 }
 
 pub fn path(checkup: &Checkup) -> Finding {
@@ -115,8 +102,8 @@ pub fn path(checkup: &Checkup) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::Verdict::*;
     use super::*;
+    use crate::doctor::finding::Verdict::{self, *};
 
     fn outcomes(troubles: &[Option<LoginFailure>]) -> [Verdict; 3] {
         let host = |trouble: &Option<LoginFailure>| Host {

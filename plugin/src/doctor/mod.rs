@@ -77,15 +77,10 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
         checks: Vec::new(),
         format: args.output,
     };
-    let version = cluster
-        .client
-        .apiserver_version()
-        .await
-        .context("cannot ask Kubernetes for its version")?;
-    report.add(
-        "kubernetes",
-        kubernetes::version(&version.git_version, &kubernetes::kubelets(cluster).await),
-    )?;
+    let version = cluster.client.apiserver_version().await;
+    let version = version.context("cannot ask Kubernetes for its version")?.git_version;
+    let kubelets = kubernetes::kubelets(cluster).await;
+    report.add("kubernetes", kubernetes::version(&version, &kubelets))?;
 
     let replicas = kubernetes::replicas(cluster).await;
     let checkup = ask_a_replica(cluster, replicas.as_deref().unwrap_or_default()).await;
@@ -124,14 +119,10 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     report.add("keeper", keeper)?;
     report.add("gpu", gpu)?;
     // After the trial, which can show an agent that its runtime drops devices.
-    let facts = checkup.iter().flat_map(|checkup| &checkup.slurm).flatten();
-    let shared = facts.flat_map(|facts| &facts.twins).filter(|node| node.slurm.is_some());
-    let shared: Vec<_> = shared.map(|node| node.kubernetes.as_str()).collect();
+    let shared = checkup.as_ref().map(Checkup::shared_nodes).unwrap_or_default();
     report.add("agent", agent::judge(&agent::gather(cluster).await, &shared))?;
     let others = match &checkup {
-        Ok(checkup) if !shared.is_empty() => {
-            other_pods::judge(&other_pods::gather(cluster, checkup, &shared).await, checkup)
-        }
+        Ok(checkup) if !shared.is_empty() => other_pods::check(cluster, checkup).await.unwrap_or_else(Finding::skip),
         Ok(_) => Finding::skip("no node is known to be shared"),
         Err(_) => Finding::skip(UNASKED),
     };

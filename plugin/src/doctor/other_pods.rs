@@ -7,7 +7,6 @@ use common::k8s::bypass;
 use common::k8s::claims::Known;
 use common::k8s::json::text;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
 use kube::api::ListParams;
 use regex::RegexSet;
 use serde_json::json;
@@ -15,27 +14,16 @@ use serde_json::json;
 use super::finding::{Finding, some_of};
 use crate::cluster::{Cluster, describe};
 
-#[derive(Debug)]
-pub struct Holder {
-    /// `NAMESPACE/NAME`.
-    pod: String,
-    /// Nothing while it waits for one.
-    node: Option<String>,
-    way: String,
-}
-
-pub async fn gather(cluster: &Cluster, checkup: &Checkup, shared: &[&str]) -> Result<Vec<Holder>, String> {
+/// The error is why the pods are not known.
+pub async fn check(cluster: &Cluster, checkup: &Checkup) -> Result<Finding, String> {
+    let shared = checkup.shared_nodes();
     let exempt = RegexSet::new(&checkup.guard_exempt_namespaces).unwrap_or_default();
     let variables = Vec::from_iter(checkup.device_variables.iter().map(String::as_str));
     let live = ListParams::default()
         .labels(&format!("!{}", annotation::STATUS))
         .fields("status.phase!=Succeeded,status.phase!=Failed");
-    let mut holders = Vec::new();
-    for pod in Api::<Pod>::all(cluster.client.clone())
-        .list(&live)
-        .await
-        .map_err(describe)?
-    {
+    let (mut names, mut lines) = (Vec::new(), Vec::new());
+    for pod in cluster.all::<Pod>().list(&live).await.map_err(describe)? {
         let pod = json!(pod);
         let (namespace, node) = (text(&pod["metadata"]["namespace"]), pod["spec"]["nodeName"].as_str());
         // Admission gives a reason to each pod that it keeps off those nodes.
@@ -47,51 +35,42 @@ pub async fn gather(cluster: &Cluster, checkup: &Checkup, shared: &[&str]) -> Re
         let claims = Known::look_up(&cluster.client, namespace, &pod)
             .await
             .map_err(describe)?;
-        let ways = bypass::of_uninjected(
-            &pod,
-            |name| checkup.gpu_resources.iter().any(|it| it == name),
-            &variables,
-        );
-        holders.extend(ways.into_iter().chain(claims.for_gpus(&pod)).next().map(|way| Holder {
-            pod: format!("{namespace}/{}", text(&pod["metadata"]["name"])),
-            node: node.map(str::to_owned),
-            way,
-        }));
+        let is_mapped = |name: &str| checkup.gpu_resources.iter().any(|it| it == name);
+        let ways = bypass::of_uninjected(&pod, is_mapped, &variables);
+        if let Some(way) = ways.into_iter().chain(claims.for_gpus(&pod)).next() {
+            let name = format!("{namespace}/{}", text(&pod["metadata"]["name"]));
+            lines.push(match node {
+                Some(node) => format!("{name} has one on {node}, by {way}."),
+                None => format!("{name} waits for one, by {way}."),
+            });
+            names.push(name);
+        }
     }
-    Ok(holders)
+    Ok(judge(&some_of(names), &lines, checkup))
 }
 
-pub fn judge(holders: &Result<Vec<Holder>, String>, checkup: &Checkup) -> Finding {
-    let holders = match holders {
-        Ok(holders) => holders,
-        Err(why) => return Finding::skip(why),
-    };
+/// `lines` has one for each pod that holds a GPU or waits for one.
+fn judge(names: &str, lines: &[String], checkup: &Checkup) -> Finding {
     if !checkup.guards_gpus {
         return Finding::warn(
             "a pod that is not injected can take a GPU that a job holds",
             "Run the webhook without --allow-uninjected-gpus.",
         );
     }
-    if holders.is_empty() {
-        let facts = checkup.slurm.iter().flatten();
-        let open = facts.flat_map(|it| it.gpu_nodes.iter().filter(|node| !it.agent_nodes.contains(node)));
-        let rest = match some_of(open.map(String::as_str)) {
+    if lines.is_empty() {
+        let gpu_nodes = checkup.facts().into_iter().flat_map(|facts| &facts.gpu_nodes);
+        let rest = match some_of(gpu_nodes.filter(|node| !checkup.has_agent_on(node))) {
             nodes if nodes.is_empty() => nodes,
             nodes => format!(". Only the agent hides them from a CUDA image, and there is none on {nodes}"),
         };
         return Finding::pass(format!("no pod outside Slurm asks for a GPU of the shared nodes{rest}"));
     }
-    let line = |Holder { pod, node, way }: &Holder| match node {
-        Some(node) => format!("{pod} has one on {node}, by {way}."),
-        None => format!("{pod} waits for one, by {way}."),
-    };
-    let names = some_of(holders.iter().map(|holder| holder.pod.as_str()));
     Finding::fail(
         format!("Slurm does not know of the GPUs of {names}, and can give them to a job too"),
         format!(
             "Let these pods end, or make them anew with the label {}: enabled.\n{}",
             Key::Injection.qualified(),
-            Vec::from_iter(holders.iter().map(line)).join("\n")
+            lines.join("\n")
         ),
     )
 }

@@ -16,12 +16,7 @@ const OLDEST_TESTED: (u32, u32) = (22, 5);
 const SHORT_GRACE_SECONDS: i64 = 10;
 
 fn with_facts(checkup: &Checkup, judge: impl Fn(&SlurmFacts) -> Finding) -> Finding {
-    checkup
-        .slurm
-        .iter()
-        .flatten()
-        .next()
-        .map_or_else(|| Finding::skip("Slurm cannot be asked"), judge)
+    checkup.facts().map_or(Finding::skip("Slurm cannot be asked"), judge)
 }
 
 pub fn version(checkup: &Checkup) -> Finding {
@@ -57,7 +52,7 @@ pub fn node_names(checkup: &Checkup) -> Finding {
             .collect();
         let misnamed = names(&|mapping| mapping.annotation.is_some() && mapping.slurm.is_none());
         let strangers = names(&|mapping| mapping.slurm.is_none() && !mapping.control_plane);
-        let unclaimed = some_of(nodes.iter().filter(|name| !shared.contains(name)).map(String::as_str));
+        let unclaimed = some_of(nodes.iter().filter(|name| !shared.contains(name)));
         let tally = format!(
             "Slurm knows {} of Kubernetes' {}",
             shared.len(),
@@ -95,24 +90,17 @@ pub fn node_names(checkup: &Checkup) -> Finding {
 
 pub fn kill_wait(checkup: &Checkup) -> Finding {
     const RAISE: &str = "Have the site set KillWait=30 or more in slurm.conf.";
-    with_facts(
-        checkup,
-        |facts @ &SlurmFacts {
-             kill_wait_seconds: wait,
-             ..
-         }| match (Budget { kill_wait: wait }).longest_grace() {
+    with_facts(checkup, |facts| {
+        let wait = facts.kill_wait_seconds;
+        let has_agents = checkup.shared_nodes().iter().all(|node| checkup.has_agent_on(node));
+        match (Budget { kill_wait: wait }).longest_grace() {
             ..=0 => Finding::fail(
                 format!("KillWait is {wait} s, so the next job may get a pod's GPUs before it has stopped"),
                 RAISE,
             ),
-            _ if !checkup.grace_capped
-                && !facts.agent_nodes.is_empty()
-                && facts.nodes_without_agent().next().is_none() =>
-            {
-                Finding::pass(format!(
-                    "KillWait is {wait} s, and the agent on every shared node holds pods to that"
-                ))
-            }
+            _ if !checkup.grace_capped && !facts.agent_nodes.is_empty() && has_agents => Finding::pass(format!(
+                "KillWait is {wait} s, and the agent on every shared node holds pods to that"
+            )),
             _ if !checkup.grace_capped => Finding::warn(
                 format!(
                     "grace periods are not capped, so a pod that takes over {wait} s to stop overlaps the next job"
@@ -124,8 +112,8 @@ pub fn kill_wait(checkup: &Checkup) -> Finding {
                 RAISE,
             ),
             grace => Finding::pass(format!("KillWait is {wait} s, so pods get up to {grace} s to stop")),
-        },
-    )
+        }
+    })
 }
 
 #[cfg(test)]

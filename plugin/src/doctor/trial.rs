@@ -8,8 +8,8 @@ use common::api::keys::{self, Key, annotation};
 use common::api::protocol::KEEPER_IS_BLIND;
 use common::units::quantity::Quantity;
 use k8s_openapi::api::core::v1::{LimitRange, Pod};
+use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, PostParams};
-use kube::{Api, ResourceExt};
 use serde_json::{Map, Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -57,42 +57,23 @@ enum Trial {
 
 /// The findings of the pod, of its keeper and of its GPU. A second pod asks for that, since all GPUs may be busy.
 pub async fn run(cluster: &Cluster, args: &TrialArgs, checkup: &Checkup) -> anyhow::Result<[Finding; 3]> {
-    let ranges = Api::<LimitRange>::default_namespaced(cluster.client.clone());
+    let ranges = cluster.namespaced::<LimitRange>().list(&ListParams::default()).await;
     // Whoever may not read them learns of them from the refusal.
-    let limits = size(
-        &ranges
-            .list(&ListParams::default())
-            .await
-            .map(|list| list.items)
-            .unwrap_or_default(),
-    );
-    let gpu_nodes = checkup.slurm.iter().flatten().flat_map(|inputs| &inputs.gpu_nodes);
-    let has_gpus = gpu_nodes
-        .into_iter()
-        .any(|node| args.node.as_ref().is_none_or(|named| named == node));
+    let limits = size(&ranges.map(|list| list.items).unwrap_or_default());
+    let mut gpu_nodes = checkup.facts().into_iter().flat_map(|facts| &facts.gpu_nodes);
+    let has_gpus = gpu_nodes.any(|node| args.node.as_ref().is_none_or(|named| named == node));
+    let pod_with = |key, command| manifest(args, &checkup.shim_image, &limits, key, command);
     let with_gpu = async {
-        let pod = manifest(
-            args,
-            &checkup.shim_image,
-            &limits,
-            Some((Key::Ngpus, "1".to_owned())),
-            "devices",
-        )?;
-        if has_gpus {
-            try_pod(cluster, args, &pod).await.map(Some)
-        } else {
-            Ok(None)
+        let pod = pod_with(Some((Key::Ngpus, "1".to_owned())), "devices")?;
+        match has_gpus {
+            true => try_pod(cluster, args, &pod).await.map(Some),
+            false => Ok(None),
         }
     };
-    let plain = manifest(args, &checkup.shim_image, &limits, None, "--version")?;
+    let plain = pod_with(None, "--version")?;
     // Not `try_join`: each must live to delete its pod.
     let (plain, with_gpu) = tokio::join!(try_pod(cluster, args, &plain), with_gpu);
-    let agent_nodes = checkup
-        .slurm
-        .iter()
-        .flatten()
-        .next()
-        .map_or(&[][..], |facts| &facts.agent_nodes);
+    let agent_nodes = checkup.facts().map_or(&[][..], |facts| &facts.agent_nodes);
     let [pod, keeper] = match plain? {
         Trial::Refused(why) => [refused(&why), Finding::skip(NO_JOB)],
         Trial::Made(inputs, _) => [judge_pod(&inputs), judge_keeper(&inputs, agent_nodes)],
@@ -112,7 +93,7 @@ pub async fn run(cluster: &Cluster, args: &TrialArgs, checkup: &Checkup) -> anyh
 }
 
 async fn try_pod(cluster: &Cluster, args: &TrialArgs, pod: &Pod) -> anyhow::Result<Trial> {
-    let api = Api::<Pod>::default_namespaced(cluster.client.clone());
+    let api = cluster.namespaced::<Pod>();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let is_unreached = |made: &kube::Result<Pod>| matches!(made, Err(kube::Error::Api(status)) if status.message.contains("failed calling webhook"));
     let params = PostParams::default();
@@ -211,7 +192,7 @@ fn manifest(
 
 /// Whether more waiting would tell nothing new.
 fn is_settled(pod: &Pod) -> bool {
-    ["Succeeded", "Failed"].contains(&pods::phase(pod))
+    pods::has_finished(pod)
         || pods::annotation(pod, annotation::STOPPED).is_some()
         || pods::containers(pod)
             .filter_map(pods::stuck)
@@ -231,11 +212,7 @@ fn refused(why: &str) -> Finding {
 fn judge_pod(inputs: &WhyInputs) -> Finding {
     let value_of = |name| pods::annotation(inputs.pod.as_ref()?, name);
     let explanation = why::explain(inputs).unwrap_or_default();
-    let explanation = [explanation.summary]
-        .into_iter()
-        .chain(explanation.details)
-        .collect::<Vec<_>>()
-        .join(" ");
+    let explanation = [vec![explanation.summary], explanation.details].concat().join(" ");
     let Some(pod) = &inputs.pod else {
         return Finding::fail(format!("it was deleted. {explanation}"), "Run the check again.");
     };
@@ -276,24 +253,13 @@ fn judge_pod(inputs: &WhyInputs) -> Finding {
 
 /// The shim says so before it lets the pod start, so a pod that ran without a word of it was seen.
 fn judge_keeper(inputs: &WhyInputs, agent_nodes: &[String]) -> Finding {
-    let node = inputs
-        .pod
-        .as_ref()
-        .and_then(|pod| pod.spec.as_ref()?.node_name.as_deref())
-        .unwrap_or("the node");
-    let is_blind = inputs
-        .events
-        .iter()
-        .any(|event| event.reason.as_deref() == Some("SlurmKeeperBlind"))
-        || inputs
-            .shim_log
-            .as_ref()
-            .is_some_and(|log| log.contains(KEEPER_IS_BLIND));
-    let has_run = inputs
-        .pod
-        .as_ref()
-        .is_some_and(|pod| pods::phase(pod) == "Succeeded" && pods::annotation(pod, annotation::GRANTED).is_some());
-    match inputs.shim_log {
+    let (pod, log) = (inputs.pod.as_ref(), inputs.shim_log.as_ref());
+    let node = pod.and_then(pods::node).unwrap_or("the node");
+    let mut reasons = inputs.events.iter().flat_map(|event| &event.reason);
+    let is_blind = reasons.any(|it| it == "SlurmKeeperBlind") || log.is_some_and(|log| log.contains(KEEPER_IS_BLIND));
+    let granted = pod.filter(|pod| pods::annotation(pod, annotation::GRANTED).is_some());
+    let has_run = granted.is_some_and(|pod| pods::phase(pod) == "Succeeded");
+    match log {
         _ if is_blind => Finding::fail(
             format!(
                 "a job on {node} cannot see the pod's processes, so Slurm may give away GPUs that a pod still uses"

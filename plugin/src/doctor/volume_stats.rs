@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use common::api::inspection::Checkup;
 use futures::StreamExt;
 use serde_json::Value;
@@ -18,24 +19,16 @@ type Period = (String, Result<String, String>);
 
 pub async fn gather(cluster: &Cluster, checkup: &Checkup) -> Vec<Period> {
     // Also those with an agent, which can be away.
-    let mappings = checkup.slurm.iter().flatten().flat_map(|facts| &facts.twins);
-    let shared = mappings
-        .filter(|mapping| mapping.slurm.is_some())
-        .map(|mapping| mapping.kubernetes.clone());
-    let ask = async |node: String| {
-        let period = period_of(cluster, &node).await.map_err(describe);
-        (node, period)
-    };
+    let shared = checkup.shared_nodes();
+    let ask = async |node: &str| (node.to_owned(), period_of(cluster, node).await.map_err(describe));
     futures::stream::iter(shared).map(ask).buffered(AT_ONCE).collect().await
 }
 
 async fn period_of(cluster: &Cluster, node: &str) -> anyhow::Result<String> {
-    let request = hyper::Request::get(format!("/api/v1/nodes/{node}/proxy/configz")).body(Vec::new())?;
-    let config: Value = tokio::time::timeout(TIMEOUT, cluster.client.request(request)).await??;
+    let url = format!("/api/v1/nodes/{node}/proxy/configz");
+    let config: Value = cluster.get_json(&url, TIMEOUT).await?;
     let period = config["kubeletconfig"]["volumeStatsAggPeriod"].as_str();
-    period
-        .map(str::to_owned)
-        .ok_or_else(|| anyhow::anyhow!("its configuration does not say"))
+    period.map(str::to_owned).context("its configuration does not say")
 }
 
 pub fn judge(periods: &[Period]) -> Finding {
@@ -44,22 +37,22 @@ pub fn judge(periods: &[Period]) -> Finding {
         let seconds = period.strip_suffix('s').and_then(|seconds| seconds.parse::<f64>().ok());
         !period.starts_with('-') && (period.ends_with("ms") || seconds.is_some_and(|s| s <= LONGEST.as_secs_f64()))
     };
-    let slow = periods
-        .iter()
-        .filter_map(|(node, period)| Some((node, period.as_ref().ok().filter(|it| !is_short(it))?)));
-    let slow: Vec<_> = slow.map(|(node, period)| format!("{period} on {node}")).collect();
-    match periods
-        .iter()
-        .find_map(|(node, period)| Some((node, period.as_ref().err()?)))
-    {
+    let (mut slow, mut unknown) = (Vec::new(), None);
+    for (node, period) in periods {
+        match period {
+            Ok(period) => slow.extend((!is_short(period)).then(|| format!("{period} on {node}"))),
+            Err(why) => unknown = unknown.or(Some((node, why))),
+        }
+    }
+    match unknown {
         _ if !slow.is_empty() => Finding::warn(
             format!(
                 "volumeStatsAggPeriod is {}, so while the webhook is down a pod can overlap the next job",
-                some_of(slow.iter().map(String::as_str))
+                some_of(&slow)
             ),
             "Set volumeStatsAggPeriod to 5s or less in the kubelet's configuration on the shared nodes.",
         ),
-        Some((node, why)) => Finding::skip(&format!("cannot ask the kubelet of {node}: {why}")),
+        Some((node, why)) => Finding::skip(format!("cannot ask the kubelet of {node}: {why}")),
         None if periods.is_empty() => Finding::skip("no shared node is known"),
         None => Finding::pass("volumeStatsAggPeriod is 5s or less on every shared node"),
     }

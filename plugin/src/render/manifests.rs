@@ -1,9 +1,11 @@
 //! The objects in manifest files, and the object that each one's controller would make.
 
+use std::ffi::OsStr;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use common::k8s::json::list;
 use serde_json::{Value, json};
 
 /// The kinds that make pods, and where the API server takes each.
@@ -17,24 +19,20 @@ const KINDS: [(&str, &str, &str); 7] = [
     ("apps/v1", "DaemonSet", "daemonsets"),
 ];
 
+pub fn read_all(paths: &[PathBuf]) -> anyhow::Result<Vec<Value>> {
+    let each: anyhow::Result<Vec<_>> = paths.iter().map(|path| read(path)).collect();
+    Ok(each?.concat())
+}
+
 /// A file, the manifests of a directory, or `-` for stdin.
-pub fn read(path: &Path) -> anyhow::Result<Vec<Value>> {
+fn read(path: &Path) -> anyhow::Result<Vec<Value>> {
     let read = || {
         if path.is_dir() {
-            let mut files = path
-                .read_dir()?
-                .map(|entry| Ok(entry?.path()))
-                .collect::<anyhow::Result<Vec<PathBuf>>>()?;
-            files.retain(|file| {
-                file.extension()
-                    .is_some_and(|end| end == "yaml" || end == "yml" || end == "json")
-            });
+            let files = path.read_dir()?.map(|entry| Ok(entry?.path()));
+            let mut files = files.collect::<anyhow::Result<Vec<_>>>()?;
+            files.retain(|file| matches!(file.extension().and_then(OsStr::to_str), Some("yaml" | "yml" | "json")));
             files.sort();
-            return Ok(files
-                .iter()
-                .map(|file| read(file))
-                .collect::<Result<Vec<_>, _>>()?
-                .concat());
+            return read_all(&files);
         }
         let mut bytes = Vec::new();
         match path.to_str() {
@@ -91,10 +89,8 @@ pub fn child(workload: &Value) -> Option<Value> {
             .iter()
             .filter_map(|claim| claim["metadata"]["name"].as_str())
             .collect();
-        let own = template["spec"]["volumes"].as_array().into_iter().flatten();
-        let own = own
-            .filter(|volume| !claims.iter().any(|claim| volume["name"] == *claim))
-            .cloned();
+        let is_own = |volume: &&Value| !claims.iter().any(|claim| volume["name"] == *claim);
+        let own = list(&template["spec"]["volumes"]).iter().filter(is_own).cloned();
         let volume =
             |claim| json!({ "name": claim, "persistentVolumeClaim": { "claimName": format!("{claim}-{name}-0") } });
         child["spec"]["volumes"] = claims.iter().map(volume).chain(own).collect();

@@ -8,6 +8,7 @@ use anyhow::{Context, bail, ensure};
 use common::api::request::Mode;
 use common::k8s::{Pod, submission};
 use common::slurm::sbatch::Nodes;
+use common::text::one_line;
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use serde::Serialize;
@@ -36,23 +37,13 @@ struct Rendered {
 }
 
 pub async fn run(cluster: &Cluster, args: &RenderArgs) -> anyhow::Result<()> {
-    let objects = args
-        .filename
-        .iter()
-        .map(|path| manifests::read(path))
-        .collect::<Result<Vec<_>, _>>()?;
     let mut all = Vec::new();
-    for object in objects.concat() {
-        let text = |pointer| {
-            object
-                .pointer(pointer)
-                .and_then(Value::as_str)
-                .filter(|text| !text.is_empty())
-        };
+    for object in manifests::read_all(&args.filename)? {
+        let text = |pointer| object.pointer(pointer)?.as_str().filter(|text| !text.is_empty());
         let name = text("/metadata/name")
             .or(text("/metadata/generateName"))
             .unwrap_or_default();
-        let source = common::text::one_line(&format!("{}/{name}", text("/kind").unwrap_or_default()));
+        let source = one_line(&format!("{}/{name}", text("/kind").unwrap_or_default()));
         let namespace = text("/metadata/namespace").unwrap_or(cluster.namespace());
         check_name("namespace", namespace)?;
         let clashes = cluster.namespace_given && namespace != cluster.namespace();
@@ -130,13 +121,8 @@ async fn dry_run(cluster: &Cluster, url: &str, object: &Value) -> anyhow::Result
         .as_object_mut()
         .map(|metadata| metadata.remove("resourceVersion"));
     let request = hyper::Request::post(format!("{url}?dryRun=All&fieldValidation=Strict"));
-    cluster
-        .send(
-            request
-                .header(CONTENT_TYPE, "application/json")
-                .body(object.to_string().into_bytes())?,
-        )
-        .await
+    let request = request.header(CONTENT_TYPE, "application/json");
+    cluster.send(request.body(serde_json::to_vec(&object)?)?).await
 }
 
 /// The webhook's own line. Words in capitals stand for what is known only when the job is submitted.
@@ -148,27 +134,15 @@ fn sbatch(pod: &Value) -> Option<Vec<String>> {
         _ => Nodes::Exactly(pod.request.node.clone().or(pod.node.clone()).unwrap_or("NODE".into())),
     };
     let submission = submission::of(&[&pod], Some("PARTITION".into()), nodes, "INSTALLATION")?;
-    Some(
-        ["sbatch".to_owned()]
-            .into_iter()
-            .chain(submission.arguments())
-            .collect(),
-    )
+    Some([vec!["sbatch".to_owned()], submission.arguments()].concat())
 }
 
 /// Quotes an option's value alone, and only where a shell needs it.
 fn quote(word: &str) -> String {
-    let is_plain = |value: &str| {
-        value
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "._-/:,@+".contains(c))
-    };
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/:,@+".contains(c);
     match word.split_once('=') {
-        Some((option, value)) if !is_plain(value) => {
-            format!(
-                "{option}={}",
-                shlex::try_quote(&common::text::one_line(value)).unwrap_or_default()
-            )
+        Some((option, value)) if !value.chars().all(is_plain) => {
+            format!("{option}={}", shlex::try_quote(&one_line(value)).unwrap_or_default())
         }
         _ => word.to_owned(),
     }

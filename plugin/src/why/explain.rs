@@ -1,17 +1,16 @@
 //! From a pod, its Events and its shim's log to an explanation. No I/O and no clock.
 
-use common::api::{RENEWAL_EVENT, Reason, ReasonCode, StopReason};
 use std::fmt;
 
 use common::Epoch;
 use common::api::keys::{Key, PREFIX, SLURM_BRIDGE, annotation};
 use common::api::protocol::WAIT_CONTAINER;
+use common::api::{RENEWAL_EVENT, Reason, ReasonCode, StopReason};
 use common::clock::timestamp;
 use common::k8s::{Pod, PodState};
 use common::slurm::JobState;
 use common::text::one_line;
-use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::core::v1::{ContainerStatus, Event};
+use k8s_openapi::api::core::v1::{self as core, ContainerStatus, Event};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -73,11 +72,9 @@ impl Explanation {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        [&self.summary]
-            .into_iter()
-            .chain(&self.details)
-            .chain(&self.advice)
-            .try_for_each(|line| writeln!(f, "{line}"))
+        writeln!(f, "{}", self.summary)?;
+        let mut lines = self.details.iter().chain(&self.advice);
+        lines.try_for_each(|line| writeln!(f, "{line}"))
     }
 }
 
@@ -117,32 +114,20 @@ fn message(event: &Event) -> &str {
 
 fn deleted(inputs: &WhyInputs) -> Option<Explanation> {
     let (name, last) = (&inputs.name, inputs.events.last()?);
-    let ours = || {
-        inputs.events.iter().rev().filter_map(|event| {
-            Some((
-                event.reason.as_ref().filter(|reason| reason.starts_with("Slurm"))?,
-                event,
-            ))
-        })
-    };
-    if let Some((_, event)) = ours().find(|(reason, _)| *reason == RENEWAL_EVENT) {
-        return Some(Explanation::new(format!("Pod {name} was renewed, and is deleted")).with([message(event)]));
+    let news = inputs.events.iter().rev();
+    let news = news.filter_map(|event| Some((event.reason.as_deref()?, message(event))));
+    let mut ours = news.filter(|(reason, _)| reason.starts_with("Slurm"));
+    if let Some((_, message)) = ours.clone().find(|(reason, _)| *reason == RENEWAL_EVENT) {
+        return Some(Explanation::new(format!("Pod {name} was renewed, and is deleted")).with([message]));
     }
-    Some(
-        match ours().find_map(|(reason, event)| Some((StopReason::from_event_reason(reason)?, event))) {
-            Some((reason, event)) => {
-                let advice = reasons::after_stop(reason);
-                Explanation::new(format!("Pod {name} was stopped, and is deleted: {}", message(event))).advise(advice)
-            }
-            None => Explanation::new(format!(
-                "Pod {name} was deleted, and no Event says that Slurm stopped it"
-            ))
-            .with([format!(
-                "The last news of it: {}",
-                message(ours().next().map_or(last, |(_, event)| event))
-            )]),
-        },
-    )
+    let as_stop = |(reason, message)| Some((StopReason::from_event_reason(reason)?, message));
+    if let Some((reason, message)) = ours.clone().find_map(as_stop) {
+        let summary = format!("Pod {name} was stopped, and is deleted: {message}");
+        return Some(Explanation::new(summary).advise(reasons::after_stop(reason)));
+    }
+    let summary = format!("Pod {name} was deleted, and no Event says that Slurm stopped it");
+    let last = ours.next().map_or(message(last), |(_, message)| message);
+    Some(Explanation::new(summary).with([format!("The last news of it: {last}")]))
 }
 
 /// The ways of asking for Slurm that other tools know, and we do not.
@@ -174,13 +159,7 @@ fn other_scheduler(pod: &core::Pod) -> Option<&str> {
 
 fn not_ours(inputs: &WhyInputs, pod: &core::Pod) -> Explanation {
     let (name, key) = (&inputs.name, Key::Injection.qualified());
-    let label = pod
-        .metadata
-        .labels
-        .as_ref()
-        .and_then(|labels| labels.get(&key))
-        .map(String::as_str);
-    let switches = [label, pods::annotation(pod, &key)];
+    let switches = [pod.labels(), pod.annotations()].map(|keys| keys.get(&key).map(String::as_str));
     let advice = if switches.contains(&Some("disabled")) {
         format!("It has opted out, with {key}: disabled")
     } else if switches.contains(&Some("enabled")) {
@@ -468,7 +447,6 @@ impl Case<'_> {
 
     /// Such as a volume that cannot be mounted, which shows nowhere in the pod's status.
     fn kubelet_warning(&self) -> Option<&str> {
-        let runs = |container: &ContainerStatus| container.state.as_ref().is_some_and(|state| state.running.is_some());
         let is_warning = |event: &&Event| {
             event.type_.as_deref() == Some("Warning") && event.reason.as_deref() != Some("FailedScheduling")
         };
@@ -476,7 +454,7 @@ impl Case<'_> {
             .events
             .iter()
             .rfind(is_warning)
-            .filter(|_| !pods::containers(self.whole).any(runs))
+            .filter(|_| !pods::runs(self.whole))
             .map(message)
     }
 }

@@ -47,11 +47,7 @@ pub async fn run(cluster: &Cluster, args: &WhyArgs) -> anyhow::Result<()> {
 
 /// Only the pod is needed. Someone who may not read Events, logs or NetworkPolicies gets a shorter answer.
 pub async fn gather(cluster: &Cluster, name: &str) -> kube::Result<WhyInputs> {
-    let (pods, events) = (
-        Api::<Pod>::default_namespaced(cluster.client.clone()),
-        cluster.client.clone(),
-    );
-    let events = Api::<Event>::default_namespaced(events);
+    let (pods, events) = (cluster.namespaced::<Pod>(), cluster.namespaced::<Event>());
     let about = ListParams::default().fields(&format!("involvedObject.kind=Pod,involvedObject.name={name}"));
     let (pod, events, shim_log) = tokio::join!(
         pods.get_opt(name),
@@ -60,26 +56,14 @@ pub async fn gather(cluster: &Cluster, name: &str) -> kube::Result<WhyInputs> {
     );
     let (pod, mut events) = (pod?, events.map(|list| list.items).unwrap_or_default());
     // Timestamps are in whole seconds, and versions give the order within one.
-    events.sort_by_cached_key(|event| {
-        event
-            .metadata
-            .resource_version
-            .as_ref()
-            .and_then(|v| v.parse::<u64>().ok())
-    });
+    events.sort_by_cached_key(|event| event.resource_version()?.parse::<u64>().ok());
     // Earlier pods may have had the same name.
-    let uid = pod.as_ref().map_or_else(
-        || events.last()?.involved_object.uid.clone(),
-        |pod| pod.metadata.uid.clone(),
-    );
+    let last_uid = || events.last()?.involved_object.uid.clone();
+    let uid = pod.as_ref().map_or_else(last_uid, Pod::uid);
     events.retain(|event| event.involved_object.uid == uid);
-    let is_injected = pod
-        .as_ref()
-        .is_none_or(|pod| pods::annotation(pod, annotation::STATUS).is_some());
-    let namespace_keys = if is_injected {
-        Vec::new()
-    } else {
-        namespace_keys(cluster).await
+    let namespace_keys = match &pod {
+        Some(pod) if pods::annotation(pod, annotation::STATUS).is_none() => namespace_keys(cluster).await,
+        _ => Vec::new(),
     };
     let network_policies = network_policies(cluster, shim_log.as_deref()).await;
     Ok(WhyInputs {
@@ -109,15 +93,13 @@ pub async fn log_tail(pods: &Api<Pod>, name: &str, container: &str) -> Option<St
 /// Listed only if the shim has failed to connect somewhere.
 async fn network_policies(cluster: &Cluster, shim_log: Option<&str>) -> Option<Vec<NetworkPolicy>> {
     shim_log?.lines().find_map(network_policy::Destination::of)?;
-    let policies = Api::<NetworkPolicy>::default_namespaced(cluster.client.clone());
+    let policies = cluster.namespaced::<NetworkPolicy>();
     Some(policies.list(&ListParams::default()).await.ok()?.items)
 }
 
 /// The names of the namespace's labels and annotations.
 async fn namespace_keys(cluster: &Cluster) -> Vec<String> {
-    let namespace = Api::<Namespace>::all(cluster.client.clone())
-        .get_metadata(cluster.namespace())
-        .await;
+    let namespace = cluster.all::<Namespace>().get_metadata(cluster.namespace()).await;
     namespace
         .iter()
         .flat_map(|found| found.labels().keys().chain(found.annotations().keys()))

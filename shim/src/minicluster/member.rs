@@ -4,7 +4,7 @@ use std::future::pending;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use common::api::minicluster::{JOINED, MiniClusterConfig, REPLACE_ME, RUN_DIR, STARTED_FILE};
@@ -72,8 +72,8 @@ pub async fn take_part(
         end => end,
     };
     match (end, &mut running) {
-        (End::Terminated, Some(running)) => running.group.stop().await,
-        (End::Dismissed, Some(running)) => drop(timeout(LAST_WORDS, running.group.stop()).await),
+        (End::Terminated, Some(running)) => running.stop().await,
+        (End::Dismissed, Some(running)) => drop(timeout(LAST_WORDS, running.stop()).await),
         _ => {}
     }
     if end == End::Dismissed {
@@ -97,7 +97,7 @@ pub async fn run_beside(
         () = termination => {}
     }
     if let Some(running) = &mut running {
-        running.group.stop().await;
+        running.stop().await;
     }
     Ok(TERMINATED)
 }
@@ -115,16 +115,11 @@ async fn keep_in_touch(config: &MiniClusterConfig, rank: u32, started: &watch::S
     Ok(())
 }
 
-struct Running {
-    group: Group,
-    since: Instant,
-}
-
 async fn work(
     config: &MiniClusterConfig,
     command: &[String],
     started: &watch::Sender<bool>,
-    running: &mut Option<Running>,
+    running: &mut Option<Group>,
 ) -> anyhow::Result<i32> {
     started.subscribe().wait_for(|started| *started).await?;
     say(config, "started");
@@ -143,18 +138,15 @@ async fn work(
 }
 
 /// Starts the command unless it has been started, and waits for its exit code. With no command it waits for ever.
-async fn finish(config: &MiniClusterConfig, command: &[String], running: &mut Option<Running>) -> anyhow::Result<i32> {
+async fn finish(config: &MiniClusterConfig, command: &[String], running: &mut Option<Group>) -> anyhow::Result<i32> {
     let Some((program, arguments)) = command.split_first() else {
         return pending().await;
     };
     let running = match running {
         Some(running) => running,
-        None => running.insert(Running {
-            group: Group::start(program, arguments)?,
-            since: Instant::now(),
-        }),
+        None => running.insert(Group::start(program, arguments)?),
     };
-    let code = running.group.wait().await;
+    let code = running.wait().await;
     if config.timed {
         eprintln!(
             "minicluster: the command took {:.2} s",

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use nix::sys::signal::{Signal, killpg};
@@ -22,6 +22,7 @@ pub struct Group {
     id: Pid,
     exit: watch::Receiver<Option<i32>>,
     copiers: JoinSet<()>,
+    pub since: Instant,
 }
 
 impl Group {
@@ -70,6 +71,7 @@ impl Group {
             id,
             exit,
             copiers: JoinSet::new(),
+            since: Instant::now(),
         }
     }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use admission::{GpuQuota, Settings};
-use common::k8s::Node;
+use common::k8s::{Node, Pod};
 use kube::Client;
-use runtime::k8s::{Events, Mirror, State};
+use runtime::k8s::{EventType, Events, Mirror, State};
 use runtime::slurm::Slurm;
 
 use crate::flags::JobFlags;
@@ -25,6 +25,10 @@ pub struct Context {
 }
 
 impl Context {
+    pub(crate) fn announce(&self, pod: &Pod, kind: EventType, reason: &str, message: &str) {
+        self.events.publish(pod.reference(), kind, reason, message);
+    }
+
     /// The namespace that we run in.
     pub(crate) fn namespace(&self) -> &str {
         self.client.default_namespace()

@@ -43,9 +43,7 @@ impl<'a> JobPods<'a> {
     }
 
     pub fn update(&mut self, pod: &Arc<Pod>, update: StatusUpdate) {
-        if update.differs_from(pod) {
-            self.plan.steps.push(Step::Update(pod.clone(), update));
-        }
+        self.plan.steps.extend(Step::update(pod, update));
     }
 
     pub fn set_reason(&mut self, why: Reason) {

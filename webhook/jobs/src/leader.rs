@@ -6,22 +6,19 @@ use std::time::Duration;
 
 use common::k8s::{Pod, PodState};
 use common::slurm::{ClusterInfo, JobPhase};
-use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::runtime::watcher;
 use tokio::time::{Instant, sleep};
 
-use crate::Reconciler;
 use crate::context::Context;
 use crate::flags::OnSuspend;
 use crate::inputs::PlanInputs;
-use crate::plan;
 use crate::poll::{FAST_POLLING, PollRate, WAITING_PERIOD, WATCHING_PERIOD, shortest_pause, steady_period};
 use crate::queue::{Periods, Queue};
 use crate::tasks::Tasks;
 use crate::timeouts::IdleTimes;
 use crate::users::{RecentOwners, Submitters, periods, submitters};
-use crate::{reaper, timeouts};
+use crate::{Reconciler, plan, reaper, timeouts};
 use runtime::k8s::NodeMap;
 use runtime::metrics::METRICS;
 
@@ -29,12 +26,8 @@ pub async fn run(context: Arc<Context>) {
     let reconciler = Arc::new(Reconciler::new(context.clone()));
     let config = watcher::Config::default().labels(Pod::SELECTOR);
     let keep = |pod| Pod::read_own(pod, context.namespace());
-    tokio::join!(
-        reconciler
-            .pods
-            .follow(Api::<core::Pod>::all(context.client.clone()), config, keep),
-        rounds(&reconciler)
-    );
+    let api = Api::all(context.client.clone());
+    tokio::join!(reconciler.pods.follow(api, config, keep), rounds(&reconciler));
 }
 
 async fn rounds(reconciler: &Arc<Reconciler>) {
@@ -100,12 +93,9 @@ fn act(
     users: &Submitters,
     queue: &Queue,
 ) -> PollRate {
-    let (context, now) = (&*reconciler.context, common::now());
-    let (nodes, snapshot, flags) = (
-        context.nodes.now().unwrap_or_default(),
-        context.slurm.cache.last(),
-        &context.flags,
-    );
+    let (context, flags, now) = (&*reconciler.context, &reconciler.context.flags, common::now());
+    let (nodes, snapshot) = (context.nodes.now().unwrap_or_default(), context.slurm.cache.last());
+    let without_room = reconciler.checks.lock().without_room();
     let blank = ClusterInfo::default();
     let info = snapshot.as_ref().map_or(&blank, |it| &it.info);
     let plan = plan::plan(&PlanInputs {
@@ -116,7 +106,7 @@ fn act(
         nodes: &NodeMap::new(&nodes, info),
         info,
         config: snapshot.as_ref().map(|it| &it.config),
-        without_room: &reconciler.checks.without_room(),
+        without_room: &without_room,
         stop_on_suspend: flags.on_suspend == OnSuspend::Stop,
         placement_seconds: flags.placement_timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
     });
@@ -134,19 +124,14 @@ fn act(
     waiting.for_each(|job| owners.keep_connection(&job.user));
     let mut orphans = reaper::orphans(pods, queue);
     orphans.retain(|orphan| !owners.is_shut_out(&orphan.job.user));
-    let poll_rate = if orphans.is_empty() {
-        plan.poll_rate
+    let reaping_rate = if orphans.is_empty() {
+        PollRate::Steady
     } else {
-        plan.poll_rate.max(PollRate::Waiting)
+        PollRate::Waiting
     };
-    tasks.reap(
-        orphans
-            .into_iter()
-            .filter(|orphan| !queue.is_stale(&orphan.job.user))
-            .collect(),
-        pods,
-    );
-    poll_rate.max(quota_rate)
+    orphans.retain(|orphan| !queue.is_stale(&orphan.job.user));
+    tasks.reap(orphans, pods);
+    plan.poll_rate.max(reaping_rate).max(quota_rate)
 }
 
 fn publish_metrics(pods: &[Arc<Pod>], queue: &Queue) {

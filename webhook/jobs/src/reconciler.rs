@@ -36,7 +36,7 @@ pub struct Reconciler {
     pub reaped: Mutex<HashMap<u32, Epoch>>,
     /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
     pub own_accounts: Mutex<Vec<SshLogin>>,
-    pub checks: submit::LastChecks,
+    pub checks: Mutex<submit::Checks>,
     /// The queue or a quota has changed by our own doing, and no pod shows that yet.
     pub(super) submitted: Notify,
     /// Limits how many grants are read at once, so that other work still gets a connection.
@@ -51,7 +51,7 @@ impl Reconciler {
             pods: Mirror::default(),
             reaped: Mutex::default(),
             own_accounts: Mutex::default(),
-            checks: submit::LastChecks::default(),
+            checks: Mutex::default(),
             submitted: Notify::new(),
             grant_turns: Semaphore::new(2),
             grant_retry_turn: Semaphore::new(1),
@@ -59,16 +59,22 @@ impl Reconciler {
     }
 
     /// Patches a pod, and waits until the next plan will see that.
-    pub async fn write(&self, pod: &Pod, annotations: Value, spec: Value) -> anyhow::Result<()> {
-        self.settle(pod, pod.patch(&self.context.client, annotations, spec).await)
-            .await
+    pub async fn annotate(&self, pod: &Pod, annotations: Value) -> anyhow::Result<()> {
+        let written = pod.patch(&self.context.client, annotations, json!({})).await;
+        self.settle(pod, written).await
+    }
+
+    pub async fn publish_if_new(&self, pod: &Pod, update: &StatusUpdate) -> anyhow::Result<()> {
+        match update.differs_from(pod) {
+            true => self.publish(pod, update).await,
+            false => Ok(()),
+        }
     }
 
     pub async fn publish(&self, pod: &Pod, update: &StatusUpdate) -> anyhow::Result<()> {
-        self.write(pod, update.patch_for(pod).into(), json!({})).await?;
+        self.annotate(pod, update.patch_for(pod).into()).await?;
         if let Some((reason, news)) = update.event_for(pod) {
-            let events = &self.context.events;
-            events.publish(pod.reference(), EventType::Normal, reason, &news);
+            self.context.announce(pod, EventType::Normal, reason, &news);
         }
         Ok(())
     }
@@ -94,12 +100,9 @@ impl Reconciler {
 
     pub(super) async fn warn(&self, pod: &Pod, warning: Option<Warning>) -> anyhow::Result<()> {
         let message = warning.as_ref().map(|warning| &warning.message);
-        self.write(pod, json!({ annotation::WARNING: message }), json!({}))
-            .await?;
+        self.annotate(pod, json!({ annotation::WARNING: message })).await?;
         if let Some(Warning { event_reason, message }) = warning {
-            self.context
-                .events
-                .publish(pod.reference(), EventType::Warning, event_reason, &message);
+            self.context.announce(pod, EventType::Warning, event_reason, &message);
         }
         Ok(())
     }
@@ -130,13 +133,10 @@ impl Reconciler {
             (annotation::PINNED.into(), json!(node)),
             (annotation::PINNED_AT.into(), json!(timestamp(common::now()))),
         ]);
-        self.write(pod, annotations.into(), submit::pin(pod, node)).await?;
-        self.context.events.publish(
-            pod.reference(),
-            EventType::Normal,
-            "SlurmPlaced",
-            &format!("Slurm picked node {node}"),
-        );
+        let written = pod.patch(&self.context.client, annotations.into(), submit::pin(pod, node));
+        self.settle(pod, written.await).await?;
+        let news = format!("Slurm picked node {node}");
+        self.context.announce(pod, EventType::Normal, "SlurmPlaced", &news);
         Ok(())
     }
 
@@ -180,12 +180,8 @@ impl Reconciler {
     /// With whichever key or certificate lets us in as that user.
     pub(super) async fn ask_as(&self, user: &str, script: Script) -> anyhow::Result<Answers> {
         let slurm = &self.context.slurm;
-        let logins: Vec<_> = slurm
-            .logins
-            .site()
-            .into_iter()
-            .chain(self.own_accounts.lock().clone())
-            .collect();
+        let mut logins = Vec::from_iter(slurm.logins.site());
+        logins.extend_from_slice(&self.own_accounts.lock());
         let mut failure = anyhow::anyhow!("no Secret has a key of user {user} any more");
         for login in logins.iter().filter(|login| login.user == user) {
             match slurm.pool(login).run_urgent(script.clone()).await {

@@ -40,6 +40,13 @@ pub enum Step {
     DropDependency(Job),
 }
 
+impl Step {
+    /// Nothing if the pod shows that already.
+    pub fn update(pod: &Arc<Pod>, update: StatusUpdate) -> Option<Self> {
+        update.differs_from(pod).then(|| Self::Update(pod.clone(), update))
+    }
+}
+
 /// A pod that is on the node of its running job, and waits for its grant.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Grant {

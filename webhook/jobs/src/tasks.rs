@@ -10,8 +10,6 @@ use common::slurm::Job;
 use serde_json::json;
 use tokio::task::{Id, JoinSet};
 
-use super::Reconciler;
-use super::grant;
 use super::poll::PollRate;
 use super::queue::Queue;
 use super::quota::{self, QuotaInputs};
@@ -19,6 +17,7 @@ use super::reaper::{self, Orphan};
 use super::status::StatusUpdate;
 use super::step::{Grant, Step};
 use super::submit::{self, Candidate};
+use super::{Reconciler, grant};
 
 /// Status updates can wait for the next plan, so only this many are written at once.
 const UPDATES_AT_ONCE: usize = 8;
@@ -90,11 +89,12 @@ impl Tasks {
 
     /// Call this before `apply`. Returns how soon the jobs that it has kept back need another plan.
     pub fn enforce_quotas(&mut self, steps: &mut Vec<Step>, pods: &[Arc<Pod>], queue: &Queue) -> PollRate {
+        let without_room = self.reconciler.checks.lock().without_room();
         let inputs = QuotaInputs {
             quotas: &self.reconciler.context.quotas.now().unwrap_or_default(),
             pods,
             queue,
-            without_room: &self.reconciler.checks.without_room(),
+            without_room: &without_room,
             is_busy: &|pod| !self.is_free(pod),
             is_being_written: &|namespace| self.taken.contains(&Claim::Quotas(namespace.to_owned())),
         };
@@ -150,14 +150,12 @@ impl Tasks {
                     rank,
                     layout,
                 } => {
-                    self.annotate(
-                        pod,
-                        json!({
-                            annotation::GANG_ID: gang_id,
-                            annotation::RANK: rank.to_string(),
-                            annotation::GANG_LAYOUT: json!(*layout).to_string(),
-                        }),
-                    );
+                    let annotations = json!({
+                        annotation::GANG_ID: gang_id,
+                        annotation::RANK: rank.to_string(),
+                        annotation::GANG_LAYOUT: json!(*layout).to_string(),
+                    });
+                    self.annotate(pod, annotations);
                 }
                 Step::SetMaster(pod, master) => {
                     let [plain, for_torchrun] =
@@ -169,7 +167,8 @@ impl Tasks {
         self.grant(grants);
         updates.extend(self.queue(candidates, pods, live_jobs));
         updates.retain(|(pod, _)| self.is_free(pod));
-        let lanes = self.free_lanes(Claim::UpdateLane, UPDATES_AT_ONCE);
+        let lanes = (0..UPDATES_AT_ONCE).map(Claim::UpdateLane);
+        let lanes = Vec::from_iter(lanes.filter(|lane| !self.taken.contains(lane)));
         let size = updates.len().div_ceil(lanes.len().max(1)).clamp(1, UPDATES_IN_A_ROW);
         for (lane, batch) in lanes.into_iter().zip(updates.chunks(size)) {
             let (reconciler, batch) = (self.reconciler.clone(), batch.to_vec());
@@ -198,15 +197,12 @@ impl Tasks {
         });
     }
 
-    fn free_lanes(&self, lane: fn(usize) -> Claim, count: usize) -> Vec<Claim> {
-        (0..count).map(lane).filter(|lane| !self.taken.contains(lane)).collect()
-    }
-
     fn annotate(&mut self, pod: Arc<Pod>, annotations: serde_json::Value) {
         let reconciler = self.reconciler.clone();
-        self.start(claim([&pod]), async move {
-            reconciler.write(&pod, annotations, json!({})).await
-        });
+        self.start(
+            claim([&pod]),
+            async move { reconciler.annotate(&pod, annotations).await },
+        );
     }
 
     /// A batch is for one node or one gang, and one owner, so that a node or a login that does not answer delays no other's pods.
@@ -236,13 +232,8 @@ impl Tasks {
         live_jobs: usize,
     ) -> Vec<(Arc<Pod>, StatusUpdate)> {
         candidates.retain(|candidate| candidate.job.is_some() || candidate.members.iter().all(|pod| self.is_free(pod)));
-        let due = submit::due(
-            &self.reconciler.context,
-            &self.reconciler.checks,
-            candidates,
-            pods,
-            live_jobs,
-        );
+        let Reconciler { context, checks, .. } = &*self.reconciler;
+        let due = submit::due(context, &mut checks.lock(), candidates, pods, live_jobs);
         for (submitter, queues) in due.submissions {
             let members = queues
                 .iter()
@@ -276,10 +267,8 @@ impl Tasks {
         }
         drop(reaped);
         for (user, orphans) in by_user {
-            let (reconciler, known) = (
-                self.reconciler.clone(),
-                pods.iter().map(|pod| pod.uid.clone()).collect(),
-            );
+            let reconciler = self.reconciler.clone();
+            let known = pods.iter().map(|pod| pod.uid.clone()).collect();
             self.start(vec![Claim::Reaper(user)], async move {
                 reaper::reap(&reconciler, orphans, known).await
             });

@@ -63,10 +63,8 @@ impl IdleTimes {
             }
         }
         let stop = |pod: &Arc<Pod>| {
-            Some(Step::Stop(
-                pod.clone(),
-                Action::usual(pod, late.get(&pod.job_key())?.clone()),
-            ))
+            let why = late.get(&pod.job_key())?.clone();
+            Some(Step::Stop(pod.clone(), Action::usual(pod, why)))
         };
         pods.iter().filter(|pod| pod.is_active()).filter_map(stop).collect()
     }

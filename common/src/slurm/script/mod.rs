@@ -174,7 +174,7 @@ impl Script {
     /// Asks for a job's [`Terms`], under the tag `terms JOB`.
     pub fn list_terms(self, job: u32) -> Self {
         let id = job.to_string();
-        let command = ["list_terms", &id].into_iter().chain(Terms::FIELDS);
+        let command = ["list_terms", &id].into_iter().chain(Terms::FIELDS.map(|it| it.0));
         self.include(OWNERS).ask(&format!("terms {job}"), command)
     }
 
@@ -276,11 +276,10 @@ fn keeper(site: &Site) -> String {
 }
 
 fn keeper_with_first_lease(site: &Site, seconds: u64) -> String {
-    let script = Script::default()
+    Script::default()
         .set("LEASE", &site.lease_seconds.to_string())
-        .set("FIRST_LEASE", &seconds.to_string());
-    let script = script.set("SLEEP", &site.sleep_seconds().to_string());
-    script
+        .set("FIRST_LEASE", &seconds.to_string())
+        .set("SLEEP", &site.sleep_seconds().to_string())
         .set("LINGER", if site.linger { "yes" } else { "" })
         .set("SIGNALS", &Vec::from_iter(recorded_signals()).join(" "))
         .include(PROCESSES)
@@ -300,13 +299,8 @@ fn tether(timeout: &str, pod_uid: &str) -> String {
 }
 
 fn submit_line(submission: &Submission) -> Vec<String> {
-    let mut line = vec![
-        "submit".to_owned(),
-        submission.name.to_string(),
-        submission.pods.join(" "),
-    ];
-    line.extend(submission.arguments());
-    line
+    let (name, pods) = (submission.name.to_string(), submission.pods.join(" "));
+    [vec!["submit".to_owned(), name, pods], submission.arguments()].concat()
 }
 
 /// The one character that shlex cannot quote, NUL, cannot be in an argument either.

@@ -19,14 +19,10 @@ pub struct Caller {
 }
 
 pub async fn identify(context: &Context, token: String) -> Result<Caller, Rejection> {
-    let unknown = || {
-        Rejection(
-            StatusCode::UNAUTHORIZED,
-            format!("this needs a live pod's token for the audience {AUDIENCE}"),
-        )
-    };
+    let why = format!("this needs a live pod's token for the audience {AUDIENCE}");
+    let unknown = Rejection(StatusCode::UNAUTHORIZED, why);
     if token.is_empty() {
-        return Err(unknown());
+        return Err(unknown);
     }
     let spec = TokenReviewSpec {
         audiences: Some(vec![AUDIENCE.to_owned()]),
@@ -36,14 +32,9 @@ pub async fn identify(context: &Context, token: String) -> Result<Caller, Reject
         spec,
         ..TokenReview::default()
     };
-    let answer = Api::all(context.client.clone())
-        .create(&PostParams::default(), &review)
-        .await;
-    answer
-        .map_err(unavailable)?
-        .status
-        .and_then(Caller::of)
-        .ok_or_else(unknown)
+    let api = Api::all(context.client.clone());
+    let answer = api.create(&PostParams::default(), &review).await.map_err(unavailable)?;
+    answer.status.and_then(Caller::of).ok_or(unknown)
 }
 
 impl Caller {
@@ -52,22 +43,13 @@ impl Caller {
         let user = status
             .user
             .filter(|_| status.authenticated == Some(true) && meant_for_us)?;
-        let extra = |key: &str| {
-            user.extra
-                .as_ref()?
-                .get(&format!("authentication.kubernetes.io/{key}"))?
-                .first()
-                .cloned()
-        };
-        let (namespace, _) = user
-            .username
-            .as_ref()?
-            .strip_prefix("system:serviceaccount:")?
-            .split_once(':')?;
+        let (account, extras) = (user.username?, user.extra?);
+        let extra = |key: &str| extras.get(&format!("authentication.kubernetes.io/{key}"))?.first();
+        let (namespace, _) = account.strip_prefix("system:serviceaccount:")?.split_once(':')?;
         Some(Self {
             namespace: namespace.to_owned(),
-            name: extra("pod-name")?,
-            uid: extra("pod-uid")?,
+            name: extra("pod-name")?.clone(),
+            uid: extra("pod-uid")?.clone(),
         })
     }
 

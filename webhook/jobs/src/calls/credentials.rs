@@ -52,24 +52,12 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
         ));
     }
     let access = access(context, pod).await.map_err(unavailable)?;
-    let mut credentials = assemble(
-        context,
-        pod,
-        &node,
-        Some(&submission).filter(|_| may_submit),
-        access,
-        &key,
-    )
-    .map_err(unavailable)?;
+    let to_submit = may_submit.then_some(&submission);
+    let mut credentials = assemble(context, pod, &node, to_submit, access, &key).map_err(unavailable)?;
     if let Some(snapshot) = context.slurm.cache.last() {
-        let partition = pod
-            .annotations
-            .partition
-            .as_ref()
-            .or(submission.request.partition.as_ref());
-        credentials.over_time_seconds = snapshot
-            .config
-            .over_time_seconds(&snapshot.info, partition.map(String::as_str));
+        let asked = submission.request.partition.as_deref();
+        let partition = pod.annotations.partition.as_deref().or(asked);
+        credentials.over_time_seconds = snapshot.config.over_time_seconds(&snapshot.info, partition);
     }
     Ok(CredentialsResponse::Credentials(credentials))
 }

@@ -4,7 +4,6 @@ use admission::Settings;
 use admission::podspec::variables::{self, VariableInputs};
 use common::api::agent::{GrantSigner, GrantedJob, SignedGrant};
 use common::api::keys::annotation;
-use common::api::layout::Slot;
 use common::slurm::{Allocation, Config};
 use common::text::count;
 use serde_json::{Map, Value};
@@ -26,11 +25,12 @@ impl Grant {
         let layout = self.pod.layout();
         request.gang.iter_mut().for_each(|gang| gang.size = layout.size());
         let (request, whole) = (&request, allocation);
-        let memory = layout.memory_of(self.pod.annotations.rank.unwrap_or(0) as usize, whole.memory_mib);
+        let rank = self.pod.annotations.rank.unwrap_or(0);
+        let memory = layout.memory_of(rank as usize, whole.memory_mib);
         let allocation = &if layout.is_plain() {
             whole.clone()
         } else {
-            whole.part_for(request, Slot { memory, ..self.slot })
+            whole.part_for(request, self.slot, memory)
         };
         let mut annotations = StatusUpdate {
             reason: None,
@@ -56,16 +56,8 @@ impl Grant {
             ..GrantedJob::default()
         };
         if let Some(gpus) = &request.gpus {
-            let slice = |first: u32, count: u64| {
-                named
-                    .names
-                    .iter()
-                    .skip(self.slot.first_gpu as usize)
-                    .skip(first as usize)
-                    .take(count as usize)
-                    .cloned()
-                    .collect::<Vec<_>>()
-            };
+            let own = named.names.iter().skip(self.slot.first_gpu as usize).cloned();
+            let slice = |first: u32, count: u64| Vec::from_iter(own.clone().skip(first as usize).take(count as usize));
             for (container, share) in &gpus.shares {
                 let names = slice(share.first, share.count.into());
                 annotations.insert(settings.plain_devices_annotation(*share), names.join(",").into());
@@ -74,13 +66,9 @@ impl Grant {
             }
             (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), whole.indexes(&gpus.gres));
             for_agent.gpu_numbering = named.to_check.clone();
-            words += &format!(
-                ", GPU{} {}",
-                if gpus.gres.count == 1 { "" } else { "s" },
-                slice(0, gpus.gres.count).join(",")
-            );
+            let noun = if gpus.gres.count == 1 { "GPU" } else { "GPUs" };
+            words += &format!(", {noun} {}", slice(0, gpus.gres.count).join(","));
         }
-        let rank = self.pod.annotations.rank.unwrap_or(0);
         let granted = VariableInputs {
             request,
             job,

@@ -7,7 +7,7 @@ mod plan;
 use common::api::keys::annotation;
 use runtime::k8s::EventType;
 use runtime::metrics::METRICS;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use self::facts::GrantError;
 use crate::Reconciler;
@@ -30,9 +30,9 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
         match annotations {
             Ok(annotations) => {
                 let words = annotations.get(annotation::GRANTED).and_then(Value::as_str);
-                let (events, news) = (&context.events, format!("Granted {}", words.unwrap_or_default()));
-                reconciler.write(pod, annotations.into(), json!({})).await?;
-                events.publish(pod.reference(), EventType::Normal, "SlurmGranted", &news);
+                let news = format!("Granted {}", words.unwrap_or_default());
+                reconciler.annotate(pod, annotations.into()).await?;
+                context.announce(pod, EventType::Normal, "SlurmGranted", &news);
                 METRICS.queue_wait.observe((common::now() - pod.created).max(0) as f64);
                 context.slurm.cache.refresh_nodes();
                 Ok(())
@@ -41,10 +41,7 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
             Err(GrantError::Transient(why)) => {
                 let mut update = StatusUpdate::of(job);
                 update.reason = Some(why);
-                match update.differs_from(pod) {
-                    true => reconciler.publish(pod, &update).await,
-                    false => Ok(()),
-                }
+                reconciler.publish_if_new(pod, &update).await
             }
         }
     });

@@ -6,17 +6,16 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use common::api::{Reason, ReasonCode};
-use common::k8s::Pod;
+use common::k8s::{Items, Pod};
 
 use super::queue::Queue;
 use super::status::StatusUpdate;
 use super::step::Step;
 use admission::{GpuLimit, GpuQuota, Ledger};
-use common::k8s::Items;
 
 pub(super) struct QuotaInputs<'a> {
     pub quotas: &'a Items<GpuQuota>,
@@ -52,7 +51,7 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
         .filter(|job| job.reason.as_deref() != Some("JobHeldUser"))
         .map(|job| job.name.owner.as_str())
         .collect();
-    let (mut kept_back, mut reasons) = (HashSet::new(), HashMap::new());
+    let (mut kept_back, mut reasons) = (HashSet::new(), BTreeMap::new());
     for (namespace, jobs) in by_namespace {
         let mut tally = Tally::new(GpuQuota::of_namespace(inputs.quotas, namespace));
         let mut waiting = Vec::new();
@@ -70,10 +69,8 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
         }
         // A job with no room goes last, since the pods that fill its nodes may be waiting for this quota.
         waiting.sort_by_key(|it| {
-            (
-                inputs.without_room.contains(it.key),
-                it.members.iter().map(|pod| (pod.created, &pod.name)).min(),
-            )
+            let oldest = it.members.iter().map(|pod| (pod.created, &pod.name)).min();
+            (inputs.without_room.contains(it.key), oldest)
         });
         for demand in waiting {
             let obstacle = tally.obstacle(&demand);
@@ -91,9 +88,7 @@ pub(super) fn enforce(steps: &mut Vec<Step>, inputs: &QuotaInputs<'_>) -> Writes
         Step::Update(pod, _) => !pod.is_active() || pod.job_key().is_none_or(|key| !reasons.contains_key(key)),
         step => lets_start(step).is_none_or(|key| !kept_back.contains(key)),
     });
-    let mut told = Vec::from_iter(reasons);
-    told.sort_by_key(|(key, _)| *key);
-    steps.extend(told.into_iter().flat_map(|(_, (why, members))| tell(&members, &why)));
+    steps.extend(reasons.into_values().flat_map(|(why, members)| tell(&members, &why)));
     writes
 }
 
@@ -119,8 +114,8 @@ fn tell(members: &[&Arc<Pod>], why: &str) -> Vec<Step> {
         held: recorded.is_some(),
         ..StatusUpdate::waiting(Reason::new(ReasonCode::Quota, why))
     };
-    let behind = members.iter().filter(|pod| pod.is_active() && update.differs_from(pod));
-    behind.map(|pod| Step::Update((*pod).clone(), update.clone())).collect()
+    let active = members.iter().filter(|pod| pod.is_active());
+    active.filter_map(|pod| Step::update(pod, update.clone())).collect()
 }
 
 enum Standing {

@@ -163,8 +163,7 @@ impl Renewer<'_> {
 
     fn publish(&self, pod: &Pod, status: &Status) {
         if let Some((event_type, reason)) = status.event() {
-            let events = &self.context.events;
-            events.publish(pod.reference(), event_type, reason, &status.to_string());
+            self.context.announce(pod, event_type, reason, &status.to_string());
         }
     }
 }

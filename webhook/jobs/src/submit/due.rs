@@ -13,7 +13,6 @@ use common::api::request::SlurmOption;
 use common::api::{Reason, ReasonCode};
 use common::k8s::Pod;
 use common::slurm::Job;
-use parking_lot::{Mutex, MutexGuard};
 
 use super::room::Taken;
 use crate::context::Context;
@@ -72,10 +71,7 @@ impl SubmitQueue {
 
 /// What the last check of each job and queue found. A new leader has none, and so checks each job once.
 #[derive(Debug, Default)]
-pub struct LastChecks(Mutex<Checks>);
-
-#[derive(Debug, Default)]
-pub(super) struct Checks {
+pub struct Checks {
     pub by_job: HashMap<String, LastCheck>,
     pub blocked: BTreeMap<SubmitQueue, Blocked>,
     pub taken: Arc<Taken>,
@@ -85,7 +81,7 @@ pub(super) struct Checks {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct LastCheck {
+pub struct LastCheck {
     /// When it last failed for a reason of its own, which puts it behind the rest of its queue.
     pub failed_at: Option<Epoch>,
     pub at: Epoch,
@@ -97,7 +93,7 @@ pub(super) struct LastCheck {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Blocked {
+pub struct Blocked {
     pub at: Epoch,
     /// When a job of the queue was last taken, or one behind the first was tried.
     pub since: Epoch,
@@ -111,21 +107,10 @@ impl Checks {
     pub fn of(&mut self, candidate: &Candidate) -> &mut LastCheck {
         self.by_job.entry(candidate.job_key().to_owned()).or_default()
     }
-}
 
-impl LastChecks {
-    pub(super) fn lock(&self) -> MutexGuard<'_, Checks> {
-        self.0.lock()
-    }
-
-    pub(crate) fn without_room(&self) -> HashSet<String> {
-        let checks = self.lock();
-        checks
-            .by_job
-            .iter()
-            .filter(|(_, check)| check.lacks_room)
-            .map(|(key, _)| key.clone())
-            .collect()
+    pub fn without_room(&self) -> HashSet<String> {
+        let lacking = self.by_job.iter().filter(|(_, check)| check.lacks_room);
+        lacking.map(|(key, _)| key.clone()).collect()
     }
 }
 
@@ -146,16 +131,8 @@ pub(super) fn digest(value: impl Hash) -> u64 {
 fn digest_of_nodes(context: &Context) -> u64 {
     let (nodes, snapshot) = (context.nodes.now().unwrap_or_default(), context.slurm.cache.last());
     let of_kubernetes = nodes.values().map(|node| {
-        let labels: Vec<_> = node
-            .labels
-            .iter()
-            .filter(|(name, _)| !name.starts_with(LABEL_PREFIX))
-            .collect();
-        let taints: Vec<_> = node
-            .taints
-            .iter()
-            .map(|taint| (&taint.key, &taint.value, &taint.effect))
-            .collect();
+        let labels = Vec::from_iter(node.labels.iter().filter(|(name, _)| !name.starts_with(LABEL_PREFIX)));
+        let taints = Vec::from_iter(node.taints.iter().map(|it| (&it.key, &it.value, &it.effect)));
         digest((&node.name, &node.slurm_name, node.open, labels, taints))
     });
     let of_slurm = snapshot
@@ -167,12 +144,12 @@ fn digest_of_nodes(context: &Context) -> u64 {
 
 pub fn due(
     context: &Context,
-    checks: &LastChecks,
+    checks: &mut Checks,
     mut candidates: Vec<Candidate>,
     pods: &[Arc<Pod>],
     live_jobs: usize,
 ) -> Due {
-    let (checks, now, mut due) = (&mut *checks.lock(), common::now(), Due::default());
+    let (now, mut due) = (common::now(), Due::default());
     checks.taken = Arc::new(Taken::by(pods));
     checks.nodes = digest((digest_of_nodes(context), &checks.taken));
     if std::mem::replace(&mut checks.live_jobs, live_jobs) > live_jobs {
@@ -191,22 +168,15 @@ pub fn due(
         .blocked
         .retain(|_, blocked| now < blocked.at + 60 * RETRY_BLOCKED_SECONDS);
 
-    candidates.retain(
-        |candidate| match (checks.by_job.get(candidate.job_key()), &candidate.job) {
-            (Some(check), Some(_)) => check.nodes != checks.nodes,
-            (Some(check), None) => {
-                check.nodes != checks.nodes || check.failed_at.is_none_or(|at| now >= at + RETRY_SECONDS)
-            }
-            (None, _) => true,
-        },
-    );
-    let failed_at = |candidate: &Candidate| checks.by_job.get(candidate.job_key())?.failed_at;
-    candidates.sort_by_cached_key(|it| {
-        (
-            failed_at(it),
-            it.members.first().map(|pod| (pod.created, pod.name.clone())),
-        )
+    candidates.retain(|candidate| {
+        let may_retry =
+            |check: &LastCheck| candidate.job.is_none() && check.failed_at.is_none_or(|at| now >= at + RETRY_SECONDS);
+        let last = checks.by_job.get(candidate.job_key());
+        last.is_none_or(|check| check.nodes != checks.nodes || may_retry(check))
     });
+    let failed_at = |candidate: &Candidate| checks.by_job.get(candidate.job_key())?.failed_at;
+    let age = |it: &Candidate| it.members.first().map(|pod| (pod.created, pod.name.clone()));
+    candidates.sort_by_cached_key(|it| (failed_at(it), age(it)));
     let mut queues: BTreeMap<SubmitQueue, Vec<Candidate>> = BTreeMap::new();
     for candidate in candidates {
         match (&candidate.job, candidate.members.first()) {

@@ -44,12 +44,8 @@ pub async fn update_exclusions(reconciler: &Reconciler, candidates: Vec<Candidat
             resize(reconciler, candidate, &placement.partition).await;
         }
         let (Some(job), Ok((placement, true))) = (&candidate.job, found) else {
-            match candidate
-                .pods()
-                .iter()
-                .flat_map(|pod| &pod.gated)
-                .any(|gated| !gated.claims.is_empty())
-            {
+            let mut gated = candidate.members.iter().flat_map(|pod| &pod.gated);
+            match gated.any(|gated| !gated.claims.is_empty()) {
                 true => tokio::time::sleep(BETWEEN_VOLUME_LOOKS).await,
                 false => tokio::task::yield_now().await,
             }

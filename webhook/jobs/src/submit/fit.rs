@@ -20,12 +20,8 @@ pub struct Placement {
     pub has_room: bool,
 }
 
-/// Slurm picks which member gets which node, so each node must suit them all.
-pub fn find(members: &[&Pod], volumes: &[Terms], info: &ClusterInfo, map: &NodeMap<'_>) -> Result<Placement, String> {
-    find_among(members, volumes, info, map, |_| true)
-}
-
-/// Also avoids the nodes with no room, unless that leaves too few.
+/// Slurm picks which member gets which node, so each node must suit them all. It also avoids the nodes with no room,
+/// unless that leaves too few.
 pub(super) fn find_with_room(
     members: &[&Pod],
     volumes: &[Terms],
@@ -34,7 +30,7 @@ pub(super) fn find_with_room(
     taken: &Taken,
 ) -> Result<Placement, String> {
     let size = size_on_a_node(members);
-    let anywhere = find(members, volumes, info, map)?;
+    let anywhere = find_among(members, volumes, info, map, |_| true)?;
     let with_room = find_among(members, volumes, info, map, |node| taken.leaves_room(node, size));
     // A job that waits cannot change its partition.
     let with_room = with_room.ok().filter(|found| found.partition == anywhere.partition);

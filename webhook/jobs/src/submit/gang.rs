@@ -54,36 +54,19 @@ pub fn assign_ranks(pods: &[Arc<Pod>]) -> Vec<Step> {
 }
 
 pub fn other_gates(pod: &Pod) -> Option<Reason> {
-    let gates = pod
-        .gated
-        .as_ref()
-        .map(|gated| &gated.other_gates)
-        .filter(|gates| !gates.is_empty())?;
-    Some(Reason::new(
-        ReasonCode::OtherGates,
-        format!(
-            "the pod joins Slurm's queue when its other scheduling gates are lifted: {}",
-            gates.join(", ")
-        ),
-    ))
+    let gates = &pod.gated.as_ref()?.other_gates;
+    let why = "the pod joins Slurm's queue when its other scheduling gates are lifted";
+    (!gates.is_empty()).then(|| Reason::new(ReasonCode::OtherGates, format!("{why}: {}", gates.join(", "))))
 }
 
 pub fn incomplete(member: &Pod, missing: usize) -> Reason {
-    Reason::new(
-        ReasonCode::GangIncomplete,
-        format!(
-            "gang {} waits for {} of {}",
-            member.title(),
-            count(missing as u64, "more pod"),
-            member.layout().size()
-        ),
-    )
+    let (gang, missing) = (member.title(), count(missing as u64, "more pod"));
+    let why = format!("gang {gang} waits for {missing} of {}", member.layout().size());
+    Reason::new(ReasonCode::GangIncomplete, why)
 }
 
 fn tell(pod: &Arc<Pod>, why: &Reason) -> Option<Step> {
-    Some(StatusUpdate::waiting(why.clone()))
-        .filter(|update| update.differs_from(pod))
-        .map(|update| Step::Update(pod.clone(), update))
+    Step::update(pod, StatusUpdate::waiting(why.clone()))
 }
 
 fn assign(pod: &Arc<Pod>, gang_id: &str, rank: u32, layout: &Arc<Layout>) -> Step {

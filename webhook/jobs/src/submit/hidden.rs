@@ -26,10 +26,8 @@ pub async fn refuse_any(
     }
     let slurm = &reconciler.context.slurm;
     let read = |answers: Answers| {
-        answers
-            .get(&format!("jobs {user}"))
-            .map(Job::parse_list)
-            .map_err(anyhow::Error::msg)
+        let list = answers.get(&format!("jobs {user}")).map_err(anyhow::Error::msg)?;
+        anyhow::Ok(Job::parse_list(list))
     };
     let seen_by_site = async || read(slurm.site_pool()?.run(slurm.script().list_jobs(user)).await?);
     let seen = seen_by_site().await?;

@@ -14,7 +14,7 @@ mod send;
 mod volumes;
 mod waiting;
 
-pub use self::due::{Candidate, LastChecks, due};
+pub use self::due::{Candidate, Checks, due};
 pub use self::exclusions::update_exclusions;
 pub use self::pin::{pin, scheduler_message};
 pub use self::send::submit;

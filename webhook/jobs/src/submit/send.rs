@@ -85,12 +85,8 @@ async fn describe(
             let (placement, _) = searches.find(reconciler, candidate).await?;
             anyhow::ensure!(placement.has_room, NoRoom);
             let snapshot = context.slurm.cache.last().context("Slurm's nodes are not known yet")?;
-            let mut submission = submission::of(
-                &pods,
-                Some(placement.partition.clone()),
-                Nodes::AnyBut(placement.excluded.clone()),
-                &context.installation,
-            );
+            let (partition, nodes) = (placement.partition.clone(), Nodes::AnyBut(placement.excluded.clone()));
+            let mut submission = submission::of(&pods, Some(partition), nodes, &context.installation);
             if let (Some(Submission { request, .. }), Some(first)) = (&mut submission, pods.first()) {
                 request.memory_mib = memory::for_job(&first.layout(), request, &snapshot.info);
             }
@@ -106,10 +102,8 @@ async fn submit_in_order(
     queue: &SubmitQueue,
     submissions: &[(&Candidate, Submission)],
 ) -> anyhow::Result<()> {
-    let (slurm, mut before) = (
-        &reconciler.context.slurm,
-        reconciler.checks.lock().blocked.get(queue).cloned(),
-    );
+    let slurm = &reconciler.context.slurm;
+    let mut before = reconciler.checks.lock().blocked.get(queue).cloned();
     let unblock = || reconciler.checks.lock().blocked.remove(queue);
     let Some(first) = submissions.first().and_then(|(candidate, _)| candidate.members.first()) else {
         unblock();
@@ -210,8 +204,8 @@ async fn send(
 }
 
 async fn tell(reconciler: &Reconciler, candidate: &Candidate, update: &StatusUpdate) -> anyhow::Result<()> {
-    for pod in candidate.members.iter().filter(|pod| update.differs_from(pod)) {
-        reconciler.publish(pod, update).await?;
+    for pod in &candidate.members {
+        reconciler.publish_if_new(pod, update).await?;
     }
     Ok(())
 }

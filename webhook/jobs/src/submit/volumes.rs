@@ -1,6 +1,6 @@
 //! Where a pod's volumes can be mounted.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use common::k8s::Pod;
 use common::k8s::fit::Terms;
 use k8s_openapi::api::core::v1::{
@@ -36,23 +36,15 @@ async fn of_claim(client: &Client, namespace: &str, name: &str) -> anyhow::Resul
         ensure!(is_bound, "it is not bound yet");
         let volume = Api::<PersistentVolume>::all(client.clone()).get(&volume).await?;
         let required = volume.spec.and_then(|spec| spec.node_affinity?.required);
-        return Ok(required
-            .map(|selector| selector.node_selector_terms)
-            .unwrap_or_default());
+        return Ok(required.unwrap_or_default().node_selector_terms);
     }
     let class = match spec.storage_class_name.filter(|name| !name.is_empty()) {
         Some(class) => Api::<StorageClass>::all(client.clone()).get_opt(&class).await?,
         None => None,
     };
-    match class.filter(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer")) {
-        Some(class) => Ok(class
-            .allowed_topologies
-            .into_iter()
-            .flatten()
-            .map(as_node_term)
-            .collect()),
-        None => bail!("it is not bound yet"),
-    }
+    let class = class.filter(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"));
+    let topologies = class.context("it is not bound yet")?.allowed_topologies;
+    Ok(topologies.into_iter().flatten().map(as_node_term).collect())
 }
 
 fn as_node_term(term: TopologySelectorTerm) -> NodeSelectorTerm {
