@@ -116,7 +116,7 @@ impl Sidecar {
             }
             () = &mut self.tick, if is_tracking => self.look().await,
             Some(_) = self.delivery.join_next() => Vec::from_iter(self.reports.pop_front().map(Input::Delivered)),
-            Some(()) = async { Some(sleep_until(self.timer?).await) } => {
+            () = sleep_until(self.timer.unwrap_or_else(Instant::now)), if self.timer.is_some() => {
                 self.timer = None;
                 vec![Input::TimerFired]
             }
