@@ -98,6 +98,29 @@ fn the_tether_outlasts_a_steps_sigterm_and_a_cleaned_tmp_and_tells_of_the_keeper
     assert!(tether.wait().unwrap().success());
 }
 
+/// Slurm begins `GraceTime` with both signals, in either order.
+#[test]
+fn a_sigcont_after_a_steps_sigterm_is_not_the_jobs_end() {
+    let mut keeper = start("grace", &keeper(&site(300)), "sleep");
+    let mut tether = start("grace", &tether("90", "uid"), "timeout");
+    let (mut beats, told) = (
+        tether.stdin.take().unwrap(),
+        BufReader::new(tether.stdout.take().unwrap()),
+    );
+    let signals = "kill -TERM $0; n=0; while [ $((n += 1)) -lt 200000 ] && kill -CONT $0; do :; done";
+    Command::new("sh")
+        .args(["-c", signals, &tether.id().to_string()])
+        .status()
+        .unwrap();
+    writeln!(beats, "beat").unwrap();
+    let mut lines = told.lines().map(Result::unwrap).skip(1);
+    assert_eq!(lines.find(|line| line != "@ksi signalled").unwrap(), "@ksi beat");
+
+    signal("TERM", &[&keeper, &tether]);
+    assert_eq!(lines.last().unwrap(), "@ksi ended");
+    assert!(keeper.wait().unwrap().success() && tether.wait().unwrap().success());
+}
+
 fn site(lease_seconds: u64) -> Site {
     Site {
         bin_dir: None,

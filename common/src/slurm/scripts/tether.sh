@@ -16,7 +16,9 @@ record_outcome() {
 after_sigterm() {
   say signalled
   tries=0
-  while keeper_runs && [ ! -e "$found/ending" ]; do
+  # In dash, a signal that comes during a trap makes any command look failed. So only a success may mean the end.
+  until [ -e "$found/ending" ] || [ -n "$(keeper_runs || echo gone)" ]; do
+    keeper_runs
     [ $((tries += 1)) -le 70 ] || return 0
     sleep 0.05
   done
