@@ -48,8 +48,8 @@ fn floods_of_connections_and_of_large_reviews_keep_no_one_out_and_kill_no_replic
         plain() {{ flood $1 $2; exec 3<>/dev/tcp/$1/$2; printf 'GET /readyz HTTP/1.0\r\n\r\n' >&3; head -n 1 <&3; }}
         ask() {{ printf 'GET / HTTP/1.0\r\n\r\n' | openssl s_client -quiet -connect $1:$2 2>/dev/null | grep HTTP; }}
         for replica in {replicas}; do (flood $replica 8080; ask $replica 8080) & done
-        # The shims' port takes ten connections a second from one address.
-        (flood {replica} 8444; sleep 0.3; ask {replica} 8444) &
+        # The shims' port takes ten connections a second from one address, and may not be through the flood yet.
+        (flood {replica} 8444; for _ in $(seq 10); do ask {replica} 8444 && break; sleep 0.2; done) &
         plain {replica} 8081 &
         plain {agent} 8081 &
         wait"#
