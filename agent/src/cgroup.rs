@@ -10,6 +10,8 @@ use common::units::hostlist;
 use procfs::ProcessCGroup;
 use rustix::process::{Pid, Signal, kill_process};
 
+/// In the name of the cgroup under which the kubelet keeps all pods.
+pub const PODS_ROOT: &str = "kubepods";
 pub const CPUS: &str = "cpuset.cpus";
 const MEMS: &str = "cpuset.mems";
 /// Of version 2, then of version 1, where the limit with swap must not fall below the one without.
@@ -25,7 +27,7 @@ const UNLIMITED: u64 = 1 << 62;
 pub type Cores = BTreeSet<u32>;
 
 /// A cgroup, by its path from the root of each hierarchy.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cgroup(PathBuf);
 
 /// What Slurm holds a job to on this node. Each part is empty unless the site constrains it.
@@ -46,6 +48,26 @@ impl Cgroup {
         };
         let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
         (is_plain && path.file_name().is_some()).then_some(Self(path))
+    }
+
+    fn name(&self) -> &str {
+        self.0.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    /// With the systemd driver, a pod's name is its parent's, then `podUID` with `_` for `-`, then `.slice`.
+    fn pod_uid(&self) -> Option<String> {
+        let (before, uid) = self.name().trim_end_matches(".slice").rsplit_once("pod")?;
+        (before.is_empty() || before.ends_with('-')).then(|| uid.replace('_', "-"))
+    }
+
+    /// CRI-O keeps a container's monitor beside it. That must live to tell the exit code.
+    pub fn is_monitor(&self) -> bool {
+        self.name().starts_with("crio-conmon-")
+    }
+
+    /// A container's, and the one below it in which crun keeps the processes. A program that sizes itself reads that.
+    pub fn with_cruns(&self) -> [Self; 2] {
+        [Self(self.0.join("container")), self.clone()]
     }
 
     /// The job's, from that of one of its tasks. Its own name differs between Slurm's versions, but the next starts so.
@@ -105,15 +127,71 @@ impl Hierarchy {
 
     pub fn all_cores(&self) -> Cores {
         let file = if self.is_unified { "cpuset.cpus.effective" } else { CPUS };
-        parse_cores(&self.read(&Cgroup(PathBuf::new()), file).unwrap_or_default())
+        parse_cores(&self.read(&Cgroup::default(), file).unwrap_or_default())
+    }
+
+    pub fn exists(&self, cgroup: &Cgroup) -> bool {
+        self.directory(cgroup, "pids").exists()
+    }
+
+    pub fn children(&self, cgroup: &Cgroup) -> Vec<Cgroup> {
+        let entries = fs::read_dir(self.directory(cgroup, "pids")).into_iter().flatten();
+        let directories = entries
+            .flatten()
+            .filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()));
+        directories.map(|it| Cgroup(cgroup.0.join(it.file_name()))).collect()
+    }
+
+    /// At the top, or under the kubelet's `cgroupRoot`. Further down a user might have made one.
+    pub fn pods_roots(&self) -> Vec<Cgroup> {
+        let is_root = |cgroup: &Cgroup| cgroup.name().contains(PODS_ROOT);
+        let (mut roots, others): (Vec<_>, Vec<_>) = self.children(&Cgroup::default()).into_iter().partition(is_root);
+        roots.extend(others.iter().flat_map(|other| self.children(other)).filter(is_root));
+        roots
+    }
+
+    /// Each with its UID. Some are in a cgroup of their QoS class.
+    pub fn pods(&self, root: &Cgroup) -> Vec<(String, Cgroup)> {
+        let within = |child: Cgroup| match child.pod_uid() {
+            Some(_) => vec![child],
+            None => self.children(&child),
+        };
+        let all = self.children(root).into_iter().flat_map(within);
+        all.filter_map(|pod| Some((pod.pod_uid()?, pod))).collect()
+    }
+
+    fn of_controller<'a>(&self, task: &'a [ProcessCGroup], controller: &'a str) -> impl Iterator<Item = &'a str> {
+        let is_unified = self.is_unified;
+        let holds = move |it: &&ProcessCGroup| is_unified || it.controllers.iter().any(|it| it == controller);
+        task.iter().filter(holds).map(|it| it.pathname.as_str())
+    }
+
+    /// `task` is the cgroups of a process.
+    pub fn freezer_of(&self, task: &[ProcessCGroup]) -> Option<Cgroup> {
+        self.of_controller(task, "freezer").find_map(Cgroup::parse)
+    }
+
+    /// By its own setting or by that of a cgroup above it.
+    pub fn is_frozen(&self, cgroup: &Cgroup) -> bool {
+        match self.is_unified {
+            true => self
+                .read(cgroup, "cgroup.events")
+                .is_some_and(|it| it.contains("frozen 1")),
+            false => self.read(cgroup, "freezer.state").is_some_and(|it| it != "THAWED"),
+        }
+    }
+
+    pub fn set_frozen(&self, cgroup: &Cgroup, is_frozen: bool) -> anyhow::Result<()> {
+        match self.is_unified {
+            true => self.write(cgroup, "cgroup.freeze", if is_frozen { "1" } else { "0" }),
+            false => self.write(cgroup, "freezer.state", if is_frozen { "FROZEN" } else { "THAWED" }),
+        }
     }
 
     /// `task` is the cgroups of one of the job's processes.
     pub fn job_limits(&self, task: &[ProcessCGroup]) -> Limits {
         let read = |file: &'static str| {
-            let holds =
-                |it: &&ProcessCGroup| self.is_unified || it.controllers.iter().any(|it| it == controller_of(file));
-            let job = task.iter().filter(holds).find_map(|it| Cgroup::of_job(&it.pathname))?;
+            let job = self.of_controller(task, controller_of(file)).find_map(Cgroup::of_job)?;
             Some((file, self.read(&job, file)?))
         };
         let memory = MEMORY_FILES.into_iter().filter_map(read);
@@ -132,6 +210,15 @@ impl Hierarchy {
         }
     }
 
+    /// Whether [`Self::lower_memory`] would leave the limit on RAM as it is.
+    pub fn is_within(&self, cgroup: &Cgroup, limits: &Limits, extra_bytes: u64) -> bool {
+        let is_lower = |(file, bytes): &(&str, u64)| {
+            let present = self.read(cgroup, file).and_then(|text| text.parse::<u64>().ok());
+            present.is_some_and(|present| present <= bytes + extra_bytes)
+        };
+        limits.memory.first().is_some_and(is_lower)
+    }
+
     /// A limit that is lower already stays.
     pub fn lower_memory(&self, cgroup: &Cgroup, limits: &Limits, extra_bytes: u64) -> anyhow::Result<()> {
         limits.memory.iter().try_for_each(|(file, bytes)| {
@@ -147,13 +234,11 @@ impl Hierarchy {
 
     /// With those of the cgroups below it. One that has exited is not among them, reaped or not.
     pub fn processes(&self, cgroup: &Cgroup) -> Vec<Pid> {
-        let (mut found, mut directories) = (Vec::new(), vec![self.directory(cgroup, "pids")]);
-        while let Some(directory) = directories.pop() {
-            let listed = fs::read_to_string(directory.join("cgroup.procs")).unwrap_or_default();
+        let (mut found, mut left) = (Vec::new(), vec![cgroup.clone()]);
+        while let Some(cgroup) = left.pop() {
+            let listed = fs::read_to_string(self.directory(&cgroup, "pids").join("cgroup.procs")).unwrap_or_default();
             found.extend(listed.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)));
-            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-            let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-            directories.extend(below.map(|entry| entry.path()));
+            left.extend(self.children(&cgroup));
         }
         found
     }
@@ -179,6 +264,8 @@ impl Hierarchy {
             // It fails only for a process that has gone.
             kill_process(pid, Signal::KILL).ok();
         }
+        // Version 1 lets a frozen process die only once it is thawed. Without a freezer nothing is frozen.
+        self.set_frozen(cgroup, false).ok();
     }
 }
 
@@ -217,6 +304,24 @@ mod tests {
         }
         let hierarchy = Hierarchy::at(root.path());
         (root, hierarchy)
+    }
+
+    #[test]
+    fn pods_are_found_under_each_drivers_names_and_a_root_of_the_kubelets_own() {
+        let (_root, v2) = tree(&[
+            ("cgroup.controllers", ""),
+            ("kubepods/poda-1/c/x", ""),
+            ("kubepods/burstable/podb-2/x", ""),
+            ("k.slice/k-kubepods.slice/k-kubepods-podc_3.slice/x", ""),
+            (
+                "k.slice/k-kubepods.slice/k-kubepods-besteffort.slice/k-kubepods-besteffort-podd_4.slice/x",
+                "",
+            ),
+            ("user.slice/user-1000.slice/kubepods/pode-5/x", ""),
+        ]);
+        let pods = v2.pods_roots().into_iter().flat_map(|root| v2.pods(&root));
+        let uids = BTreeSet::from_iter(pods.map(|(uid, _)| uid));
+        assert_eq!(Vec::from_iter(uids), ["a-1", "b-2", "c-3", "d-4"]);
     }
 
     fn task(controller: &str, pathname: &str) -> ProcessCGroup {

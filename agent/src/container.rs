@@ -1,24 +1,33 @@
-//! A container that has started.
+//! A container, as its cgroup and its processes show it. That needs no word from the runtime.
 
 use std::time::Duration;
 
 use common::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER};
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::time::Instant;
 
-use crate::cgroup::{CPUS, Cgroup, Cores, Hierarchy, parse_cores};
-use crate::{hiding, nri, steps};
+use crate::cgroup::{CPUS, Cgroup, Cores, Hierarchy};
+use crate::process::{self, Status};
+
+/// Those by which a runtime stops a container, unless its image names an unusual one.
+const STOP_SIGNALS: [Signal; 4] = [Signal::TERM, Signal::INT, Signal::QUIT, Signal::KILL];
+/// It bounds what a container with many processes can cost. The kernel lists the oldest first, but for reused numbers.
+const MOST_SEARCHED: usize = 16;
 
 #[derive(Debug)]
 pub struct Container {
-    pub name: String,
     pub cgroup: Cgroup,
-    /// Nothing if the runtime does not tell its process.
-    pub has_sys_admin: Option<bool>,
-    main_process: Option<Pid>,
-    /// Those that the kubelet gave it, or empty for all.
-    own_cores: Cores,
+    /// A sandbox has none, and a container gets it as the runtime sets it up.
+    pub name: Option<String>,
+    /// Those that the kubelet gave it, if the runtime has told. Empty for all.
+    pub own_cores: Cores,
+    pub is_confined: bool,
+    /// With its start, since the boot.
+    main_process: Option<(Pid, Duration)>,
     /// Those from before we knew it.
     old_oom_kills: Option<u64>,
+    found_at: Instant,
+    next_try: Instant,
 }
 
 /// Admission lets no container of the user's have these names.
@@ -26,35 +35,96 @@ pub fn is_users(name: &str) -> bool {
     ![SHIM_CONTAINER, WAIT_CONTAINER].contains(&name)
 }
 
+/// The kubelet mounts a file of `pods/UID/containers/NAME` in each container, for its termination message.
+fn name_in(mountinfo: &str, pod_uid: &str) -> Option<String> {
+    let directory = format!("/{pod_uid}/containers/");
+    let mut sources = mountinfo.lines().filter_map(|line| line.split(' ').nth(3));
+    sources.find_map(|source| Some(source.split_once(&directory)?.1.split_once('/')?.0.to_owned()))
+}
+
 impl Container {
-    pub fn new(container: &nri::Container, cgroups: &Hierarchy) -> Option<Self> {
-        let cgroup = Cgroup::parse(&container.linux.cgroups_path)?;
-        let main_process = container.pid.try_into().ok().and_then(Pid::from_raw);
-        Some(Self {
-            has_sys_admin: main_process.and_then(hiding::has_sys_admin),
-            name: container.name.clone(),
+    pub fn new(cgroup: Cgroup, cgroups: &Hierarchy, now: Instant) -> Self {
+        Self {
             old_oom_kills: cgroups.single_oom_kills(&cgroup),
             cgroup,
-            main_process,
-            own_cores: parse_cores(&container.linux.resources.cpu.cpus),
-        })
+            name: None,
+            own_cores: Cores::new(),
+            is_confined: false,
+            main_process: None,
+            found_at: now,
+            next_try: now,
+        }
+    }
+
+    pub fn is_users(&self) -> bool {
+        self.name.as_deref().is_some_and(is_users)
+    }
+
+    pub fn is_among(&self, names: &[String]) -> bool {
+        self.name.as_ref().is_some_and(|name| names.contains(name))
+    }
+
+    /// Looks for its name and its process. It tries ever more seldom, since a sandbox never gets a name.
+    pub fn identify(&mut self, pod_uid: &str, cgroups: &Hierarchy, now: Instant) {
+        if self.name.is_none() && now >= self.next_try {
+            self.next_try = now + (now - self.found_at) / 2;
+            let mut processes = cgroups.processes(&self.cgroup).into_iter().take(MOST_SEARCHED);
+            let mounts = |pid: Pid| process::read_text(pid.as_raw_pid(), "mountinfo").ok();
+            self.name = processes.find_map(|pid| name_in(&mounts(pid)?, pod_uid));
+        }
+        if self.is_users() && self.main_process.is_none() {
+            self.main_process = self.oldest_root(cgroups);
+        }
+    }
+
+    /// Those that the runtime has started.
+    fn roots(&self, cgroups: &Hierarchy) -> Vec<Pid> {
+        let all = cgroups.processes(&self.cgroup);
+        let is_inside = |parent| all.iter().any(|pid| pid.as_raw_pid() == parent);
+        let is_root = |pid: &Pid| Status::of(pid.as_raw_pid()).is_ok_and(|status| !is_inside(status.parent()));
+        all.iter().copied().filter(is_root).take(MOST_SEARCHED).collect()
+    }
+
+    /// Whatever else the runtime starts there, as for a probe, it starts later.
+    fn oldest_root(&self, cgroups: &Hierarchy) -> Option<(Pid, Duration)> {
+        let with_start = |pid: Pid| Some((pid, process::started(pid.as_raw_pid())?));
+        let roots: Vec<_> = self.roots(cgroups).into_iter().map(with_start).collect::<Option<_>>()?;
+        roots.into_iter().min_by_key(|(_, started)| *started)
     }
 
     /// Another process may have its number by now, so it must be in the container's cgroup.
+    fn main(&self, cgroups: &Hierarchy) -> Option<(Pid, Duration)> {
+        let known = self
+            .main_process
+            .filter(|(pid, _)| cgroups.processes(&self.cgroup).contains(pid));
+        known.or_else(|| self.oldest_root(cgroups))
+    }
+
+    /// If a process hangs so that its start cannot be read, the kernel's order must do.
     pub fn main_process(&self, cgroups: &Hierarchy) -> Option<Pid> {
-        self.main_process
-            .filter(|pid| cgroups.processes(&self.cgroup).contains(pid))
+        let oldest = self.main(cgroups).map(|(pid, _)| pid);
+        oldest.or_else(|| self.roots(cgroups).first().copied())
+    }
+
+    pub fn status(&self, cgroups: &Hierarchy) -> Option<Status> {
+        Status::of(self.main_process(cgroups)?.as_raw_pid()).ok()
     }
 
     pub fn age(&self, cgroups: &Hierarchy) -> Option<Duration> {
-        steps::age_of(self.main_process(cgroups)?.as_raw_pid()).ok()
+        self.main(cgroups)
+            .map(|(_, started)| process::uptime().saturating_sub(started))
     }
 
-    pub fn signal(&self, cgroups: &Hierarchy, signal: Signal) {
-        if let Some(pid) = self.main_process(cgroups) {
-            // It fails only for a process that has gone.
-            kill_process(pid, signal).ok();
-        }
+    /// A frozen process keeps its signals until it is thawed.
+    pub fn is_told_to_stop(&self, cgroups: &Hierarchy) -> bool {
+        let is_told = |status: Status| STOP_SIGNALS.into_iter().any(|signal| status.has_pending(signal));
+        self.status(cgroups).is_some_and(is_told)
+    }
+
+    /// Whether it had a process to take the signal.
+    pub fn signal(&self, cgroups: &Hierarchy, signal: Signal) -> bool {
+        self.main_process(cgroups)
+            .is_some_and(|pid| kill_process(pid, signal).is_ok())
     }
 
     pub fn has_lost_a_process_for_memory(&self, cgroups: &Hierarchy) -> bool {
@@ -80,19 +150,6 @@ impl Container {
     }
 }
 
-/// The kubelet takes its copy of a pod before it waits for the containers' state. So it can find the gate open, and yet
-/// make the variables from annotations that have no grant. A user may empty `SLURM_JOB_ID`, and hardly all of these.
-pub fn predates_grant(env: &[Vec<u8>]) -> bool {
-    [
-        "SLURM_JOB_NAME=",
-        "SLURM_JOB_USER=",
-        "SLURM_CLUSTER_NAME=",
-        "SLURM_LOCALID=",
-    ]
-    .iter()
-    .all(|empty| env.iter().any(|variable| variable == empty.as_bytes()))
-}
-
 /// A container must run somewhere, so where jobs hold all of its cores it keeps them all.
 fn cores_left(own: &Cores, held: &Cores) -> Cores {
     Some(own - held)
@@ -103,14 +160,21 @@ fn cores_left(own: &Cores, held: &Cores) -> Cores {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cgroup::parse_cores;
 
     #[test]
-    fn only_a_container_whose_job_variables_are_all_empty_predates_its_grant() {
-        let predates = |env: &str| predates_grant(&Vec::from_iter(env.split(' ').map(Vec::from)));
-        assert!(predates(
-            "A=b SLURM_JOB_NAME= SLURM_JOB_USER= SLURM_CLUSTER_NAME= SLURM_LOCALID="
-        ));
-        assert!(!predates("SLURM_JOB_NAME= SLURM_JOB_USER= SLURM_CLUSTER_NAME= SLURM_LOCALID=0") && !predates("A=b"));
+    fn a_containers_name_is_that_of_its_termination_message_wherever_the_kubelet_keeps_that() {
+        let mounts = |source: &str| {
+            let hosts = "8 7 8:1 /var/lib/kubelet/pods/u/etc-hosts /u/containers/forged/a rw - ext4 /dev/sda1 rw";
+            format!("{hosts}\n9 7 8:1 {source} /dev/termination-log rw - ext4 /dev/sda1 rw\n")
+        };
+        let sources = [
+            "/var/lib/kubelet/pods/u/containers/app/1f",
+            "/u/containers/app/1f",
+            "/v/containers/app/1f",
+        ];
+        let names = sources.map(|source| name_in(&mounts(source), "u"));
+        assert_eq!(names, [Some("app".into()), Some("app".into()), None]);
     }
 
     #[test]

@@ -5,16 +5,13 @@ use std::path::Path;
 
 use common::api::agent::Hiding;
 use regex::RegexSet;
-use rustix::process::Pid;
-
-const CAP_SYS_ADMIN: u64 = 1 << 21;
 
 /// A container that is about to be created.
 #[derive(Debug, Clone, Copy)]
 pub struct NewContainer<'a> {
     pub namespace: &'a str,
     /// `NAME=VALUE`.
-    pub env: &'a [Vec<u8>],
+    pub env: &'a [bytes::Bytes],
     pub is_injected: bool,
     /// It is privileged or has `SYS_ADMIN`, as monitoring exporters do.
     pub is_admin: bool,
@@ -48,15 +45,6 @@ pub fn variables(hiding: &Hiding, container: NewContainer<'_>) -> Vec<(String, S
     set
 }
 
-/// Nothing if the process has gone.
-pub fn has_sys_admin(process: Pid) -> Option<bool> {
-    let status = procfs::process::Process::new(process.as_raw_pid())
-        .ok()?
-        .status()
-        .ok()?;
-    Some(status.capbnd? & CAP_SYS_ADMIN != 0)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -69,7 +57,7 @@ mod tests {
         };
         let plain = NewContainer {
             namespace: "team",
-            env: &[b"GPUS=all".into(), b"OTHERS=none".into(), b"OTHERS_TOO=1".into()],
+            env: &["GPUS=all".into(), "OTHERS=none".into(), "OTHERS_TOO=1".into()],
             is_injected: false,
             is_admin: false,
         };

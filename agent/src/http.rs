@@ -23,7 +23,7 @@ use tokio::task::{JoinSet, yield_now};
 use tokio::time::{sleep, timeout};
 
 use crate::agent::{Agent, Shared};
-use crate::gpus;
+use crate::cdi;
 use crate::problem::Problem;
 
 /// No body is read and the answers are small, so their bytes are not counted.
@@ -31,14 +31,15 @@ const LIMITS: Limits = Limits {
     connections: 256,
     bytes: 0,
 };
-const TIMEOUT: Duration = Duration::from_secs(5);
+/// For a whole connection.
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 /// Between two scrapes. Any pod can reach the port, and must not keep the agent from its work.
 const PAUSE: Duration = Duration::from_millis(10);
 const METRICS_PATH: &str = "/metrics";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Never returns. Each connection has one request.
-pub async fn serve(listener: TcpListener, agent: &Shared, with_names: bool) {
+pub async fn serve(listener: TcpListener, agent: &Shared, with_names: bool, time_allowed: Duration) {
     let (mut callers, mut connections) = (Callers::new(LIMITS), JoinSet::new());
     let scrape_turn = Arc::new(Mutex::new(()));
     loop {
@@ -72,7 +73,7 @@ pub async fn serve(listener: TcpListener, agent: &Shared, with_names: bool) {
             .serve_connection(TokioIo::new(stream), service);
         connections.spawn(async move {
             tokio::select! {
-                _ = timeout(TIMEOUT, connection) => id,
+                _ = timeout(time_allowed, connection) => id,
                 _ = evicted => id,
             }
         });
@@ -80,20 +81,15 @@ pub async fn serve(listener: TcpListener, agent: &Shared, with_names: bool) {
 }
 
 fn respond(path: &str, agent: &Agent, with_names: bool) -> Response<Full<Bytes>> {
-    let status = agent.status();
-    let fatal = status.problems.iter().find(|problem| problem.is_fatal);
     let (code, kind, body) = match path {
         METRICS_PATH => (StatusCode::OK, OPEN_METRICS, metrics(agent, with_names)),
         STATUS_PATH => (
             StatusCode::OK,
             "application/json",
-            serde_json::to_string(&status).unwrap_or_default(),
+            serde_json::to_string(&agent.status()).unwrap_or_default(),
         ),
-        "/readyz" if fatal.is_none() && status.runtime.is_some() => (StatusCode::OK, "text/plain", "ok".into()),
-        "/readyz" => {
-            let why = fatal.map_or("the runtime has not listed its pods yet", |problem| &problem.message);
-            (StatusCode::SERVICE_UNAVAILABLE, "text/plain", why.into())
-        }
+        // Whatever it cannot do on this node, no rollout should wait for that.
+        "/readyz" => (StatusCode::OK, "text/plain", "ok".into()),
         _ => (
             StatusCode::NOT_FOUND,
             "text/plain",
@@ -108,7 +104,7 @@ fn respond(path: &str, agent: &Agent, with_names: bool) -> Response<Full<Bytes>>
 fn holder_labels(job: &GrantedJob, gpu: &str, holder: Option<(&str, &str)>) -> Vec<(&'static str, String)> {
     let mut labels = vec![
         // As DCGM's exporter spells it.
-        ("UUID", gpus::uuid(&job.gpu_resource, gpu).unwrap_or_default()),
+        ("UUID", cdi::uuid(&job.gpu_resource, gpu).unwrap_or_default()),
         ("device", gpu.to_owned()),
     ];
     if let Some((namespace, pod)) = holder {
@@ -127,7 +123,7 @@ fn metrics(agent: &Agent, with_names: bool) -> String {
         let Some(job) = pod.job().filter(|job| !job.lifecycle.is_over()).map(|job| &job.granted) else {
             continue;
         };
-        let holder = with_names.then_some((pod.namespace.as_str(), pod.name.as_str()));
+        let holder = with_names.then_some((pod.target.namespace.as_str(), pod.target.name.as_str()));
         for gpu in job.gpus.values().flatten() {
             holders.get_or_create(&holder_labels(job, gpu, holder)).set(1);
         }
@@ -165,7 +161,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let agent = Shared::new(Agent::new(Settings::parse_from(["agent"])).into());
-        tokio::spawn(async move { serve(listener, &agent, false).await });
+        let (long, longer) = (Duration::from_secs(600), Duration::from_secs(3600));
+        tokio::spawn(async move { serve(listener, &agent, false, longer).await });
         let probe = async {
             let mut idle = Vec::new();
             for _ in 0..LIMITS.connections + 50 {
@@ -179,6 +176,6 @@ mod tests {
             assert!(idle[0].read_u8().await.is_err());
         };
         // Sooner than the idle ones would time out.
-        timeout(TIMEOUT, probe).await.unwrap();
+        timeout(long, probe).await.unwrap();
     }
 }

@@ -1,6 +1,6 @@
-//! A pod's job: watches its keeper, and does to the pod what [`Lifecycle`] decides.
+//! A pod's job: watches its keeper, and does to the pod what [`Lifecycle`] and [`Suspension`] decide.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use common::Epoch;
 use common::api::Outcome;
@@ -9,67 +9,71 @@ use common::slurm::keeper::SUSPEND_SIGNAL;
 use rustix::process::Signal;
 use tokio::time::Instant;
 
-use crate::cgroup::{Cgroup, Hierarchy, Limits};
-use crate::container::{Container, is_users};
-use crate::keeper::{Keeper, Records};
+use crate::cgroup::Hierarchy;
+use crate::confinement::Confinement;
+use crate::keeper::Keeper;
 use crate::lifecycle::{Action, Facts, JobState, Lifecycle};
+use crate::records::Records;
 use crate::signals::{self, Delivery};
 use crate::socket::{Inbox, ShimSocket};
 use crate::steps::Steps;
-use crate::volumes::PodDirectory;
-
-/// For how long after the grant the keeper is looked for at the shortest pause.
-const FIRST_SEARCH: Duration = Duration::from_secs(5);
-/// What the shim and the sandbox may use beyond the job's memory.
-const OVERHEAD_BYTES: u64 = 8 << 20;
+use crate::suspension::{Hold, Suspension};
+use crate::target::{Target, signal_each};
 
 pub struct Job {
     pub granted: GrantedJob,
     pub lifecycle: Lifecycle,
+    pub confinement: Option<Confinement>,
     keeper: Option<Keeper>,
+    records: Records,
     /// What the node showed when the keeper was last looked for.
     without_keeper: JobState,
-    limits: Option<Limits>,
-    known_since: Instant,
+    searching_since: Instant,
+    suspension: Suspension,
+    /// Nothing at first, when the pod may be as another agent left it.
+    hold: Option<Hold>,
     last_news: News,
     last_action: Option<Action>,
     /// When the pod had its first signal for the job's end.
     stopped_at: Option<Epoch>,
 }
 
-/// The pod, as far as its job acts on it.
-pub struct Target<'a> {
-    pub namespace: &'a str,
-    pub name: &'a str,
-    pub uid: &'a str,
-    pub cgroup: &'a Cgroup,
-    pub directory: &'a PodDirectory,
-    pub containers: Vec<&'a Container>,
-    pub socket: Option<&'a ShimSocket>,
+/// What a look at a job goes by.
+#[derive(Clone, Copy)]
+pub struct Look<'a> {
     pub cgroups: &'a Hierarchy,
+    /// Present if the process table has just been read.
+    pub steps: Option<&'a Steps>,
+    /// Whether to read what costs more, which is done once a second.
+    pub is_thorough: bool,
+    pub now: Instant,
 }
 
 impl Job {
     pub fn new(granted: GrantedJob) -> Self {
         Self {
             lifecycle: Lifecycle::new(&granted),
+            suspension: Suspension::new(&granted),
             granted,
+            confinement: None,
             keeper: None,
+            records: Records::default(),
             without_keeper: JobState::Unsure,
-            limits: None,
-            known_since: Instant::now(),
+            searching_since: Instant::now(),
+            hold: None,
             last_news: News::Waiting,
             last_action: None,
             stopped_at: None,
         }
     }
 
-    /// Whether someone waits for what the process table shows.
-    pub fn needs_steps(&self, now: Instant) -> bool {
+    /// How soon it wants the process table read again. A keeper that has long been missing is not about to appear.
+    pub fn scan_pause(&self, now: Instant) -> Option<Duration> {
         let may_have_successor = self.lifecycle.successor_age(now).is_some();
         match self.keeper {
-            Some(_) => may_have_successor && !self.granted.gpu_indexes.is_empty(),
-            None => may_have_successor || (!self.lifecycle.is_over() && now < self.known_since + FIRST_SEARCH),
+            Some(_) => (may_have_successor && !self.granted.gpu_indexes.is_empty()).then_some(Duration::ZERO),
+            None if may_have_successor => Some(Duration::ZERO),
+            None => self.lacks_keeper().then(|| (now - self.searching_since) / 20),
         }
     }
 
@@ -77,64 +81,85 @@ impl Job {
         self.keeper.is_none() && !self.lifecycle.is_over()
     }
 
-    pub fn reconcile(&mut self, pod: &Target<'_>, steps: Option<&Steps>, now: Instant) {
-        let records = self.look(pod.uid, steps);
-        let inbox = pod.socket.map(ShimSocket::take_inbox).unwrap_or_default();
-        if inbox.outcome.is_some_and(Outcome::is_early_stop) && !self.granted.restarts_always {
-            self.lifecycle.stop_early(now);
-        }
-        let job = match &records {
-            Some(records) => records.ending.map_or(JobState::Running, JobState::Ending),
-            None => self.without_keeper,
+    /// Why no container of the user's may be made now. A job that we cannot see is left to the shim, as without an agent.
+    pub fn objection(&self) -> Option<String> {
+        let is_gone = self.keeper.is_none() && self.without_keeper == JobState::Gone;
+        let why = match self.hold {
+            _ if is_gone || self.lifecycle.is_ending() => "does not run on this node",
+            Some(Hold::Frozen | Hold::Thawed) => "is suspended",
+            _ => return None,
         };
+        Some(format!("Slurm job {} {why}", self.granted.id))
+    }
+
+    pub fn reconcile(&mut self, pod: &mut Target, look: Look<'_>) {
+        let had_keeper = self.keeper.is_some();
+        let job = self.look(&pod.uid, look);
+        let inbox = pod.socket.as_ref().map(ShimSocket::take_inbox).unwrap_or_default();
+        if inbox.outcome.is_some_and(Outcome::is_early_stop) && !self.granted.restarts_always {
+            self.lifecycle.stop_early(look.now);
+        }
         // Reading the cgroups can wait until something is amiss.
-        if job != JobState::Running || !self.lifecycle.is_running() {
-            self.enforce(pod, job, steps, now);
+        let is_amiss = match job {
+            JobState::Running => !self.lifecycle.is_running(),
+            JobState::Unsure => had_keeper || look.is_thorough || self.lifecycle.is_ending(),
+            JobState::Ending(_) | JobState::Gone => true,
+        };
+        if is_amiss {
+            self.enforce(pod, job, look);
         }
-        for (name, age) in records.iter().flat_map(|records| &records.signals) {
-            self.pass_on(pod, name, *age);
+        if look.is_thorough || is_amiss {
+            self.follow_suspension(pod, look);
         }
-        if let Some(keeper) = &self.keeper {
-            keeper.hold(self.lifecycle.is_running() || pod.cgroups.has_tasks(pod.cgroup));
+        for (name, age) in self.records.new_signals(look.now) {
+            self.pass_on(pod, name, age, look);
+        }
+        if let Some(keeper) = &mut self.keeper {
+            keeper.hold(self.lifecycle.is_running() || look.cgroups.has_tasks(&pod.cgroup));
         }
         self.answer_shim(pod, &inbox);
     }
 
-    fn look(&mut self, pod_uid: &str, steps: Option<&Steps>) -> Option<Records> {
+    fn look(&mut self, pod_uid: &str, look: Look<'_>) -> JobState {
         let gone_if = |is_sure| if is_sure { JobState::Gone } else { JobState::Unsure };
-        if let Some(steps) = steps.filter(|_| self.lacks_keeper()) {
-            self.keeper = Keeper::find(steps, &self.granted);
+        if let Some(steps) = look.steps.filter(|_| self.lacks_keeper()) {
+            self.keeper = Keeper::find(steps, &self.granted, look.cgroups);
             self.without_keeper = gone_if(steps.lacks(self.granted.id));
         }
-        let records = self.keeper.as_mut()?.look(pod_uid);
-        if records.is_none() {
+        let Some(keeper) = &mut self.keeper else {
+            return self.without_keeper;
+        };
+        let Some(marks) = keeper.look().cloned() else {
             // A gang's keepers are a step, which can die while the job runs on.
             self.without_keeper = gone_if(!self.granted.has_several_nodes);
-            self.keeper = None;
-        }
-        records
+            (self.keeper, self.searching_since) = (None, look.now);
+            return self.without_keeper;
+        };
+        let passed = |name: &str| keeper.passed(name, pod_uid);
+        self.records.update(&marks, passed, (look.now, SystemTime::now()));
+        self.records
+            .ending(look.now)
+            .map_or(JobState::Running, JobState::Ending)
     }
 
-    /// Those of the user's that have a process: the apps, and the others.
-    fn running<'a>(&self, pod: &Target<'a>) -> (Vec<&'a Container>, Vec<&'a Container>) {
-        let users = pod.containers.iter().filter(|container| is_users(&container.name));
-        users
-            .filter(|container| !pod.cgroups.processes(&container.cgroup).is_empty())
-            .partition(|container| self.granted.apps.contains(&container.name))
-    }
-
-    fn enforce(&mut self, pod: &Target<'_>, job: JobState, steps: Option<&Steps>, now: Instant) {
-        let (apps, others) = self.running(pod);
+    fn enforce(
+        &mut self,
+        pod: &mut Target,
+        job: JobState,
+        Look {
+            cgroups, steps, now, ..
+        }: Look<'_>,
+    ) {
+        pod.find_containers(cgroups, now);
+        let (apps, others) = pod.running(&self.granted.apps, cgroups);
         let facts = Facts {
             job,
             has_successor: steps.is_some_and(|steps| self.has_successor(steps, now)),
             apps_run: !apps.is_empty(),
             others_run: !others.is_empty(),
-            has_passed_gate: !apps.is_empty()
-                || others
-                    .iter()
-                    .any(|other| self.granted.init_containers.contains(&other.name)),
-            shim_listens: pod.socket.is_some_and(ShimSocket::is_connected),
+            has_passed_gate: !apps.is_empty() || others.iter().any(|it| it.is_among(&self.granted.init_containers)),
+            shim_listens: pod.socket.as_ref().is_some_and(ShimSocket::is_connected),
+            is_opaque: pod.is_opaque(cgroups),
         };
         let action = self.lifecycle.step(facts, now);
         self.stopped_at = self.stopped_at.or(action.map(|_| common::now()));
@@ -143,30 +168,30 @@ impl Job {
             pod.directory.note_stop(at);
         }
         let Some(action) = action else { return };
-        match action {
-            Action::TerminateApps => apps.iter().for_each(|app| app.signal(pod.cgroups, Signal::TERM)),
-            Action::TerminateOthers => others.iter().for_each(|other| other.signal(pod.cgroups, Signal::TERM)),
-            Action::Kill => apps
-                .iter()
-                .chain(&others)
-                .for_each(|container| container.kill(pod.cgroups)),
-            Action::KillPod => pod.cgroups.kill(pod.cgroup),
-        }
-        self.log(pod, action, facts);
-    }
-
-    fn log(&mut self, pod: &Target<'_>, action: Action, facts: Facts) {
-        if self.last_action.replace(action) == Some(action) {
-            return;
-        }
-        let what = match action {
-            Action::TerminateApps => "sent the app SIGTERM",
-            Action::TerminateOthers => "sent the user's other containers SIGTERM",
-            Action::Kill if facts.has_successor => "killed the user's containers, since another job has their GPUs",
-            Action::Kill => "killed the user's containers",
-            Action::KillPod => "killed what the kubelet has left of the pod",
+        let terminate = |containers: &[_], whom| {
+            let took_it = signal_each(containers, Signal::TERM, cgroups);
+            format!("sent SIGTERM to {took_it} of {} {whom}", containers.len())
         };
-        tracing::info!(pod.namespace, pod.name, "Job {} ends: {what}", self.granted.id);
+        let done = match action {
+            Action::TerminateApps => terminate(&apps, "app containers"),
+            Action::TerminateOthers => terminate(&others, "other containers of the user's"),
+            Action::Kill => {
+                apps.iter().chain(&others).for_each(|container| container.kill(cgroups));
+                let since = if facts.has_successor {
+                    ", since another job has their GPUs"
+                } else {
+                    ""
+                };
+                format!("killed the user's containers{since}")
+            }
+            Action::KillPod => {
+                pod.kill(cgroups);
+                "killed what the kubelet has left of the pod".into()
+            }
+        };
+        if self.last_action.replace(action) != Some(action) {
+            tracing::info!("Job {} of {} ends: {done}", self.granted.id, pod.title());
+        }
     }
 
     fn has_successor(&self, steps: &Steps, now: Instant) -> bool {
@@ -178,87 +203,101 @@ impl Job {
         taken.any(|gpu| self.granted.gpu_indexes.contains(&gpu))
     }
 
-    fn pass_on(&self, pod: &Target<'_>, name: &str, age: Duration) {
-        let (apps, _) = self.running(pod);
-        let app_age = apps.iter().filter_map(|app| app.age(pod.cgroups)).max();
-        let delivery = signals::delivery(name, age, self.granted.warning_signal, app_age);
-        if delivery == Delivery::Wait
-            || !self
-                .keeper
-                .as_ref()
-                .is_some_and(|keeper| keeper.take_signal(name, pod.uid))
+    fn follow_suspension(&mut self, pod: &Target, Look { cgroups, now, .. }: Look<'_>) {
+        let keeper = self
+            .keeper
+            .as_ref()
+            .filter(|_| self.granted.freezes && self.lifecycle.is_running());
+        let is_suspended = keeper.is_some_and(|keeper| keeper.is_suspended(cgroups));
+        let is_told_to_stop = is_suspended && pod.users().any(|container| container.is_told_to_stop(cgroups));
+        let hold = self.suspension.step(is_suspended, is_told_to_stop, now);
+        self.set_hold(pod, hold, cgroups);
+    }
+
+    /// A container is thawed once, since another program may pause it too. It is frozen again and again, as new ones come.
+    fn set_hold(&mut self, pod: &Target, hold: Hold, cgroups: &Hierarchy) {
+        let before = self.hold.replace(hold);
+        let may_be_frozen = self.granted.freezes && matches!(before, None | Some(Hold::Frozen));
+        if (hold == Hold::Frozen || may_be_frozen)
+            && let Err(error) = pod.set_frozen(hold == Hold::Frozen, cgroups)
         {
-            return;
+            tracing::warn!("{error:#}");
         }
-        let job = self.granted.id;
-        match (delivery, pod.socket) {
-            (Delivery::Send(number), _) if let Some(signal) = Signal::from_named_raw(number.into()) => {
-                tracing::info!(pod.namespace, pod.name, "Passing signal {number} of job {job} on");
-                apps.iter().for_each(|app| app.signal(pod.cgroups, signal));
-            }
-            (_, Some(socket)) if name == SUSPEND_SIGNAL => socket.tell(News::Signalled),
-            _ => tracing::info!(
-                pod.namespace,
-                pod.name,
-                "Dropping SIG{name} of job {job}: no app was there for it"
-            ),
+        let what = match hold {
+            _ if before.unwrap_or_default() == hold => return,
+            Hold::None => "is suspended no more: thawed the pod",
+            Hold::Frozen => "is suspended: froze the pod",
+            Hold::Thawed => "is still suspended: thawed the pod, since it or the agent is being stopped",
+            Hold::GivenUp => "is still suspended: thawed the pod to be stopped, since a liveness probe would fail",
+        };
+        tracing::info!("Job {} of {} {what}", self.granted.id, pod.title());
+    }
+
+    /// Before the agent exits, since no other may come.
+    pub fn leave(&mut self, pod: &Target, cgroups: &Hierarchy) {
+        if self.hold == Some(Hold::Frozen) {
+            self.set_hold(pod, Hold::Thawed, cgroups);
+            self.answer_shim(pod, &Inbox::default());
         }
     }
 
-    fn answer_shim(&mut self, pod: &Target<'_>, inbox: &Inbox) {
-        let Some(socket) = pod.socket else { return };
-        let keeper = self.keeper.as_ref().filter(|it| it.has_directory());
+    fn pass_on(&mut self, pod: &mut Target, name: &'static str, age: Duration, Look { cgroups, now, .. }: Look<'_>) {
+        pod.find_containers(cgroups, now);
+        let (apps, _) = pod.running(&self.granted.apps, cgroups);
+        let app_age = apps.iter().filter_map(|app| app.age(cgroups)).max();
+        let delivery = signals::delivery(name, age, self.granted.warning_signal, app_age);
+        if delivery == Delivery::Wait {
+            return;
+        }
+        if let Some((written, keeper)) = self.records.take(name).zip(self.keeper.as_ref()) {
+            keeper.note_passed(name, &pod.uid, written);
+        }
+        let (job, title) = (self.granted.id, pod.title());
+        match (delivery, &pod.socket) {
+            (Delivery::Send(number), _) if let Some(signal) = Signal::from_named_raw(number.into()) => {
+                let (took_it, all) = (signal_each(&apps, signal, cgroups), apps.len());
+                tracing::info!(
+                    "Passed signal {number} of job {job} on to {took_it} of {all} app containers of {title}"
+                );
+            }
+            // The keeper itself shows whether the job is suspended.
+            _ if name == SUSPEND_SIGNAL && self.granted.freezes => {}
+            (_, Some(socket)) if name == SUSPEND_SIGNAL => socket.tell(News::Signalled),
+            _ => tracing::info!("Dropped SIG{name} of job {job}: {title} had no app for it"),
+        }
+    }
+
+    fn answer_shim(&mut self, pod: &Target, inbox: &Inbox) {
+        let Some(socket) = &pod.socket else { return };
+        let (keeper, hold) = (self.keeper.as_ref(), self.hold.unwrap_or_default());
+        // A suspended keeper cannot end its job, so the shim must cancel that.
+        let outcome = inbox.outcome.filter(|_| hold == Hold::None);
         if keeper
-            .zip(inbox.outcome)
-            .and_then(|(keeper, outcome)| keeper.record(pod.uid, outcome))
-            .is_some()
+            .zip(outcome)
+            .is_some_and(|(keeper, outcome)| keeper.record(&pod.uid, outcome).is_some())
         {
             socket.tell(News::Recorded);
         }
         let news = self
             .lifecycle
             .end_news()
-            .unwrap_or(keeper.map_or(News::Waiting, |_| News::Attached));
+            .unwrap_or(keeper.map_or(News::Waiting, |_| hold.news()));
         let has_changed = std::mem::replace(&mut self.last_news, news) != news;
         if inbox.has_beat || (has_changed && socket.is_connected()) {
-            keeper.inspect(|keeper| keeper.beat(pod.uid));
+            keeper.inspect(|keeper| keeper.beat(&pod.uid));
             socket.tell(news);
+            if hold == Hold::GivenUp {
+                socket.tell(News::Signalled);
+            }
         }
     }
 
-    /// Whether the pod's cores are the job's to set.
-    pub fn has_cores(&self) -> bool {
-        self.limits.as_ref().is_some_and(|limits| !limits.cpuset.is_empty())
-    }
-
-    /// It is repeated, since systemd and the kubelet can each put their own values back.
-    pub fn confine(&mut self, pod: &Target<'_>) -> anyhow::Result<()> {
-        // Slurm moves a task into its cgroups before the script runs, and an app starts only after that.
-        let has_app = pod.containers.iter().any(|it| self.granted.apps.contains(&it.name));
-        if self.limits.is_none()
-            && let Some(keeper) = &self.keeper
-            && (keeper.has_directory() || has_app)
-        {
-            self.limits = keeper.cgroups().map(|task| pod.cgroups.job_limits(&task));
-            for (_, bytes) in self.limits.iter_mut().flat_map(|limits| &mut limits.memory) {
-                // The kernel keeps whole pages.
-                *bytes = self.granted.memory.map_or(*bytes, |part| part.of(*bytes >> 20) << 20);
-            }
+    pub fn confine(&mut self, pod: &mut Target, again: bool, cgroups: &Hierarchy) -> anyhow::Result<()> {
+        if let (None, Some(keeper)) = (&self.confinement, &self.keeper) {
+            self.confinement = Some(Confinement::new(&self.granted, &keeper.cgroups, pod, cgroups));
         }
-        let Some(limits) = &self.limits else { return Ok(()) };
-        for container in &pod.containers {
-            for (file, list) in &limits.cpuset {
-                pod.cgroups.set_cpuset(&container.cgroup, file, list)?;
-            }
-            // A container gets the limit too, and not only its pod, since runtimes such as the JVM size themselves by it.
-            if is_users(&container.name) && !limits.memory.is_empty() {
-                pod.cgroups.lower_memory(&container.cgroup, limits, 0)?;
-                // Kubernetes says OOMKilled only of a container that has exited.
-                if container.has_lost_a_process_for_memory(pod.cgroups) {
-                    container.kill(pod.cgroups);
-                }
-            }
-        }
-        pod.cgroups.lower_memory(pod.cgroup, limits, OVERHEAD_BYTES)
+        self.confinement
+            .as_ref()
+            .map_or(Ok(()), |it| it.apply(pod, again, cgroups))
     }
 }

@@ -3,131 +3,126 @@
 //! The job's owner can write in that directory. So every file is reached from the open directory by one name, no link
 //! is followed, and no file that exists is opened.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use common::api::Outcome;
 use common::api::agent::GrantedJob;
 use common::slurm::keeper::{BEAT_FILE, DIRECTORY, ENDING_FILE, OUTCOME_FILE, POD_FILE, SIGNAL_FILE, recorded_signals};
 use procfs::process::Process;
 use procfs::{ProcError, ProcessCGroup};
-use rustix::fs::{AtFlags, Dir, Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::cgroup::{Cgroup, Hierarchy};
+use crate::process::{Patient, Status};
+use crate::records::Mark;
 use crate::steps::Steps;
 
-/// A keeper has a dozen, and a few more for each pod.
-const MOST_FILES: usize = 2048;
 /// Followed by a signal and a pod, and as old as that signal. The signal's own record stays, for the job's other pods on the node.
 const PASSED_FILE: &str = "passed.";
-/// Two records of a signal this close count as one, whether or not we happen to look between them.
-const SAME_SIGNAL: Duration = Duration::from_millis(100);
+/// A call to these can hang, and the job's owner may have mounted one: NFS, FUSE, Lustre, GPFS, Ceph, BeeGFS and SMB.
+const REMOTE_FILE_SYSTEMS: [i128; 7] = [
+    0x6969,
+    0x6573_5546,
+    0x0bd0_0bd0,
+    0x4750_4653,
+    0x00c3_6400,
+    0x1983_0326,
+    0xfe53_4d42,
+];
 
 pub struct Keeper {
     /// It stays this process, whoever gets its number later.
     process: Process,
     prefix: String,
     user_id: u32,
-    /// Absent in the keeper's first moments.
-    directory: Option<File>,
+    pub cgroups: Vec<ProcessCGroup>,
+    freezer: Option<Cgroup>,
+    directory: File,
     path: PathBuf,
-}
-
-/// What a keeper has recorded, each with its age.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Records {
-    pub ending: Option<Duration>,
-    pub signals: Vec<(&'static str, Duration)>,
+    is_locked: bool,
+    /// When each of its records was written.
+    marks: BTreeMap<Mark, SystemTime>,
+    /// When the directory had last changed, at each of the last two looks.
+    changed: [Option<SystemTime>; 2],
 }
 
 impl Keeper {
-    pub fn find(steps: &Steps, job: &GrantedJob) -> Option<Self> {
+    /// It is the task of the job's owner that works in a keeper's directory.
+    pub fn find(steps: &Steps, job: &GrantedJob, cgroups: &Hierarchy) -> Option<Self> {
         let steps = steps.of(job.id).filter(|step| step.is_batch != job.has_several_nodes);
-        let owned = steps
+        let is_owners = |task: &Process| Status::of(task.pid).is_ok_and(|status| status.is_of(job.user_id));
+        let prefix = format!("{DIRECTORY}{}.", job.id);
+        steps
             .flat_map(|step| step.processes())
-            .filter(|task| task.status().is_ok_and(|status| status.ruid == job.user_id));
-        let mut keepers = owned.map(|process| Self::of(process, job));
-        keepers.find(|keeper| keeper.directory.is_some() || !job.has_several_nodes)
+            .filter(is_owners)
+            .find_map(|process| {
+                let path = process.cwd().ok()?;
+                let directory = open_directory(&process, &path, &prefix, job.user_id)?;
+                let own = process.cgroups().ok()?.0;
+                Some(Self {
+                    freezer: cgroups.freezer_of(&own),
+                    cgroups: own,
+                    process,
+                    prefix: prefix.clone(),
+                    user_id: job.user_id,
+                    directory,
+                    path,
+                    is_locked: false,
+                    marks: BTreeMap::new(),
+                    changed: [None; 2],
+                })
+            })
     }
 
-    fn of(process: Process, job: &GrantedJob) -> Self {
-        let mut keeper = Self {
-            process,
-            prefix: format!("{DIRECTORY}{}.", job.id),
-            user_id: job.user_id,
-            directory: None,
-            path: PathBuf::new(),
-        };
-        keeper.follow_directory();
-        keeper
-    }
-
-    pub fn has_directory(&self) -> bool {
-        self.directory.is_some()
-    }
-
-    pub fn cgroups(&self) -> Option<Vec<ProcessCGroup>> {
-        self.process.cgroups().ok().map(|cgroups| cgroups.0)
-    }
-
-    /// Nothing once the keeper has exited.
-    pub fn look(&mut self, pod_uid: &str) -> Option<Records> {
-        if self.follow_directory().is_none() && self.has_exited() {
-            return None;
-        }
-        Some(self.records(pod_uid).unwrap_or_default())
-    }
-
-    fn has_exited(&self) -> bool {
-        match self.process.stat() {
-            Ok(stat) => matches!(stat.state, 'Z' | 'X'),
-            Err(error) => matches!(error, ProcError::NotFound(_)),
-        }
-    }
-
-    /// It is the keeper's working directory, which also leads into a job's private /tmp. A cleaner of /tmp makes the
-    /// keeper move to a new one.
-    fn follow_directory(&mut self) -> Option<()> {
-        // The name first: opening another task's directory could hang on its file system.
-        let path = self.process.cwd().ok()?;
-        if path != self.path && path.file_name()?.to_str()?.starts_with(&self.prefix) {
-            let directory = self.process.open_relative("cwd").ok()?;
-            self.directory = (directory.metadata().ok()?.uid() == self.user_id).then_some(directory);
-            self.path = path;
-        }
-        Some(())
-    }
-
-    fn records(&self, pod_uid: &str) -> Option<Records> {
-        let (directory, mut records) = (self.directory.as_ref()?, Records::default());
-        let written = |name: &str| written_at(directory, name);
-        let age = |written: Duration| UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(written);
-        records.ending = written(ENDING_FILE).map(age);
-        for entry in Dir::read_from(directory).ok()?.take(MOST_FILES).flatten() {
-            let name = entry.file_name().to_str().unwrap_or_default();
-            if let Some(signal) = recorded_signals().find(|signal| name.strip_prefix(SIGNAL_FILE) == Some(signal)) {
-                let passed = written(&format!("{PASSED_FILE}{signal}.{pod_uid}"));
-                let is_new = |at: &Duration| passed.is_none_or(|passed| passed.abs_diff(*at) > SAME_SIGNAL);
-                records
-                    .signals
-                    .extend(written(name).filter(is_new).map(|at| (signal, age(at))));
+    /// Its records, or nothing once it has exited. An idle keeper costs two system calls.
+    pub fn look(&mut self) -> Option<&BTreeMap<Mark, SystemTime>> {
+        match self.process.cwd() {
+            Ok(path) if path == self.path => {}
+            // A cleaner of /tmp makes the keeper move to a new one.
+            Ok(path) => {
+                if let Some(directory) = open_directory(&self.process, &path, &self.prefix, self.user_id) {
+                    (self.directory, self.is_locked, self.changed) = (directory, false, [None; 2]);
+                    self.path = path;
+                }
             }
+            Err(ProcError::NotFound(_)) => return None,
+            Err(_) if Status::of(self.process.pid).is_ok_and(|status| !status.has_exited()) => {}
+            Err(_) => return None,
         }
-        Some(records)
+        // A file that comes within the same tick of the kernel's clock as our look leaves the time as it is.
+        let changed = self.directory.metadata().and_then(|it| it.modified()).ok();
+        let marks = match self.changed == [changed; 2] {
+            true => Vec::from_iter(self.marks.keys().copied()),
+            false => recorded_signals().map(Mark::Signal).chain([Mark::Ending]).collect(),
+        };
+        self.changed = [self.changed[1], changed];
+        let written = |mark: Mark| Some((mark, self.written_at(&file_of(mark))?));
+        self.marks = marks.into_iter().filter_map(written).collect();
+        Some(&self.marks)
     }
 
-    /// Whether it has noted the signal as passed on to this pod, so that it is passed on once.
-    pub fn take_signal(&self, name: &str, pod_uid: &str) -> bool {
-        let note = format!("{PASSED_FILE}{name}.{pod_uid}");
-        let noted = self.directory.as_ref().and_then(|directory| {
-            let at = UNIX_EPOCH.checked_add(written_at(directory, &format!("{SIGNAL_FILE}{name}"))?)?;
-            _ = rustix::fs::unlinkat(directory, &note, AtFlags::empty());
-            self.create(&note)?.set_modified(at).ok()
-        });
-        noted.is_some()
+    /// Slurm freezes a suspended job's cgroup, or without cgroups sends it SIGSTOP.
+    pub fn is_suspended(&self, cgroups: &Hierarchy) -> bool {
+        self.freezer.as_ref().is_some_and(|freezer| cgroups.is_frozen(freezer))
+            || Status::of(self.process.pid).is_ok_and(|status| status.is_stopped())
+    }
+
+    /// The record of that signal which an agent has passed on to this pod.
+    pub fn passed(&self, signal: &str, pod_uid: &str) -> Option<SystemTime> {
+        self.written_at(&format!("{PASSED_FILE}{signal}.{pod_uid}"))
+    }
+
+    /// For the next agent. Where there is no room for the note, that one may pass the signal on again.
+    pub fn note_passed(&self, signal: &str, pod_uid: &str, written: SystemTime) {
+        let note = format!("{PASSED_FILE}{signal}.{pod_uid}");
+        _ = rustix::fs::unlinkat(&self.directory, &note, AtFlags::empty());
+        _ = self.create(&note).map(|note| note.set_modified(written));
     }
 
     pub fn beat(&self, pod_uid: &str) {
@@ -145,31 +140,47 @@ impl Keeper {
     /// It fails if the file is there already, or the directory is not. The next heartbeat tries again.
     fn create(&self, name: &str) -> Option<File> {
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
-        let file = rustix::fs::openat(self.directory.as_ref()?, name, flags, Mode::RUSR | Mode::WUSR).ok()?;
+        let file = rustix::fs::openat(&self.directory, name, flags, Mode::RUSR | Mode::WUSR).ok()?;
         // A tether must be able to write it later.
         std::os::unix::fs::fchown(&file, Some(self.user_id), None).ok()?;
         Some(file.into())
     }
 
     /// While the directory is locked the keeper stays, even where it cannot see the pod's processes.
-    pub fn hold(&self, is_held: bool) {
-        if let Some(directory) = &self.directory {
-            // The keeper takes the lock itself to test it. The next look tries again.
-            _ = if is_held {
-                directory.try_lock_shared().is_ok()
-            } else {
-                directory.unlock().is_ok()
-            };
-        }
+    pub fn hold(&mut self, is_held: bool) {
+        // The keeper takes the lock itself to test it. The next look tries again.
+        self.is_locked = match (self.is_locked, is_held) {
+            (false, true) => self.directory.try_lock_shared().is_ok(),
+            (true, false) => self.directory.unlock().is_err(),
+            (is_locked, _) => is_locked,
+        };
+    }
+
+    fn written_at(&self, name: &str) -> Option<SystemTime> {
+        let stat = rustix::fs::statat(&self.directory, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        let (seconds, nanoseconds) = (stat.st_mtime.try_into().ok()?, stat.st_mtime_nsec.try_into().ok()?);
+        SystemTime::UNIX_EPOCH.checked_add(std::time::Duration::new(seconds, nanoseconds))
     }
 }
 
-fn written_at(directory: &File, name: &str) -> Option<Duration> {
-    let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-    Some(Duration::new(
-        stat.st_mtime.try_into().ok()?,
-        stat.st_mtime_nsec.try_into().ok()?,
-    ))
+fn file_of(mark: Mark) -> String {
+    match mark {
+        Mark::Ending => ENDING_FILE.to_owned(),
+        Mark::Signal(name) => format!("{SIGNAL_FILE}{name}"),
+    }
+}
+
+/// By the process's working directory, which also leads into a job's private /tmp. `path` is that directory's name.
+fn open_directory(process: &Process, path: &std::path::Path, prefix: &str, user_id: u32) -> Option<File> {
+    path.file_name()?.to_str().filter(|name| name.starts_with(prefix))?;
+    let link = format!("/proc/{}/cwd", process.pid);
+    let directory = Patient::Process(process.pid).read(move || {
+        let directory = File::open(link).ok()?;
+        let is_local = !REMOTE_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(&directory).ok()?.f_type.into());
+        (is_local && directory.metadata().ok()?.uid() == user_id).then_some(directory)
+    })??;
+    // Or it has moved meanwhile, or has gone and left its number to another.
+    (process.cwd().ok()? == path).then_some(directory)
 }
 
 #[cfg(test)]
@@ -177,6 +188,7 @@ mod tests {
     use std::os::unix::fs::symlink;
     use std::path::Path;
     use std::process::{Child, Command, Stdio};
+    use std::time::Duration;
 
     use super::*;
     use crate::steps::Step;
@@ -189,86 +201,80 @@ mod tests {
         }
     }
 
-    /// A task of job 7's batch step, which ends with its input.
-    fn task_in(directory: &Path) -> (Child, Steps) {
-        let child = Command::new("cat")
-            .stdin(Stdio::piped())
-            .current_dir(directory)
-            .spawn()
-            .unwrap();
+    /// A task of job 7's batch step in each directory. They end with their input.
+    fn tasks_in<const N: usize>(directories: [&Path; N]) -> ([Child; N], Steps) {
+        let start = |directory| Command::new("cat").stdin(Stdio::piped()).current_dir(directory).spawn();
+        let children = directories.map(|directory| start(directory).unwrap());
         let step = Step {
             job: 7,
             is_batch: true,
             age: Duration::ZERO,
-            tasks: vec![child.id().cast_signed()],
+            tasks: children.iter().map(|child| child.id().cast_signed()).collect(),
         };
         let steps = Steps {
             steps: vec![step],
             ..Steps::default()
         };
-        (child, steps)
+        (children, steps)
+    }
+
+    fn directory_of(job: u32) -> tempfile::TempDir {
+        tempfile::TempDir::with_prefix(format!("{DIRECTORY}{job}.")).unwrap()
+    }
+
+    fn find(steps: &Steps, job: &GrantedJob) -> Option<Keeper> {
+        Keeper::find(steps, job, &Hierarchy::at("/missing".as_ref()))
+    }
+
+    /// On a busy machine a read can take too long.
+    fn await_keeper(steps: &Steps) -> Keeper {
+        (0..100).find_map(|_| find(steps, &job())).unwrap()
     }
 
     #[test]
-    fn only_the_granted_job_and_user_have_the_keeper() {
-        let directory = tempfile::Builder::new()
-            .prefix("k8s-slurm-injector.8.")
-            .tempdir()
-            .unwrap();
-        let (mut child, steps) = task_in(directory.path());
-        assert!(Keeper::find(&steps, &GrantedJob { id: 8, ..job() }).is_none());
-        assert!(Keeper::find(&steps, &GrantedJob { user_id: 4242, ..job() }).is_none());
-        let mut keeper = Keeper::find(&steps, &job()).unwrap();
+    fn the_keeper_is_the_owners_task_in_the_jobs_directory_and_no_helper_before_it() {
+        let (own, other) = (directory_of(7), directory_of(8));
+        let (children, steps) = tasks_in(["/".as_ref(), other.path(), own.path()]);
+        assert!(find(&steps, &GrantedJob { id: 8, ..job() }).is_none());
+        assert!(find(&steps, &GrantedJob { user_id: 4242, ..job() }).is_none());
+        let mut keeper = await_keeper(&steps);
+        assert_eq!(keeper.process.pid, steps.steps[0].tasks[2]);
         keeper.beat("uid");
-        assert_eq!(
-            directory.path().read_dir().unwrap().count(),
-            0,
-            "it wrote in another job's directory"
-        );
-        child.wait().unwrap();
-        assert_eq!(keeper.look("uid"), None);
+        assert_eq!([own, other].map(|it| it.path().read_dir().unwrap().count()), [2, 0]);
+        children.into_iter().for_each(|mut child| _ = child.wait().unwrap());
+        assert_eq!(keeper.look(), None);
     }
 
     #[test]
     fn links_in_the_keepers_directory_lead_nowhere() {
-        let directory = tempfile::Builder::new()
-            .prefix("k8s-slurm-injector.7.")
-            .tempdir()
-            .unwrap();
+        let directory = directory_of(7);
         let (absent, present) = (directory.path().join("absent"), directory.path().join("present"));
         std::fs::write(&present, "text").unwrap();
-        for (target, name) in [(&absent, "beat"), (&present, "pod.uid"), (&present, "signal.USR1")] {
+        for (target, name) in [(&absent, "beat"), (&present, "pod.uid"), (&present, "passed.USR1.uid")] {
             symlink(target, directory.path().join(name)).unwrap();
         }
-        let (mut child, steps) = task_in(directory.path());
-        let mut keeper = Keeper::find(&steps, &job()).unwrap();
+        let ([mut child], steps) = tasks_in([directory.path()]);
+        let (keeper, at) = (await_keeper(&steps), SystemTime::UNIX_EPOCH);
         keeper.beat("uid");
         keeper.beat("other");
         assert!(directory.path().join("pod.other").exists());
-        assert_eq!(keeper.look("uid").unwrap().signals[0].0, "USR1");
-        assert!(keeper.take_signal("USR1", "uid"));
-        assert_eq!(
-            ["uid", "other"].map(|pod| keeper.look(pod).unwrap().signals.len()),
-            [0, 1]
-        );
+        keeper.note_passed("USR1", "uid", at);
+        assert_eq!(["uid", "other"].map(|pod| keeper.passed("USR1", pod)), [Some(at), None]);
+        assert_ne!(present.metadata().unwrap().modified().unwrap(), at);
         assert!(!absent.exists() && std::fs::read_to_string(present).unwrap() == "text");
         child.wait().unwrap();
     }
 
     #[test]
-    fn a_signal_that_is_recorded_twice_at_once_is_passed_on_once() {
-        let directory = tempfile::Builder::new()
-            .prefix(&format!("{DIRECTORY}7."))
-            .tempdir()
-            .unwrap();
+    fn a_record_that_is_written_again_is_seen_though_the_directory_has_not_changed() {
+        let directory = directory_of(7);
         let record = File::create(directory.path().join("signal.USR1")).unwrap();
-        let (mut child, steps) = task_in(directory.path());
-        let mut keeper = Keeper::find(&steps, &job()).unwrap();
-        for (milliseconds, is_new) in [(1000, true), (1060, false), (1200, true)] {
-            let at = std::time::UNIX_EPOCH + Duration::from_millis(milliseconds);
+        let ([mut child], steps) = tasks_in([directory.path()]);
+        let mut keeper = await_keeper(&steps);
+        for second in 1..5 {
+            let at = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
             record.set_modified(at).unwrap();
-            assert_eq!(keeper.look("uid").unwrap().signals.len(), usize::from(is_new));
-            assert!(!is_new || keeper.take_signal("USR1", "uid"));
+            assert_eq!(keeper.look(), Some(&[(Mark::Signal("USR1"), at)].into()));
         }
         child.wait().unwrap();
     }

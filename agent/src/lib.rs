@@ -1,12 +1,14 @@
-//! The node agent: a plugin of the container runtime that keeps each injected pod inside its Slurm job.
+//! The node agent, which keeps each injected pod inside its Slurm job. Where the container runtime has NRI, it is a plugin too.
 //!
 //! It is root on every GPU node, so it has no key, no right in the API server, and no state that it cannot read back.
 
 mod agent;
+mod cdi;
 mod cgroup;
+mod confinement;
 mod container;
-mod gpus;
 mod hiding;
+mod hooks;
 mod http;
 mod job;
 mod keeper;
@@ -14,13 +16,18 @@ mod lifecycle;
 mod nri;
 mod pod;
 mod problem;
+mod process;
+mod records;
 mod settings;
 mod signals;
 mod socket;
 mod steps;
+mod suspension;
+mod target;
 mod volumes;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
@@ -32,6 +39,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::agent::{Agent, Shared};
 pub use self::lifecycle::{Action, Facts, JobState, Lifecycle};
 use self::settings::Settings;
+pub use self::suspension::{Hold, Suspension};
+
+/// For the shims to hear that their pods are thawed.
+const FAREWELL: Duration = Duration::from_millis(100);
 
 /// Until SIGTERM.
 pub async fn run() -> anyhow::Result<()> {
@@ -53,12 +64,15 @@ pub async fn run() -> anyhow::Result<()> {
         .with_context(|| format!("cannot listen on port {PORT}"))?;
     let mut terminate = signal(SignalKind::terminate())?;
     let agent = Shared::new(Agent::new(settings.clone()).into());
+    // So that the first status tells what the agent can do here.
+    agent.lock().tick(tokio::time::Instant::now());
     tokio::select! {
         () = nri::dispatcher::run(&settings.nri_socket, &agent) => {}
         () = agent::run(&agent) => {}
-        () = http::serve(listener, &agent, settings.metrics_names) => {}
+        () = http::serve(listener, &agent, settings.metrics_names, http::TIMEOUT) => {}
         _ = terminate.recv() => {}
     }
     agent.lock().leave();
+    tokio::time::sleep(FAREWELL).await;
     Ok(())
 }

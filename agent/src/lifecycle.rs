@@ -34,6 +34,8 @@ pub struct Facts {
     /// A container runs that the shim lets start only once it has found the keeper.
     pub has_passed_gate: bool,
     pub shim_listens: bool,
+    /// The app may run without our seeing it, so the kubelet must stop it.
+    pub is_opaque: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,6 +122,11 @@ impl Lifecycle {
         self.end_news().is_some()
     }
 
+    /// The pod is being stopped, or has been asked to.
+    pub fn is_ending(&self) -> bool {
+        self.is_over() || self.asked_at.is_some()
+    }
+
     /// For the shim, once the pod is being stopped.
     pub fn end_news(&self) -> Option<News> {
         match self.phase {
@@ -163,7 +170,8 @@ impl Lifecycle {
                 },
                 job,
             ) => {
-                let idle_since = if facts.shim_listens { now } else { idle_since };
+                let is_busy = facts.shim_listens || (facts.is_opaque && matches!(job, JobState::Ending(_)));
+                let idle_since = if is_busy { now } else { idle_since };
                 let is_late = matches!(job, JobState::Ending(_)) && now - ended >= self.last_moment;
                 if is_late || now - idle_since >= Budget::CLEANUP_TIME {
                     self.phase = Phase::Killed { news };
@@ -252,6 +260,7 @@ mod tests {
         others_run: false,
         has_passed_gate: true,
         shim_listens: true,
+        is_opaque: false,
     };
     const ENDING: Facts = Facts {
         job: Ending(Duration::ZERO),
@@ -412,6 +421,18 @@ mod tests {
         };
         let history = [(0, RUNS), (1, GONE), (2, taken), (2, taken)];
         assert_eq!(actions(20, true, &history), [(2, TerminateApps), (2, Kill)]);
+    }
+
+    #[test]
+    fn an_app_that_cannot_be_seen_is_left_to_the_kubelet_for_as_long_as_slurm_waits() {
+        let unseen = Facts {
+            apps_run: false,
+            shim_listens: false,
+            is_opaque: true,
+            ..ENDING
+        };
+        let history = [0, 10, 27, 28].map(|second| (second, unseen));
+        assert_eq!(actions(20, false, &history), [(28, KillPod)]);
     }
 
     #[test]

@@ -1,21 +1,17 @@
-//! A pod on this node, injected or not.
+//! A pod on this node, injected or not: its grant, and its socket.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use anyhow::{bail, ensure};
 use common::api::agent::SignedGrant;
-use common::api::keys::annotation;
 use common::api::protocol::SHIM_CONTAINER;
-use tokio::time::Instant;
 
+use crate::cdi::Handover;
 use crate::cgroup::{Cgroup, Cores, Hierarchy};
-use crate::container::{Container, is_users};
-use crate::job::{Job, Target};
-use crate::nri::Sandbox;
+use crate::job::{Job, Look};
 use crate::settings::Settings;
 use crate::socket::ShimSocket;
-use crate::steps::Steps;
+use crate::target::Target;
 use crate::volumes::{GrantFile, PodDirectory};
 
 pub enum Grant {
@@ -28,36 +24,35 @@ pub enum Grant {
 }
 
 pub struct Pod {
-    pub uid: String,
-    pub namespace: String,
-    pub name: String,
+    pub target: Target,
     pub grant: Grant,
-    /// By id.
-    pub containers: HashMap<String, Container>,
     /// The names of the containers that have run with `SYS_ADMIN`. The runtime does not tell that beforehand.
     pub sys_admins: HashSet<String>,
     /// Those that kept their GPUs because an annotation says that they have it.
     pub claimed_sys_admins: HashSet<String>,
-    cgroup: Cgroup,
-    directory: PodDirectory,
-    /// Present once its shim has been created.
-    socket: Option<anyhow::Result<ShimSocket>>,
+    /// By the name of a container, from its creation until it starts.
+    pub handovers: HashMap<String, Handover>,
+    has_warned: bool,
 }
 
 impl Pod {
-    pub fn new(sandbox: &Sandbox, kubelet_dir: &Path) -> Option<Self> {
-        Some(Self {
-            uid: sandbox.uid.clone(),
-            namespace: sandbox.namespace.clone(),
-            name: sandbox.name.clone(),
+    pub fn new(uid: &str, cgroup: Cgroup, kubelet_dir: &Path) -> Self {
+        Self {
+            target: Target {
+                uid: uid.to_owned(),
+                namespace: String::new(),
+                name: String::new(),
+                cgroup,
+                directory: PodDirectory::new(kubelet_dir, uid),
+                containers: BTreeMap::new(),
+                socket: None,
+            },
             grant: Grant::Awaited,
-            containers: HashMap::new(),
             sys_admins: HashSet::new(),
             claimed_sys_admins: HashSet::new(),
-            cgroup: Cgroup::parse(&sandbox.linux.cgroup_parent)?,
-            directory: PodDirectory::new(kubelet_dir, &sandbox.uid),
-            socket: None,
-        })
+            handovers: HashMap::new(),
+            has_warned: false,
+        }
     }
 
     pub fn job(&self) -> Option<&Job> {
@@ -67,116 +62,88 @@ impl Pod {
         }
     }
 
-    pub fn has_directory(&self) -> bool {
-        self.directory.exists()
+    pub fn is_ours(&self) -> bool {
+        matches!(self.grant, Grant::Awaited | Grant::Verified(_))
     }
 
-    fn socket(&self) -> Option<&ShimSocket> {
-        self.socket.as_ref()?.as_ref().ok()
+    pub fn has_shim(&self) -> bool {
+        let mut names = self.target.containers.values().map(|it| it.name.as_deref());
+        names.any(|name| name == Some(SHIM_CONTAINER))
     }
 
     /// A shim connects when it has seen the grant.
     pub fn has_waiting_shim(&self) -> bool {
-        matches!(self.grant, Grant::Awaited) && self.socket().is_some_and(ShimSocket::is_connected)
+        matches!(self.grant, Grant::Awaited) && self.target.socket.as_ref().is_some_and(ShimSocket::is_connected)
     }
 
-    /// Only a verified job is final. Any other result may come of a read that failed.
+    /// Only a verified job is final. Any other result may come of a read that failed, or of a volume that is yet to come.
     pub fn read_grant(&mut self, settings: &Settings) {
         if self.job().is_some() {
             return;
         }
-        self.grant = match self.directory.grant() {
+        self.grant = match self.target.directory.grant() {
             GrantFile::Absent => Grant::Needless,
             GrantFile::Empty => Grant::Awaited,
             GrantFile::Written(text) => {
                 // Read each time, since the kubelet brings a new key in the same file.
                 let key = std::fs::read_to_string(&settings.key_file).unwrap_or_default();
-                match SignedGrant::verify(&text, &key, &self.uid).map(|grant| grant.job) {
-                    Some(Some(job)) => Grant::Verified(Job::new(job).into()),
-                    Some(None) => Grant::Needless,
-                    None => Grant::Unverified,
-                }
+                SignedGrant::verify(&text, &key, &self.target.uid).map_or(Grant::Unverified, |it| self.accept(it))
             }
         };
-        // A shim that finds no socket starts its tether at once.
-        self.socket
-            .take_if(|_| matches!(self.grant, Grant::Needless | Grant::Unverified));
-    }
-
-    /// Listens, if the pod has a shim.
-    pub fn listen(&mut self, is_creating: Option<&str>) {
-        let mut names = self.containers.values().map(|it| it.name.as_str()).chain(is_creating);
-        let is_ours = matches!(self.grant, Grant::Awaited | Grant::Verified(_));
-        if is_ours && self.socket.is_none() && names.any(|name| name == SHIM_CONTAINER) {
-            let listener = self.directory.listen();
-            let listener = listener.inspect_err(|error| {
-                tracing::warn!(self.namespace, self.name, "{error:#}. The pod's heartbeat goes by SSH")
-            });
-            self.socket = Some(listener.map(ShimSocket::serve));
+        if !self.is_ours() {
+            self.target.socket = None;
         }
     }
 
-    fn with_job<T>(&mut self, cgroups: &Hierarchy, act: impl FnOnce(&mut Job, &Target<'_>) -> T) -> Option<T> {
-        let Grant::Verified(job) = &mut self.grant else {
-            return None;
-        };
-        let target = Target {
-            namespace: &self.namespace,
-            name: &self.name,
-            uid: &self.uid,
-            cgroup: &self.cgroup,
-            directory: &self.directory,
-            containers: self.containers.values().collect(),
-            socket: self.socket.iter().flatten().next(),
-            cgroups,
-        };
-        Some(act(job, &target))
+    fn accept(&mut self, grant: SignedGrant) -> Grant {
+        if !grant.name.is_empty() {
+            (self.target.namespace, self.target.name) = (grant.namespace, grant.name);
+        }
+        grant
+            .job
+            .map_or(Grant::Needless, |job| Grant::Verified(Job::new(job).into()))
     }
 
-    pub fn reconcile(&mut self, cgroups: &Hierarchy, steps: Option<&Steps>, now: Instant) {
-        self.with_job(cgroups, |job, target| job.reconcile(target, steps, now));
+    /// A shim that finds no socket starts its tether at once.
+    pub fn listen(&mut self) {
+        if !self.is_ours() || self.target.socket.is_some() {
+            return;
+        }
+        match self.target.directory.listen() {
+            Ok(listener) => self.target.socket = Some(ShimSocket::serve(listener)),
+            // Before the shim runs, its volume may be yet to come.
+            Err(error) if self.has_shim() && !std::mem::replace(&mut self.has_warned, true) => {
+                tracing::warn!("{error:#}. The heartbeat of {} goes by SSH", self.target.title());
+            }
+            Err(_) => {}
+        }
+    }
+
+    pub fn reconcile(&mut self, look: Look<'_>) {
+        if let Grant::Verified(job) = &mut self.grant {
+            job.reconcile(&mut self.target, look);
+        }
     }
 
     /// `cores` is all of the node's and those that jobs hold, where pods without a job are to keep off the latter.
-    pub fn confine(&mut self, cgroups: &Hierarchy, cores: Option<(&Cores, &Cores)>) -> anyhow::Result<()> {
-        self.with_job(cgroups, Job::confine).transpose()?;
-        match cores.filter(|_| !self.job().is_some_and(Job::has_cores)) {
-            Some((all, held)) => self
-                .containers
-                .values()
-                .try_for_each(|it| it.keep_off(cgroups, all, held)),
-            None => Ok(()),
+    pub fn confine(&mut self, again: bool, cores: Option<(&Cores, &Cores)>, cgroups: &Hierarchy) -> anyhow::Result<()> {
+        if let Grant::Verified(job) = &mut self.grant {
+            job.confine(&mut self.target, again, cgroups)?;
         }
+        let has_cores = self
+            .job()
+            .and_then(|job| job.confinement.as_ref())
+            .is_some_and(|it| it.has_cores());
+        let Some((all, held)) = cores.filter(|_| !has_cores) else {
+            return Ok(());
+        };
+        let mut named = self.target.containers.values().filter(|it| it.name.is_some());
+        named.try_for_each(|container| container.keep_off(cgroups, all, held))
     }
 
-    pub fn check_creation(&self, container: &str) -> anyhow::Result<()> {
-        match &self.grant {
-            _ if !is_users(container) => {}
-            // Another webhook can put a container before the shim, which cannot ask for a job until that has run.
-            Grant::Awaited => ensure!(self.socket.is_none(), "Slurm has not granted this pod's job yet"),
-            Grant::Verified(job) if !job.lifecycle.is_running() => {
-                bail!("Slurm job {} does not run on this node", job.granted.id)
-            }
-            _ => {}
+    pub fn leave(&mut self, cgroups: &Hierarchy) {
+        if let Grant::Verified(job) = &mut self.grant {
+            job.leave(&self.target, cgroups);
         }
-        Ok(())
-    }
-
-    /// A tenant can write that annotation too.
-    pub fn check_claimed_capabilities(&self, id: &str) -> anyhow::Result<()> {
-        let is_false = |it: &Container| self.claimed_sys_admins.contains(&it.name) && it.has_sys_admin == Some(false);
-        ensure!(
-            !self.containers.get(id).is_some_and(is_false),
-            "the container lacks SYS_ADMIN, though the annotation {} names it: remove that",
-            annotation::SYS_ADMIN
-        );
-        Ok(())
-    }
-
-    /// Forgets the containers that have exited, and tells whether anything of the pod is left.
-    pub fn prune(&mut self, cgroups: &Hierarchy) -> bool {
-        self.containers
-            .retain(|_, container| cgroups.has_tasks(&container.cgroup));
-        cgroups.has_tasks(&self.cgroup)
     }
 }

@@ -8,10 +8,12 @@ use common::api::agent::ProblemReport;
 #[strum(serialize_all = "snake_case")]
 pub enum Problem {
     NoRuntime,
+    RuntimeCrashes,
     WrongKubeletDir,
     NoSlurm,
     UnknownSignature,
     DropsCdiDevices,
+    FaultyCdiFile,
     CannotConfine,
 }
 
@@ -19,14 +21,24 @@ impl Problem {
     pub fn fix(self) -> &'static str {
         match self {
             Self::NoRuntime => {
-                "The runtime must have NRI on, with nri.sock in the DaemonSet's volume `nri`. Keep the agent off other nodes by a nodeSelector."
+                "The agent still confines, signals, suspends and stops pods. To also give GPUs as CDI devices and hide \
+                 them from other pods, turn on NRI in the runtime, with nri.sock in agent.nriDir."
             }
-            Self::WrongKubeletDir => "Set agent.kubeletDir to the kubelet's --root-dir.",
-            Self::NoSlurm => "Start slurmd. The agent needs hostPID, and slurmd must not run in a container.",
+            Self::RuntimeCrashes => {
+                "The agent works as without NRI. Upgrade the runtime, or delete the pod whose containers have megabytes \
+                 of env or annotations, and then delete the agent's pod."
+            }
+            Self::WrongKubeletDir => {
+                "The node works as one without an agent. Set agent.kubeletDir to the kubelet's --root-dir."
+            }
+            Self::NoSlurm => {
+                "The node works as one without an agent. The agent needs hostPID, and a slurmd that runs in no pod."
+            }
             Self::UnknownSignature => {
                 "The agent leaves it alone. If it is from before a reinstall, make it anew; if it is not injected, its grant is forged."
             }
-            Self::DropsCdiDevices => "Upgrade containerd to 1.7.30, or to 2.1 or later.",
+            Self::DropsCdiDevices => "They need containerd 1.7.30 or 2.1, or CRI-O 1.34, or a later one.",
+            Self::FaultyCdiFile => "Remove that file, or write it anew, as with `nvidia-ctk cdi generate`.",
             Self::CannotConfine => {
                 "Check that the kubelet's cgroups have the cpuset and memory controllers, and all of Slurm's cores."
             }
@@ -36,15 +48,15 @@ impl Problem {
     /// What to say of it in place of a message that may name a pod.
     fn without_names(self) -> Option<String> {
         let what = match self {
-            Self::NoRuntime | Self::WrongKubeletDir | Self::NoSlurm | Self::DropsCdiDevices => return None,
             Self::UnknownSignature => "the grant of a pod is not signed for it by our key",
             Self::CannotConfine => "cannot confine a pod",
+            _ => return None,
         };
         Some(format!("{what} (the agent's log names the pod)"))
     }
 
     pub fn is_fatal(self) -> bool {
-        matches!(self, Self::NoRuntime | Self::WrongKubeletDir)
+        matches!(self, Self::NoSlurm | Self::WrongKubeletDir)
     }
 }
 

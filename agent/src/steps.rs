@@ -1,25 +1,31 @@
 //! The steps that Slurm runs on this node, from the process table.
 //!
-//! Anyone can give a process any name, so a step is a `slurmstepd` that is root's and is in no container. Its title has
-//! the job's id. Cgroups would not do: a site need not use them, and Slurm 26.05 does not name them by the id.
+//! Anyone can give a process any name, so a step is a `slurmstepd` that is root's and is in no pod. It may be in a PID
+//! namespace, as under Slurm's `namespace/linux`. Its title has the job's id. Slurm's cgroups would not do: a site need not
+//! use them, and Slurm 26.05 does not name them by the id.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::io;
 use std::time::Duration;
 
 use procfs::process::Process;
-use procfs::{Current, ProcError, ProcResult, Uptime};
 use rustix::io::Errno;
+
+use crate::cgroup::PODS_ROOT;
+use crate::process::{self, Patient, Status};
 
 /// More than a node has, MIG devices included. It bounds what a forged list can cost.
 const MOST_GPUS: usize = 256;
+/// Of a step's processes, so many are searched for one that is a task. They could all hang.
+const MOST_TASKS: usize = 4;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Step {
     pub job: u32,
     pub is_batch: bool,
     pub age: Duration,
-    /// The processes that `slurmstepd` itself has started.
+    /// The processes that `slurmstepd` itself has started. A SPANK plugin's helpers are among them.
     pub tasks: Vec<i32>,
 }
 
@@ -27,46 +33,57 @@ pub struct Step {
 pub struct Steps {
     pub steps: Vec<Step>,
     pub sees_slurmd: bool,
-    /// A `slurmstepd` does not say whose it is, as in its first moments.
+    /// A `slurmstepd` does not say whose it is, as in its first moments, or cannot be read.
     pub has_untitled: bool,
 }
 
 impl Steps {
     /// It fails for want of memory or descriptors, since a list that lacked a step would read as a job that is gone.
-    /// Any other process that cannot be read is passed over: its owner can bring that about, as by its name.
-    pub fn scan() -> ProcResult<Self> {
-        let (mut found, mut children, mut titled) = (Self::default(), HashMap::<_, Vec<_>>::new(), Vec::new());
-        let mut look = |process: ProcResult<Process>| -> ProcResult<()> {
-            let process = process?;
-            let stat = process.stat()?;
-            children.entry(stat.ppid).or_default().push(stat.pid);
-            match program(&stat.comm) {
-                "slurmd" if is_slurms(&process, "slurmd")? => found.sees_slurmd = true,
-                "slurmstepd" if is_slurms(&process, "slurmstepd")? => match process.cmdline()?.join(" ") {
-                    title if let Some(step) = parse_title(&title) => titled.push((stat.pid, stat.starttime, step)),
-                    // On cgroup v2 this one keeps Slurm's scope alive.
-                    title if title.ends_with(" infinity") => {}
-                    _ => found.has_untitled = true,
+    /// Any other process that cannot be read has exited.
+    pub fn scan() -> io::Result<Self> {
+        let (mut found, mut children, mut stepds) = (Self::default(), HashMap::<_, Vec<_>>::new(), Vec::new());
+        for entry in std::fs::read_dir("/proc")? {
+            let Some(pid) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) else {
+                continue;
+            };
+            let status = match Status::of(pid) {
+                Ok(status) => status,
+                Err(error) if is_shortage(&error) => return Err(error),
+                Err(_) => continue,
+            };
+            children.entry(status.parent()).or_default().push(pid);
+            match program(status.name()) {
+                _ if !status.is_of(0) => {}
+                "slurmd" => found.sees_slurmd |= is_slurms(pid, "slurmd").unwrap_or(false),
+                "slurmstepd" => match is_slurms(pid, "slurmstepd") {
+                    Ok(is_slurms) => stepds.extend(is_slurms.then_some(pid)),
+                    Err(error) => found.has_untitled |= error.kind() != io::ErrorKind::NotFound,
                 },
                 _ => {}
             }
-            Ok(())
-        };
-        for process in procfs::process::all_processes()? {
-            match look(process) {
-                Err(error) if is_shortage(&error) => return Err(error),
-                _ => {}
+        }
+        let uptime = process::uptime();
+        for pid in stepds {
+            let title = Patient::Process(pid).read(move || process::read_text(pid, "cmdline").ok());
+            let title = title.flatten().unwrap_or_default();
+            match parse_title(&title).zip(process::started(pid)) {
+                Some(((job, is_batch), started)) => found.steps.push(Step {
+                    job,
+                    is_batch,
+                    age: uptime.saturating_sub(started),
+                    tasks: children.remove(&pid).unwrap_or_default(),
+                }),
+                // On cgroup v2 this one keeps Slurm's scope alive.
+                None if title.contains("\0infinity") => {}
+                None => found.has_untitled = true,
             }
         }
-        let uptime = Uptime::current()?.uptime_duration();
-        let steps = titled.into_iter().map(|(pid, started, (job, is_batch))| Step {
-            job,
-            is_batch,
-            age: uptime.saturating_sub(since_boot(started)),
-            tasks: children.remove(&pid).unwrap_or_default(),
-        });
-        found.steps = steps.collect();
         Ok(found)
+    }
+
+    /// Jobs outlive `slurmd`, as while it restarts.
+    pub fn shows_slurm(&self) -> bool {
+        self.sees_slurmd || !self.steps.is_empty()
     }
 
     pub fn of(&self, job: u32) -> impl Iterator<Item = &Step> {
@@ -98,27 +115,21 @@ impl Step {
         } else {
             "SLURM_STEP_GPUS"
         });
-        let list = self
-            .processes()
-            .next()
-            .and_then(|task| task.environ().ok()?.remove(variable)?.into_string().ok());
+        let of_task = |&pid: &i32| {
+            let read = move || Process::new(pid).ok()?.environ().ok()?.remove(variable);
+            Patient::Process(pid).read(read)??.into_string().ok()
+        };
+        let list = self.tasks.iter().take(MOST_TASKS).find_map(of_task);
         let numbers = list.iter().flat_map(|list| list.split(',')).take(MOST_GPUS);
         numbers.filter_map(|number| number.parse().ok()).collect()
     }
 }
 
-pub fn age_of(pid: i32) -> ProcResult<Duration> {
-    let started = since_boot(Process::new(pid)?.stat()?.starttime);
-    Ok(Uptime::current()?.uptime_duration().saturating_sub(started))
-}
-
-fn since_boot(ticks: u64) -> Duration {
-    Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
-}
-
-fn is_shortage(error: &ProcError) -> bool {
-    let errno = |error| Errno::from_io_error(error);
-    matches!(error, ProcError::Io(error, _) if matches!(errno(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)))
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+    )
 }
 
 /// Debian adds `-wlm` to the names, and the kernel ` (deleted)` once an upgrade has replaced the file.
@@ -126,14 +137,10 @@ fn program(file_name: &str) -> &str {
     file_name.split(['-', ' ']).next().unwrap_or_default()
 }
 
-fn is_slurms(process: &Process, wanted: &str) -> ProcResult<bool> {
-    let status = process.status()?;
-    if status.ruid != 0 || status.nspid.is_some_and(|namespaces| namespaces.len() > 1) {
-        return Ok(false);
-    }
-    let path = process.exe()?;
+fn is_slurms(pid: i32, wanted: &str) -> io::Result<bool> {
+    let path = std::fs::read_link(format!("/proc/{pid}/exe"))?;
     let name = path.file_name().and_then(|name| name.to_str());
-    Ok(name.is_some_and(|name| program(name) == wanted))
+    Ok(name.is_some_and(|name| program(name) == wanted) && !process::read_text(pid, "cgroup")?.contains(PODS_ROOT))
 }
 
 /// The job, and whether the step is its batch script.

@@ -111,6 +111,8 @@ pub struct Annotations {
     pub end: Option<Epoch>,
     pub granted: Option<String>,
     pub warning: String,
+    /// Whether the webhook takes the node's agent to hold the pod.
+    pub agent: Option<bool>,
     pub stopped: bool,
     /// Present if the pod was stopped while its job still ran. Its time is not known.
     pub early_stop: Option<Outcome>,
@@ -167,6 +169,7 @@ impl Annotations {
             end: read(annotation::END).parse().ok().map(jiff::Timestamp::as_second),
             granted: Some(read(annotation::GRANTED)).filter(|granted| !granted.is_empty()),
             warning: read(annotation::WARNING),
+            agent: read(annotation::AGENT).parse().ok(),
             stopped: !read(annotation::STOPPED).is_empty(),
             early_stop: Outcome::of_early_stop(&read(annotation::STOPPED), 0)
                 .filter(|_| read(annotation::STATE) == "RUNNING"),
@@ -192,6 +195,8 @@ pub struct Record {
     pub stopped_at: Option<Epoch>,
     /// For how long Slurm lets the job run past its time limit, which matters when nobody can be asked.
     pub over_time_seconds: Epoch,
+    /// By the agent's last word. Only an agent can thaw the pod.
+    pub frozen: bool,
 }
 
 #[cfg(test)]
@@ -206,7 +211,6 @@ mod tests {
         let write = |text: &str| {
             let files = SHIM_ANNOTATIONS
                 .iter()
-                .chain(&[annotation::WARNING])
                 .map(|name| dir.path().join(name.trim_start_matches(PREFIX)));
             files.for_each(|file| fs::write(file, text).unwrap());
         };

@@ -16,7 +16,10 @@ pub fn is_labelled() -> bool {
 }
 
 fn ask(path: &str) -> Reply {
-    let name = pods()[0]["metadata"]["name"].as_str().unwrap().to_owned();
+    let name = pods()
+        .first()
+        .and_then(|pod| Some(pod["metadata"]["name"].as_str()?.to_owned()));
+    let name = name.unwrap_or_default();
     request(
         "GET",
         &format!("/api/v1/namespaces/{NAME}/pods/{name}:8081/proxy/{path}"),
@@ -28,9 +31,15 @@ pub fn metrics() -> String {
     ask("metrics").text
 }
 
-/// By its own word, which the pod's status follows only later.
-pub(crate) fn is_ready() -> bool {
-    ask("readyz").is_ok()
+pub fn status() -> String {
+    ask("status").text
+}
+
+/// Until the agent is connected to the container runtime.
+pub fn await_runtime() {
+    until("the agent has its runtime", status, |status| {
+        status.contains(r#""runtime":""#)
+    });
 }
 
 pub fn logs() -> String {
@@ -64,6 +73,21 @@ pub(crate) fn stop() {
 
 pub fn start() {
     move_to(NODE);
+}
+
+pub fn restart() {
+    change("rollout restart", "", 1);
+}
+
+/// Without the node's processes it cannot see Slurm.
+pub fn set_host_pid(on: bool) {
+    run(&format!(
+        r#"set -e; kubectl -n {NAME} patch daemonset/{NAME}-agent --patch '{{"spec":{{"template":{{"spec":{{"hostPID":{on}}}}}}}}}'
+        kubectl -n {NAME} rollout status daemonset/{NAME}-agent --timeout 10m"#
+    ));
+    until("the node's label follows", is_labelled, |is_labelled| {
+        *is_labelled == on
+    });
 }
 
 fn reserve_job_cores(on: bool) {

@@ -62,7 +62,7 @@ pub struct SynchronizeRequest {
     #[prost(message, repeated, tag = 1)]
     pub pods: Vec<Sandbox>,
     #[prost(message, repeated, tag = 2)]
-    pub containers: Vec<Container>,
+    pub containers: Vec<ListedContainer>,
     #[prost(bool, tag = 3)]
     pub more: bool,
 }
@@ -73,13 +73,20 @@ pub struct SynchronizeResponse {
     pub more: bool,
 }
 
-/// `CreateContainerRequest` and `StartContainerRequest`.
 #[derive(Message)]
-pub struct ContainerRequest {
+pub struct CreateContainerRequest {
     #[prost(message, required, tag = 1)]
     pub pod: Sandbox,
     #[prost(message, required, tag = 2)]
     pub container: Container,
+}
+
+#[derive(Message)]
+pub struct StartContainerRequest {
+    #[prost(message, required, tag = 1)]
+    pub pod: Sandbox,
+    #[prost(message, required, tag = 2)]
+    pub container: ListedContainer,
 }
 
 #[derive(Message)]
@@ -89,7 +96,7 @@ pub struct StateChangeEvent {
     #[prost(message, required, tag = 2)]
     pub pod: Sandbox,
     #[prost(message, required, tag = 3)]
-    pub container: Container,
+    pub container: ListedContainer,
 }
 
 #[derive(Message)]
@@ -155,20 +162,27 @@ pub struct LinuxSandbox {
     pub cgroup_parent: String,
 }
 
+/// One that is about to be created.
 #[derive(Message)]
 pub struct Container {
-    #[prost(string, tag = 1)]
-    pub id: String,
+    #[prost(string, tag = 3)]
+    pub name: String,
+    /// Parts of the message, and no copies.
+    #[prost(bytes = "bytes", repeated, tag = 8)]
+    pub env: Vec<Bytes>,
+    #[prost(message, required, tag = 11)]
+    pub linux: LinuxContainer,
+}
+
+/// The same message without its env, which can have megabytes.
+#[derive(Message)]
+pub struct ListedContainer {
     #[prost(string, tag = 2)]
     pub sandbox_id: String,
     #[prost(string, tag = 3)]
     pub name: String,
-    #[prost(bytes = "vec", repeated, tag = 8)]
-    pub env: Vec<Vec<u8>>,
     #[prost(message, required, tag = 11)]
     pub linux: LinuxContainer,
-    #[prost(uint32, tag = 12)]
-    pub pid: u32,
 }
 
 #[derive(Message)]
@@ -203,10 +217,10 @@ pub struct DeviceRule {
     pub kind: String,
 }
 
-impl Container {
+impl LinuxContainer {
     /// Only then may it open every device.
     pub fn is_privileged(&self) -> bool {
-        let mut rules = self.linux.resources.devices.iter();
+        let mut rules = self.resources.devices.iter();
         rules.any(|rule| rule.allow && ["", "a"].contains(&rule.kind.as_str()))
     }
 }

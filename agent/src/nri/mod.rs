@@ -2,6 +2,7 @@
 
 pub mod dispatcher;
 mod messages;
+mod redial;
 mod wire;
 
-pub use self::messages::{Container, PodMetadata, Sandbox};
+pub use self::messages::{Container, ListedContainer, PodMetadata, Sandbox};

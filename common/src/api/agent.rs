@@ -33,8 +33,12 @@ pub enum News {
     /// Heartbeats reach no keeper.
     Waiting,
     Attached,
-    /// Slurm may have suspended the job.
+    /// Slurm may have suspended the job, and the agent does not freeze the pod for that.
     Signalled,
+    /// In place of `Attached`: Slurm has suspended the job, and the agent has frozen the user's containers.
+    Frozen,
+    /// The job is still suspended, and they run: the kubelet is stopping them, or the agent is about to exit.
+    Thawed,
     /// The job is over or about to be, and the agent has sent the user's containers SIGTERM.
     Stopping,
     /// The same, and they have gone.
@@ -50,6 +54,9 @@ pub enum News {
 #[serde(default, rename_all = "camelCase")]
 pub struct SignedGrant {
     pub pod_uid: String,
+    /// For the agent's log and metrics.
+    pub namespace: String,
+    pub name: String,
     /// Absent if the pod runs without one, on a node that Slurm does not know.
     pub job: Option<GrantedJob>,
 }
@@ -88,6 +95,10 @@ pub struct GrantedJob {
     /// Present if those names came from the login of the job's owner, who can make that say anything. The shim checks them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_numbering: Option<Numbering>,
+    /// Whether the pod is frozen while its job is suspended.
+    pub freezes: bool,
+    /// For how long, if a liveness probe would fail after that.
+    pub longest_freeze_seconds: Option<u64>,
 }
 
 /// How an agent hides the GPUs from pods that are not injected.
@@ -151,7 +162,7 @@ pub struct Status {
 pub struct ProblemReport {
     pub message: String,
     pub fix: String,
-    /// Whether the agent does none of its work because of it.
+    /// Whether the agent can hold no pod because of it. Its node then works as one without an agent.
     pub is_fatal: bool,
 }
 
@@ -168,6 +179,7 @@ mod tests {
                 id: 1_234_567,
                 ..GrantedJob::default()
             }),
+            ..SignedGrant::default()
         };
         let (text, key) = (signer.sign(&grant), signer.public_key());
         assert_eq!(SignedGrant::verify(&text, &key, "uid"), Some(grant));

@@ -125,6 +125,8 @@ pub mod annotation {
     pub const GRANTED: &str = "k8s-slurm-injector/granted";
     /// The same for the node's agent: a [`SignedGrant`](crate::api::agent::SignedGrant).
     pub const SIGNED_GRANT: &str = "k8s-slurm-injector/signed-grant";
+    /// `true` while the node's agent holds the pod. The grant says what is expected, and the shim corrects that.
+    pub const AGENT: &str = "k8s-slurm-injector/agent";
     /// That the job is about to be preempted or to reach its time limit, in words.
     pub const WARNING: &str = "k8s-slurm-injector/warning";
     /// Whether a replica is renewed before its time limit, in words.
@@ -164,6 +166,7 @@ pub mod annotation {
             END,
             GRANTED,
             SIGNED_GRANT,
+            AGENT,
             WARNING,
             RENEWAL,
             STOPPED,

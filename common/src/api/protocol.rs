@@ -23,17 +23,17 @@ pub const SHIM_CONTAINER: &str = "slurm-shim";
 pub const WAIT_CONTAINER: &str = "slurm-wait";
 pub const POD_VOLUME: &str = "slurm-shim-pod";
 pub const STATE_VOLUME: &str = "slurm-shim-state";
-/// A projected volume: the token, the signed grant, the warning, and one file for each annotation in `SHIM_ANNOTATIONS`.
+/// A projected volume: the token, the signed grant, and one file for each annotation in `SHIM_ANNOTATIONS`.
 pub const POD_DIR: &str = "/slurm-injector/pod";
 /// An emptyDir that outlives the shim's restarts.
 pub const STATE_DIR: &str = "/slurm-injector/state";
 /// The emptyDir's `sizeLimit`. A shim that overruns it has the kubelet evict the pod.
 pub const STATE_LIMIT_BYTES: usize = 1 << 20;
 
-pub const SHIM_ANNOTATIONS: [&str; 7] = {
+pub const SHIM_ANNOTATIONS: [&str; 9] = {
     use crate::api::keys::annotation::*;
 
-    [JOB_ID, STATE, REASON, START, END, GRANTED, STOPPED]
+    [JOB_ID, STATE, REASON, START, END, GRANTED, STOPPED, WARNING, AGENT]
 };
 
 /// A line of the shim's log, which `kubectl slurm doctor` looks for.
@@ -124,6 +124,8 @@ pub enum Report {
     Stopping { job: u32 },
     /// In place of that `Ending`: the agent went this many seconds after the app's SIGTERM.
     AgentLost { job: u32, seconds: u32 },
+    /// Whether the node's agent holds the pod, where the pod's annotation says otherwise.
+    Agent { holds: bool },
     /// The job has been in the queue for a while, and is not on the pod's record.
     Unseen { job: u32 },
     /// The keeper cannot see the pod's processes.

@@ -33,6 +33,8 @@ pub enum ReasonCode {
     NotSubmitted,
     /// The job runs, and Slurm has not told what it holds.
     GrantUnreadable,
+    /// The job is suspended, and the message says by whom.
+    Suspended,
     /// The pod runs without a job, on a node that Slurm does not know.
     NoJobNeeded,
     /// The pod is not injected, and is kept off the shared nodes.

@@ -48,7 +48,7 @@ impl StopReason {
             Self::Preempted => "was preempted",
             Self::TimeLimit => "reached its time limit",
             Self::NodeFailure => "lost a node",
-            Self::Suspended => "was suspended, which a pod cannot be",
+            Self::Suspended => "was suspended",
             Self::Requeued => "was put back in the queue",
             Self::Ended => "was cancelled or has ended",
             Self::Gone => "is no longer known to Slurm",

@@ -10,6 +10,7 @@ mod node;
 mod origin;
 mod outcome;
 mod pod;
+mod probes;
 mod progress;
 mod quota_scopes;
 mod restart;

@@ -7,7 +7,7 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::{Annotations, Constraints, Origin, Progress, QuotaScopes, Size, outcome};
+use super::{Annotations, Constraints, Origin, Progress, QuotaScopes, Size, outcome, probes};
 use crate::api::Outcome;
 use crate::api::keys::annotation;
 use crate::api::layout::Layout;
@@ -53,6 +53,8 @@ pub struct Pod {
     /// The names in its `initContainers` that follow ours.
     pub init_containers: Vec<String>,
     pub grace_seconds: Epoch,
+    /// For how long its containers can be frozen before a liveness probe has one killed.
+    pub longest_freeze_seconds: Option<u64>,
     pub shim_runs: bool,
     /// Its `activeDeadlineSeconds` is 1, which is how we have the kubelet stop it.
     pub has_stop_deadline: bool,
@@ -127,6 +129,7 @@ impl Pod {
             apps: spec.containers.iter().map(|app| app.name.clone()).collect(),
             init_containers: after_ours.skip(1).cloned().collect(),
             grace_seconds: spec.termination_grace_period_seconds.unwrap_or_default().max(0),
+            longest_freeze_seconds: probes::longest_freeze_seconds(&spec),
             life,
             shim_runs,
             has_stop_deadline: spec.active_deadline_seconds == Some(1),
@@ -182,6 +185,12 @@ impl Pod {
         self.request
             .grace
             .map_or(self.grace_seconds, |grace| grace.asked.into())
+    }
+
+    /// Whether the node's agent holds it. Where its annotations do not say, its node's label is all there is to go by.
+    pub fn has_agent(&self, node_has_agent: impl FnOnce(&str) -> bool) -> bool {
+        let by_label = || self.node.as_deref().is_some_and(node_has_agent);
+        self.annotations.granted && self.annotations.agent.unwrap_or_else(by_label)
     }
 
     /// The grace period of a pod that is stopped ahead of its job's end, so that it has all of it. Only an agent can

@@ -60,6 +60,8 @@ pub struct Job {
     pub start: Option<Epoch>,
     pub end: Option<Epoch>,
     pub preempted: bool,
+    /// Its priority is 0, as after `scontrol hold` or `scontrol suspend`.
+    pub is_held: bool,
 }
 
 /// Slurm's word for a job's state. It reads and prints as `squeue` writes it.
@@ -119,7 +121,7 @@ impl Job {
         let [state, user, start, end, preempted, nodes, rest] = [(); 7].map(|()| next());
         // A name that someone else gave may hold a `|`.
         let (names, reason) = rest?.strip_suffix('|').unwrap_or(rest?).rsplit_once('|')?;
-        // The script's path, then the job's name.
+        // The priority, the script's path, then the job's name.
         let name = names.split('/').find_map(JobName::parse)?;
         Some(Self {
             id,
@@ -128,6 +130,7 @@ impl Job {
             start: start?.parse().ok(),
             end: end?.parse().ok(),
             preempted: preempted?.parse::<Epoch>().is_ok(),
+            is_held: names.starts_with("0/"),
             nodes: nodes?.to_owned(),
             renamed: names.rsplit('/').next().and_then(JobName::parse).as_ref() != Some(&name),
             name,
@@ -186,6 +189,15 @@ impl Job {
         }
     }
 
+    /// Who has suspended it, if it is. Slurm's scheduler leaves a job its priority, and an administrator does not.
+    pub fn suspension(&self) -> Option<String> {
+        let cause = match self.is_held {
+            true => "by an administrator, until `scontrol resume`",
+            false => "to make way for another job, by preemption or gang scheduling",
+        };
+        (self.state == JobState::Suspended).then(|| format!("{} {cause}", StopReason::Suspended.describe(self.id)))
+    }
+
     /// Why the job's pod must stop, if it must. The shim and the webhook both go by this.
     pub fn ending(&self, granted: bool, stop_on_suspend: bool) -> Option<StopReason> {
         match self.phase() {
@@ -218,6 +230,15 @@ mod tests {
         assert_eq!(jobs.iter().map(|job| job.id).collect::<Vec<_>>(), [3, 9]);
         assert_eq!(jobs[0].reason.as_deref(), Some("ReqNodeNotAvail, Unavailable:n1"));
         assert_eq!((jobs[1].reason.as_deref(), jobs[1].end), (None, Some(2)));
+    }
+
+    #[test]
+    fn an_administrators_suspension_is_told_from_a_preemption_whatever_came_before() {
+        let cause = |priority| {
+            let list = format!("x\n7x|SUSPENDED|k8s|1|2|99|node1|{priority}//tmp/a/a.k8s-i.uid/a.k8s-i.uid|None|");
+            Job::parse_list(&list)[0].suspension().unwrap()
+        };
+        assert!(cause(0).contains("administrator") && cause(10).contains("preemption"));
     }
 
     #[test]

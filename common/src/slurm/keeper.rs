@@ -8,7 +8,7 @@ pub const DIRECTORY: &str = "k8s-slurm-injector.";
 pub const BEAT_FILE: &str = "beat";
 /// Followed by the UID of a pod that the keeper is to wait for.
 pub const POD_FILE: &str = "pod.";
-/// The keeper makes it when the job has ended.
+/// It appears when the job has ended.
 pub const ENDING_FILE: &str = "ending";
 /// Followed by a pod's UID. It holds an [`Outcome`](crate::api::Outcome), and SIGCONT has the keeper read it.
 pub const OUTCOME_FILE: &str = "outcome.";

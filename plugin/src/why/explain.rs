@@ -3,6 +3,7 @@
 use std::fmt;
 
 use common::Epoch;
+use common::api::agent::SignedGrant;
 use common::api::keys::{Key, PREFIX, SLURM_BRIDGE, annotation};
 use common::api::protocol::WAIT_CONTAINER;
 use common::api::{RENEWAL_EVENT, Reason, ReasonCode, StopReason};
@@ -315,6 +316,11 @@ impl Case<'_> {
         Some(explanation.with(self.grant()))
     }
 
+    fn is_frozen(&self) -> bool {
+        let grant = pods::annotation(self.whole, annotation::SIGNED_GRANT).and_then(SignedGrant::read_unverified);
+        self.pod.annotations.agent == Some(true) && grant.and_then(|grant| grant.job).is_some_and(|job| job.freezes)
+    }
+
     fn running(&self) -> Option<Explanation> {
         let (name, annotations) = (self.name, &self.pod.annotations);
         let has_started = pods::phase(self.whole) == "Running";
@@ -327,6 +333,9 @@ impl Case<'_> {
         }
         let stuck: Vec<_> = self.theirs().filter_map(cannot_start).collect();
         let summary = match annotations.state {
+            Some(JobState::Suspended) if self.is_frozen() => {
+                format!("Pod {name} is frozen, and goes on when its job does")
+            }
             Some(JobState::Suspended) => format!("Pod {name} runs on, though Slurm has suspended its job"),
             _ if !stuck.is_empty() => format!("Pod {name} has its job and cannot use it"),
             _ if has_started => format!("Pod {name} is running"),
@@ -337,7 +346,9 @@ impl Case<'_> {
             .map(|end| end - self.inputs.now)
             .filter(|left| *left < NO_ESTIMATE);
         let advice = (!stuck.is_empty()).then_some("The job is held, and billed, until the pod is mended or deleted.");
+        let suspension = annotations.reason.iter().filter(|it| it.code == ReasonCode::Suspended);
         let explanation = Explanation::new(summary)
+            .with(suspension.map(|it| &it.message))
             .with(stuck)
             .with(self.grant())
             .with(

@@ -97,7 +97,11 @@ pub fn after_stop(reason: StopReason) -> &'static str {
     use StopReason::*;
     match reason {
         TimeLimit => "Ask for longer with k8s-slurm-injector/time.",
-        Preempted | Suspended => "A job of higher priority took its place. A Job or Deployment queues a new pod.",
+        Preempted => "A job of higher priority took its place. A Job or Deployment queues a new pod.",
+        Suspended => {
+            "A pod is frozen instead under --on-suspend freeze, if the node agent holds it and all of its gang, and for as \
+             long as no liveness probe by the network would fail. Probe by a command, or raise failureThreshold."
+        }
         Cancelled | Ended => "Someone probably ran scancel. `sacct -j JOB` on the login host says who.",
         NodeFailure | Requeued | Gone => "The cause is on Slurm's side. A new pod gets a new job.",
         Refused => {

@@ -109,7 +109,7 @@ impl Ending {
     pub fn step(&mut self, input: Input, now: Epoch) -> Vec<Action> {
         let job = self.held.job;
         match (input, self.phase) {
-            (Input::Agent(Some(News::Attached | News::Signalled | News::Recorded | News::Stopping)), _) => vec![],
+            (Input::Agent(Some(news)), _) if !matches!(news, News::Waiting | News::Stopped | News::Ended) => vec![],
             (Input::Agent(Some(News::Stopped)), Phase::AgentStops { since }) => {
                 // The first report must come first, and not wait for its next try.
                 let is_stuck = !self.is_heard && seconds(now - since) >= Budget::WEBHOOK_TIME;

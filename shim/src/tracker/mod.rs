@@ -1,5 +1,6 @@
 //! Decides what the shim does next, from what it has heard. No I/O and no clock.
 
+mod agent;
 mod ending;
 mod step;
 
@@ -12,6 +13,7 @@ use common::slurm::reply::{Answer, Message};
 use common::slurm::script::SessionCommand;
 use common::slurm::{Job, sbatch};
 
+use self::agent::AgentState;
 use self::ending::{Ending, Held};
 pub use self::step::{Action, Input};
 use crate::pod::{Annotations, Record};
@@ -20,8 +22,6 @@ use crate::user_log;
 /// After a signal Slurm's state can lag, so we ask this many times, a second apart.
 const QUERIES_AFTER_A_SIGNAL: u8 = 3;
 const ATTACH_SECONDS: Epoch = 60;
-/// For how long the node's agent may look for the keeper before a tether is started.
-const AGENT_SECONDS: Epoch = 3;
 /// For how long a job may be missing from the pod's record before the webhook is told.
 const UNSEEN_SECONDS: Epoch = 30;
 /// For how long a session waits for the grant. It saves a login at the start, and costs the login host four tasks.
@@ -42,16 +42,6 @@ enum LinkState {
     },
     Attached,
     Detached,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-enum AgentState {
-    #[default]
-    Away,
-    Waiting {
-        since: Epoch,
-    },
-    Attached,
 }
 
 #[derive(Debug, Default)]
@@ -79,6 +69,7 @@ impl JobTracker {
     pub fn new(record: Record, is_gang: bool, now: Epoch) -> Self {
         Self {
             record,
+            agent: AgentState::new(record.frozen, now),
             is_gang,
             last_answer: now,
             ..Self::default()
@@ -106,7 +97,7 @@ impl JobTracker {
     }
 
     pub fn has_agent(&self) -> bool {
-        self.agent == AgentState::Attached
+        self.agent.is_attached()
     }
 
     pub fn has_tether(&self) -> bool {
@@ -208,26 +199,35 @@ impl JobTracker {
             Some(_) => self.annotations.reason.clone(),
             None => StopReason::Ended.describe(self.job()),
         };
-        match (news, self.agent) {
-            (None, before) => {
-                self.agent = AgentState::Away;
-                if before == AgentState::Attached {
-                    return vec![Action::Log(
-                        "The node's agent has gone, so the heartbeat goes by SSH.".into(),
-                    )];
-                }
+        let had_agent = self.has_agent();
+        self.agent.hear(news, now);
+        match news {
+            None if had_agent => vec![Action::Log(
+                "The node's agent has gone, so the heartbeat goes by SSH.".into(),
+            )],
+            Some(News::Attached | News::Frozen | News::Thawed) => {
+                self.last_answer = now;
+                self.set_frozen(news == Some(News::Frozen))
             }
-            (Some(News::Waiting), AgentState::Waiting { .. }) => {}
-            (Some(News::Waiting), _) => self.agent = AgentState::Waiting { since: now },
-            (Some(News::Attached), _) => (self.agent, self.last_answer) = (AgentState::Attached, now),
-            (Some(News::Signalled), _) => self.queries_owed = QUERIES_AFTER_A_SIGNAL,
-            (Some(News::Stopping | News::Stopped), _) => {
-                return self.stop(&ended, Some(Report::Stopping { job: self.job() }), now);
+            Some(News::Signalled) => {
+                self.queries_owed = QUERIES_AFTER_A_SIGNAL;
+                vec![]
             }
-            (Some(News::Ended), _) => return self.end(&ended, None, now),
-            (Some(News::Recorded), _) => {}
+            Some(News::Stopping | News::Stopped) => self.stop(&ended, Some(Report::Stopping { job: self.job() }), now),
+            Some(News::Ended) => self.end(&ended, None, now),
+            None | Some(News::Waiting | News::Recorded) => vec![],
         }
-        vec![]
+    }
+
+    fn set_frozen(&mut self, is_frozen: bool) -> Vec<Action> {
+        if std::mem::replace(&mut self.record.frozen, is_frozen) == is_frozen {
+            return vec![];
+        }
+        let news = match is_frozen {
+            true => format!("{}, so the pod is frozen.", StopReason::Suspended.describe(self.job())),
+            false => "The pod runs again.".into(),
+        };
+        vec![Action::Note(self.record), Action::Log(news)]
     }
 
     fn read_jobs(&mut self, jobs: &[Job], now: Epoch) -> Vec<Action> {
@@ -253,9 +253,11 @@ impl JobTracker {
         if job.state == common::slurm::JobState::Running {
             self.time_limit = job.end;
         }
-        match (job.ending(self.record.started, self.stop_on_suspend), self.link) {
+        let stop_on_suspend = self.stop_on_suspend && !self.agent.will_freeze();
+        match (job.ending(self.record.started, stop_on_suspend), self.link) {
             (Some(ending), _) => {
-                let why = job.failure().unwrap_or_else(|| ending.describe(job.id));
+                let why = job.failure().or_else(|| job.suspension());
+                let why = why.unwrap_or_else(|| ending.describe(job.id));
                 // `Ended` says too little to be the last word.
                 actions.extend(self.end(&why, Some(ending).filter(|ending| *ending != StopReason::Ended), now));
             }
@@ -289,6 +291,13 @@ impl JobTracker {
         if self.annotations.stopped {
             return self.see_stop(!before.stopped, now);
         }
+        if self.agent.abandons_suspension(now) {
+            if self.record.frozen {
+                let why = "The node's agent has gone, and has left the pod frozen";
+                return self.end(why, Some(StopReason::Suspended), now);
+            }
+            self.queries_owed = QUERIES_AFTER_A_SIGNAL;
+        }
         if self.annotations.end != before.end {
             self.time_limit = self.annotations.end;
         }
@@ -297,6 +306,9 @@ impl JobTracker {
         let warning = &self.annotations.warning;
         let warning = (!warning.is_empty() && *warning != before.warning).then(|| format!("{warning}."));
         let mut actions: Vec<_> = news.into_iter().chain(warning).map(Action::Log).collect();
+        let believed = self.annotations.agent.filter(|_| self.gate_is_open);
+        let correction = self.agent.correction(believed, now);
+        actions.extend(correction.map(|holds| Action::Report(Report::Agent { holds })));
         // A job that the leader does not see is left to its shim to cancel.
         let is_seen = self.annotations.job.is_some();
         let has_idled = matches!(self.link, LinkState::Found { since } if now - since >= IDLE_SESSION_SECONDS);
@@ -314,7 +326,9 @@ impl JobTracker {
         let limit = self
             .time_limit
             .map(|limit| limit.saturating_add(self.record.over_time_seconds));
-        let overtime = limit.filter(|limit| self.record.started && now >= *limit);
+        // A suspension puts the limit off.
+        let is_counting = self.record.started && !self.agent.sees_to_a_suspension();
+        let overtime = limit.filter(|limit| is_counting && now >= *limit);
         // Past its time limit, a pod runs only while its tether or Slurm keeps saying that the job does.
         if overtime.is_some_and(|limit| now - limit.max(self.last_answer) >= Budget::OVERTIME) {
             let why = format!(
@@ -346,11 +360,11 @@ impl JobTracker {
     fn see_stop(&mut self, is_new: bool, now: Epoch) -> Vec<Action> {
         let why = self.annotations.reason.clone();
         let early = self.annotations.early_stop.filter(|_| is_new && self.record.started);
-        let end = match self.agent {
+        let end = match (self.has_agent(), self.record.started) {
             // The webhook may have left the app to the agent, and must hear if that fails.
-            AgentState::Attached => vec![],
-            _ if self.record.started => self.end(&why, None, now),
-            _ => self.stop(&why, None, now),
+            (true, _) => vec![],
+            (false, true) => self.end(&why, None, now),
+            (false, false) => self.stop(&why, None, now),
         };
         let record = early.map(|outcome| Action::Record(Outcome { at: now, ..outcome }));
         record.into_iter().chain(end).collect()
@@ -361,16 +375,17 @@ impl JobTracker {
         if !self.is_tracking() || !self.is_granted() || self.annotations.stopped {
             return vec![];
         }
-        match (self.agent, self.link) {
-            (AgentState::Attached, _) if !self.record.released => self.advance_beside_agent(),
-            (_, LinkState::Attached) => self.open_gate(),
-            (AgentState::Waiting { since }, _) if now - since < AGENT_SECONDS => vec![],
-            (_, LinkState::HungUp) => vec![self.dial()],
-            (_, LinkState::Found { .. }) => {
+        match self.link {
+            _ if self.has_agent() && !self.record.released => self.advance_beside_agent(),
+            LinkState::Attached => self.open_gate(),
+            _ if self.agent.is_searching(now) => vec![],
+            LinkState::HungUp => vec![self.dial()],
+            // No step starts in a suspended job, and its lease stands still.
+            LinkState::Found { .. } if !self.agent.sees_to_a_suspension() => {
                 self.link = LinkState::Attaching { since: now };
                 vec![Action::Send(SessionCommand::Attach)]
             }
-            (_, LinkState::Attaching { since }) if now - since > ATTACH_SECONDS => {
+            LinkState::Attaching { since } if now - since > ATTACH_SECONDS => {
                 vec![Action::Reopen("srun does not start the heartbeat's step".into())]
             }
             _ => vec![],

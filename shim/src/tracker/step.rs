@@ -46,7 +46,7 @@ pub enum Action {
     Send(SessionCommand),
     Log(String),
     Save(Record),
-    /// As `Save`, with the note of a stop. A full disk must keep no pod from stopping, so it may fail.
+    /// As `Save`, with the note of a stop if there is one. A full disk must keep no pod from stopping, so it may fail.
     Note(Record),
     /// Slurm has answered.
     Recovered,

@@ -307,3 +307,65 @@ fn a_stop_that_was_left_to_an_agent_which_then_dies_is_reported() {
     let actions = tracker.step(stopped(), 2);
     assert!(actions.contains(&Action::Deliver(Report::Ending { job: 42, reason: None })));
 }
+
+fn frozen() -> JobTracker {
+    let mut tracker = beside_the_agent();
+    tracker.step(agent(News::Frozen), 10);
+    assert!(tracker.record.frozen);
+    tracker
+}
+
+/// What a shim does in those seconds, with a session that lists the job so and with no word from an agent.
+fn alone(tracker: &mut JobTracker, state: &str, seconds: std::ops::Range<Epoch>) -> Option<String> {
+    tracker.step(OPENED, seconds.start);
+    let second = |now| [granted(), listed(state)].map(|input| tracker.step(input, now));
+    ending(&Vec::from_iter(seconds.flat_map(second).flatten())).map(|why| why.to_string())
+}
+
+#[test]
+fn a_frozen_pod_outlasts_its_old_time_limit_and_a_restart_of_the_agent() {
+    let mut tracker = frozen();
+    tracker.step(agent(News::Frozen), LIMIT);
+    tracker.step(Input::Agent(None), LIMIT);
+    assert_eq!(alone(&mut tracker, "SUSPENDED", LIMIT..LIMIT + 59), None);
+    tracker.step(agent(News::Attached), LIMIT + 59);
+    assert!(!tracker.record.frozen && tracker.step(granted(), LIMIT + 61).is_empty());
+}
+
+#[test]
+fn a_pod_that_no_agent_will_thaw_is_stopped_even_by_a_shim_that_has_restarted() {
+    let mut tracker = JobTracker::new(frozen().record, false, 100);
+    assert_eq!(alone(&mut tracker, "RUNNING", 100..160), None);
+    assert!(ending(&tracker.step(granted(), 160)).is_some());
+}
+
+#[test]
+fn a_pod_that_its_agent_thawed_on_leaving_is_stopped_only_if_its_job_stays_suspended() {
+    let is_stopped = |state| {
+        let mut tracker = frozen();
+        tracker.step(agent(News::Thawed), 20);
+        tracker.step(Input::Agent(None), 20);
+        assert_eq!(alone(&mut tracker, "SUSPENDED", 20..80), None);
+        alone(&mut tracker, state, 80..90).is_some()
+    };
+    assert_eq!(["SUSPENDED", "RUNNING"].map(is_stopped), [true, false]);
+}
+
+#[test]
+fn the_webhook_is_told_when_it_is_wrong_about_the_agent_and_only_then() {
+    let reports = |mut tracker: JobTracker, believed| {
+        let tick = || match granted() {
+            Input::Tick(annotations) => Input::Tick(Annotations {
+                agent: Some(believed),
+                ..annotations
+            }),
+            other => other,
+        };
+        let told = (1..40).flat_map(|now| tracker.step(tick(), now));
+        Vec::from_iter(told.filter(|action| matches!(action, Action::Report(_))))
+    };
+    let twice = |holds| [(); 2].map(|()| Action::Report(Report::Agent { holds }));
+    assert_eq!(reports(beside_the_agent(), false), twice(true));
+    assert_eq!(reports(holding(), true), twice(false));
+    assert!(reports(beside_the_agent(), true).is_empty() && reports(holding(), false).is_empty());
+}

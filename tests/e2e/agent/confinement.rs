@@ -75,6 +75,19 @@ fn a_pod_has_its_jobs_cores_and_memory_and_no_more_once_the_site_constrains_them
     pair.delete();
     lab.await_no_jobs();
 
+    lab.remove_agent();
+    let early = lab.create(&hog("early", 100).key("mem", "32Mi"));
+    early.await_start();
+    let age = || on(agent::NODE, &format!("ps -o etimes= -p $({} -o)", early.app_check()));
+    until("it has been at work", age, |seconds| {
+        seconds.trim().parse::<u32>().unwrap() > 5
+    });
+    agent::start();
+    until("it is taken over", || cores_of(&early), |cores| *cores != all);
+    assert!(agent::logs().contains("keeps its own limit on memory") && !has_a_killed_container(&early));
+    early.delete();
+    lab.await_no_jobs();
+
     let bystander = lab.create(&pod("bystander").unlabelled().on(agent::NODE));
     bystander.await_start();
     assert_eq!(cores_of(&bystander), all);

@@ -3,11 +3,23 @@
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
-use super::{app_log, locker, locking, tethers};
+use super::{app_log, locker, locking, signal_agent, tethers};
 use crate::support::*;
 
-fn signal_agent(name: &str) {
-    on(agent::NODE, &format!("pkill -{name} -f '^/slurm-agent'"));
+fn set_agent_unready() {
+    let of_agent = &items(&format!(
+        "/api/v1/namespaces/{NAME}/pods?labelSelector=app={NAME}-agent"
+    ))[0];
+    let name = of_agent["metadata"]["name"].as_str().unwrap();
+    let unready = json!({ "status": { "conditions": [{ "type": "Ready", "status": "False" }] } });
+    assert!(
+        request(
+            "PATCH",
+            &format!("/api/v1/namespaces/{NAME}/pods/{name}/status"),
+            &unready
+        )
+        .is_ok()
+    );
 }
 
 #[test]
@@ -109,16 +121,8 @@ fn a_pod_that_selects_the_agents_label_outlives_the_agent_and_a_cancelled_one_fa
     assert_eq!(phase, "Failed");
 
     // As when the kubelet has been down for a while.
-    let of_agent = &items(&format!(
-        "/api/v1/namespaces/{NAME}/pods?labelSelector=app={NAME}-agent"
-    ))[0];
-    let status = format!(
-        "/api/v1/namespaces/{NAME}/pods/{}/status",
-        of_agent["metadata"]["name"].as_str().unwrap()
-    );
     lab.stop("node1-kubelet");
-    let unready = json!({ "status": { "conditions": [{ "type": "Ready", "status": "False" }] } });
-    assert!(request("PATCH", &status, &unready).is_ok());
+    set_agent_unready();
     let stale = || get("/api/v1/nodes/node1")["metadata"]["annotations"][format!("{NAME}/slurm-stale-labels")].clone();
     until("the leader knows", stale, |stale| {
         *stale == format!("{NAME}/slurm-agent")
@@ -126,4 +130,63 @@ fn a_pod_that_selects_the_agents_label_outlives_the_agent_and_a_cancelled_one_fa
     restart_kubelet(&lab, agent::NODE);
     assert!(selector.field("/status/phase") == "Running" && selector.app_runs());
     until("the label is true again", stale, Value::is_null);
+}
+
+#[test]
+fn a_signal_and_the_end_reach_a_pod_though_the_nodes_tmp_has_no_free_inode() {
+    let lab = Lab::alone();
+    let script = "trap 'echo USR1' USR1; trap 'sleep 1; echo saved; exit 1' TERM; echo started; while :; do sleep 600 & wait; done";
+    let pods = ["node1", "node2"].map(|node| lab.create(&pod(node).script(script).on(node)));
+    for pod in &pods {
+        pod.await_start();
+        let node = pod.node();
+        let inodes = on(&node, "stat --file-system --format %c /tmp");
+        // A keeper would free the inode of a heartbeat that came meanwhile.
+        let fill = format!(
+            "cd /tmp/{NAME}.{}.*; mkdir /tmp/filler
+            mount -o remount,nr_inodes=$(($(df --output=iused /tmp | tail -n 1) + 5)) /tmp
+            fill() {{ while true 2>/dev/null >/tmp/filler/$((n += 1)); do :; done; }}
+            fill; [[ ! -e beat ]] || mv beat /tmp/filler/last; fill",
+            pod.job()
+        );
+        let host = node.clone();
+        lab.afterwards(move || {
+            drop(on(
+                &host,
+                &format!("mount -o remount,nr_inodes={inodes} /tmp; rm -r /tmp/filler"),
+            ))
+        });
+        on(&node, &fill);
+    }
+    run(&format!("scancel --full --signal USR1 {}", pods[0].job()));
+    pods[0].await_log("main", "USR1");
+    run(&format!("scancel {} {}", pods[0].job(), pods[1].job()));
+    pods.iter().for_each(|pod| pod.await_phase("Failed"));
+    assert_eq!(
+        pods.map(|pod| pod.log("main")),
+        ["started\nUSR1\nsaved\n", "started\nsaved\n"]
+    );
+}
+
+#[test]
+fn a_checkpoint_has_one_sigterm_and_its_whole_time_though_the_runtime_and_the_agents_readiness_go() {
+    let lab = Lab::alone();
+    lab.afterwards(|| drop(run("scontrol update PartitionName=main GraceTime=0")));
+    run("scontrol update PartitionName=main GraceTime=600");
+    let saver = locking(&lab, "saver").gpus(4);
+    let saver = lab.create(&saver.spec(json!({ "terminationGracePeriodSeconds": 500 })));
+    saver.await_start();
+    lab.submit("--partition urgent --nodelist node1 --gres gpu:4", "true");
+    let has_sigterm = |log: &String| log.contains("terminated");
+    until("it saves", || app_log(&lab, "saver"), has_sigterm);
+
+    lab.afterwards(|| _ = until("the label is back", agent::is_labelled, |is_labelled| *is_labelled));
+    lab.stop("node1-kubelet");
+    lab.stop("node1-containerd");
+    set_agent_unready();
+    until("the label has gone", agent::is_labelled, |is_labelled| !is_labelled);
+    throughout(5, "the kubelet is not told to stop it", || {
+        saver.app_runs() && saver.get()["spec"]["activeDeadlineSeconds"].is_null()
+    });
+    assert_eq!(app_log(&lab, "saver"), "started\nterminated\n");
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
+use super::await_finding;
 use crate::support::*;
 
 /// A runtime class of runc alone, which knows no variable. It lasts until the test ends.
@@ -82,6 +83,54 @@ fn a_runtime_that_drops_cdi_devices_is_found_out_and_no_app_starts_without_its_g
         why.contains("gave no /dev/nvidia1") && !without.log("main").contains("started"),
         "{why}"
     );
+}
+
+#[test]
+fn a_faulty_cdi_file_is_named_and_costs_no_pod_that_the_variable_can_serve() {
+    let lab = Lab::alone();
+    let files = "/run/cdi/nvidia.yaml /run/cdi/second.yaml /etc/cdi/old.yaml";
+    let original = on(agent::NODE, "cat /run/cdi/nvidia.yaml");
+    let write = move |changes: &[(&str, String)]| {
+        on(agent::NODE, &format!("rm -f {files}"));
+        for (file, text) in changes {
+            with_input(agent::NODE, &format!("cat >{file}.new; mv {file}.new {file}"), text).unwrap();
+        }
+    };
+    let sound = ("/run/cdi/nvidia.yaml", original.clone());
+    let restored = sound.clone();
+    lab.afterwards(move || {
+        write(&[restored]);
+        agent::restart();
+    });
+    let start = |spec: PodSpec| {
+        let pod = lab.create(&spec.gpus(1));
+        assert_eq!(pod.await_start(), "0 /dev/nvidia0");
+        pod.delete();
+        lab.await_no_jobs();
+    };
+
+    // /etc is the same on all of the lab's hosts, and node2 uses no CDI.
+    write(&[
+        sound.clone(),
+        (
+            "/etc/cdi/old.yaml",
+            original.replace("path: /dev/nvidia", "path: /dev/old"),
+        ),
+    ]);
+    start(lister("overridden").spec(plain_class(&lab)));
+
+    write(&[sound.clone(), ("/run/cdi/second.yaml", original.clone())]);
+    start(lister("twice"));
+    await_finding(&lab, "/run/cdi/second.yaml both have");
+
+    let library = "containerEdits: { mounts: [{ hostPath: /usr/lib/libcuda.so.1.2, containerPath: /lib/libcuda.so }] }";
+    write(&[(sound.0, format!("{original}\n{library}"))]);
+    start(lister("stale"));
+    await_finding(&lab, "nvidia.yaml names /usr/lib/libcuda.so.1.2");
+
+    write(&[(sound.0, original.replace("0.5.0", "99.0.0"))]);
+    start(lister("too-new"));
+    await_finding(&lab, "creates no container with /var/run/cdi/nvidia.yaml");
 }
 
 #[test]

@@ -4,7 +4,9 @@ mod confinement;
 mod faults;
 mod gpus;
 mod last_word;
+mod nodes;
 mod signals;
+mod suspension;
 
 use serde_json::json;
 use slurm_injector_tests::*;
@@ -15,6 +17,20 @@ use crate::support::doctor_says;
 fn tethers(pod: &Pod) -> usize {
     let steps = run(&format!("squeue --noheader --steps --jobs {} --format %j", pod.job()));
     steps.matches("slurm-tether").count()
+}
+
+fn signal_agent(name: &str) {
+    on(agent::NODE, &format!("pkill -{name} -f '^/slurm-agent'"));
+}
+
+/// What `doctor` says of the agents, once it has this in it.
+#[track_caller]
+fn await_finding(lab: &Lab, part: &str) -> String {
+    until(
+        "doctor tells",
+        || doctor_says(lab, "--no-trial", "agent"),
+        |told| told.contains(part),
+    )
 }
 
 /// Gives the pod a file on which its app holds a kernel lock for as long as it has a process. The app ignores SIGTERM.

@@ -3,7 +3,7 @@
 use serde_json::json;
 use slurm_injector_tests::*;
 
-fn listening(name: &str) -> PodSpec {
+pub(super) fn listening(name: &str) -> PodSpec {
     let traps = r#"for name in USR1 USR2 HUP INT TERM; do trap "echo $name" $name; done"#;
     pod(name)
         .script(&format!("{traps}; echo started; while :; do sleep 600 & wait; done"))
@@ -86,14 +86,4 @@ fn the_key_gets_a_warning_wherever_the_pod_may_have_no_agent() {
             .refusal()
             .contains("such as `USR1@120`")
     );
-}
-
-#[test]
-fn a_suspended_job_stops_its_pod() {
-    let lab = Lab::shared();
-    let pod = lab.create(&pod("suspended").on(agent::NODE));
-    pod.await_start();
-    run(&format!("scontrol suspend {}", pod.job()));
-    pod.await_annotation("stopped", "Suspended");
-    pod.await_phase("Failed");
 }

@@ -113,7 +113,7 @@ fn switch(fault: Fault, faulty: bool, owners: &[String]) {
         Fault::AgentFrozen if faulty => signal(AGENT_NODE, "STOP", "slurm-agent"),
         Fault::AgentKilled | Fault::AgentFrozen => {
             signal(AGENT_NODE, "CONT", "slurm-agent");
-            until("the agent is back", agent::is_ready, |ready| *ready);
+            agent::await_runtime();
         }
         Fault::AgentRemoved if faulty => agent::stop(),
         Fault::AgentRemoved => agent::start(),

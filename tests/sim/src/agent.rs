@@ -55,6 +55,7 @@ impl Agent {
             others_run: false,
             has_passed_gate: sandbox.app_runs(),
             shim_listens: self.socket.is_some(),
+            is_opaque: false,
         };
         let action = lifecycle.step(facts, now);
         action.inspect(|action| tracing::info!("The agent decides on {action:?}"));

@@ -16,13 +16,14 @@ pub struct JobFlags {
     /// How long a pod may hold a running job while its app keeps crashing. 0 is no limit.
     #[arg(long, value_name = "TIME", default_value = "30m", value_parser = limit)]
     pub idle_timeout: Duration,
-    /// What becomes of a pod whose job is suspended: `stop` it, or `keep` it running and say so.
-    #[arg(long, value_name = "POLICY", default_value = "stop")]
+    /// What becomes of a pod whose job is suspended: `freeze` it where the node agent can and else stop it, always `stop` it, or `keep` it running and say so.
+    #[arg(long, value_name = "POLICY", default_value = "freeze")]
     pub on_suspend: OnSuspend,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum OnSuspend {
+    Freeze,
     Stop,
     Keep,
 }

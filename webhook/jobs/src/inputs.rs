@@ -8,6 +8,7 @@ use common::k8s::Pod;
 use common::slurm::{ClusterInfo, Config, Job};
 use runtime::k8s::NodeMap;
 
+use crate::flags::OnSuspend;
 use crate::queue::Queue;
 use crate::stop::{self, Decision, Evidence, Row, Stop};
 
@@ -19,7 +20,7 @@ pub struct PlanInputs<'a> {
     /// The Slurm user that submits for a namespace, or why there is none.
     pub users: &'a HashMap<String, Result<String, String>>,
     pub nodes: &'a NodeMap<'a>,
-    pub stop_on_suspend: bool,
+    pub on_suspend: OnSuspend,
     pub placement_seconds: Epoch,
     pub info: &'a ClusterInfo,
     /// Nothing until a new leader has read it. No pod is stopped on a guess at it while its job may still run.
@@ -30,7 +31,16 @@ pub struct PlanInputs<'a> {
 
 impl PlanInputs<'_> {
     pub(super) fn has_agent(&self, pod: &Pod) -> bool {
-        pod.annotations.granted && pod.node.as_ref().is_some_and(|node| self.nodes.has_agent(node))
+        pod.has_agent(|node| self.nodes.has_agent(node))
+    }
+
+    /// Whether these pods of one job are stopped when it is suspended. A gang is frozen whole, or not at all.
+    pub(super) fn stops_on_suspend<'p>(&self, mut pods: impl Iterator<Item = &'p Arc<Pod>>) -> bool {
+        match self.on_suspend {
+            OnSuspend::Freeze => pods.any(|pod| pod.annotations.granted && pod.annotations.agent != Some(true)),
+            OnSuspend::Stop => true,
+            OnSuspend::Keep => false,
+        }
     }
 
     /// For a pod that is to stop because of its job.

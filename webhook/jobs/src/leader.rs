@@ -11,7 +11,6 @@ use kube::runtime::watcher;
 use tokio::time::{Instant, sleep};
 
 use crate::context::Context;
-use crate::flags::OnSuspend;
 use crate::inputs::PlanInputs;
 use crate::poll::{FAST_POLLING, PollRate, WAITING_PERIOD, WATCHING_PERIOD, shortest_pause, steady_period};
 use crate::queue::{Periods, Queue};
@@ -107,7 +106,7 @@ fn act(
         info,
         config: snapshot.as_ref().map(|it| &it.config),
         without_room: &without_room,
-        stop_on_suspend: flags.on_suspend == OnSuspend::Stop,
+        on_suspend: flags.on_suspend,
         placement_seconds: flags.placement_timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
     });
     let mut steps = timeouts::retry_refused(pods, now);

@@ -151,7 +151,7 @@ impl JobPods<'_> {
             }
         }
         let Some(first) = self.active().next() else { return };
-        if let Some(ending) = job.ending(self.has_started(), self.inputs.stop_on_suspend) {
+        if let Some(ending) = job.ending(self.has_started(), self.inputs.stops_on_suspend(self.active())) {
             let why = match job.failure() {
                 // The next job would fail in the same way.
                 Some(failure) if self.members.iter().all(|pod| pod.progress == Progress::Waiting) => {

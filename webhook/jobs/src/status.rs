@@ -25,15 +25,13 @@ pub struct StatusUpdate {
 
 impl StatusUpdate {
     pub fn of(job: &Job) -> Self {
+        let slurms = job.reason.as_ref().filter(|_| !job.is_over());
+        let suspension = job.suspension().map(|why| Reason::new(ReasonCode::Suspended, why));
         Self {
             job: Some(job.id),
             user: Some(job.user.clone()),
             state: Some(job.state.clone()),
-            reason: job
-                .reason
-                .as_ref()
-                .filter(|_| !job.is_over())
-                .map(|why| Reason::new(ReasonCode::Slurm, why)),
+            reason: suspension.or_else(|| slurms.map(|why| Reason::new(ReasonCode::Slurm, why))),
             start: job.start,
             end: job.end.filter(|_| job.phase() == JobPhase::Running),
             held: false,
@@ -102,6 +100,7 @@ impl StatusUpdate {
         let old = &pod.annotations;
         let is_news = self.state != old.state || self.message() != old.reason.as_ref().map(|it| &it.message);
         (is_news && pod.is_active()).then(|| match (self.job, &self.state, self.message()) {
+            (_, Some(JobState::Suspended), Some(why)) => ("SlurmJob", why.clone()),
             (Some(job), Some(state), Some(why)) => ("SlurmJob", format!("Job {job} is {state}: {why}")),
             (Some(job), Some(state), None) => ("SlurmJob", format!("Job {job} is {state}")),
             (_, _, why) => ("SlurmWaiting", why.cloned().unwrap_or_default()),

@@ -57,4 +57,7 @@ pub struct Grant {
     pub slot: Slot,
     /// The address of rank 0, in a gang.
     pub master: String,
+    /// Whether the node has an agent, which is then likely to hold the pod.
+    pub expects_agent: bool,
+    pub freezes: bool,
 }

@@ -12,6 +12,7 @@ use common::budget::Budget;
 use common::k8s::{Annotations, Node, Pod, PodState};
 use common::slurm::{ClusterInfo, Config, Job, JobName};
 
+use super::flags::OnSuspend;
 use super::inputs::PlanInputs;
 use super::plan::plan;
 use super::poll::{shortest_pause, steady_period};
@@ -33,6 +34,7 @@ fn job(id: u32, state: &str) -> Job {
         start: None,
         end: None,
         preempted: false,
+        is_held: false,
     }
 }
 
@@ -118,7 +120,7 @@ fn planned_with(config: Option<&Config>, pods: &[Pod], jobs: Result<&[Job], &str
         queue: &queue(jobs),
         users: &[(String::new(), Ok("k8s".into()))].into(),
         nodes: &NodeMap::new(&nodes, &info),
-        stop_on_suspend: true,
+        on_suspend: OnSuspend::Freeze,
         placement_seconds: 60,
         info: &info,
         config,
@@ -456,5 +458,41 @@ fn only_a_hold_that_we_have_marked_is_released_and_no_other_is_taken_over() {
             outcome(2, false, of_the_last_release, "JobHeldUser"),
             (Some(false), true)
         );
+    }
+}
+
+#[test]
+fn the_pods_own_word_on_the_agent_outweighs_its_nodes_label() {
+    let is_stopped_early = |node: &str, agent| {
+        let mut pod = Pod {
+            node: Some(node.into()),
+            ..granted()
+        };
+        (pod.annotations.agent, pod.request.grace) = (agent, Some(CappedGrace { asked: 100, cap: 20 }));
+        let job = Job {
+            preempted: true,
+            ..job(7, "RUNNING")
+        };
+        let steps = planned(&[pod], Ok(&[job]), 1);
+        steps.iter().any(|step| matches!(step, Step::WarnAndStop(..)))
+    };
+    assert!(is_stopped_early("node2", Some(true)) && is_stopped_early("node1", None));
+    assert!(!is_stopped_early("node1", Some(false)));
+}
+
+#[test]
+fn a_suspended_gang_is_stopped_whole_unless_an_agent_holds_every_member() {
+    let stops = |holds: [Option<bool>; 2]| {
+        let members = [0, 1].map(|rank| {
+            let mut pod = member(rank, Some("10.0.0.1"));
+            (pod.annotations.job, pod.annotations.granted) = (Some(7), true);
+            pod.annotations.agent = holds[rank as usize];
+            pod
+        });
+        steps(&members, Ok(&[job(7, "SUSPENDED")]), 1)
+    };
+    assert_eq!(stops([Some(true); 2]), [""; 0]);
+    for other in [Some(false), None] {
+        assert_eq!(stops([Some(true), other]), ["stop m0 Suspended", "stop m1 Suspended"]);
     }
 }

@@ -37,7 +37,7 @@ print_rows() {
 list_jobs() {
   user=$1
   shift
-  list_rows 'State:|,UserName:|,StartTime:|,EndTime:|,PreemptTime:|,NodeList:|,Command:/,Name:|,Reason:|' \
+  list_rows 'State:|,UserName:|,StartTime:|,EndTime:|,PreemptTime:|,NodeList:|,PriorityLong:/,Command:/,Name:|,Reason:|' \
     --states=all --user="$user" "$@"
 }
 

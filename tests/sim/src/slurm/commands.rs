@@ -221,8 +221,9 @@ impl Slurm {
                 [number] => format!("node{number}"),
                 _ => format!("node[{}]", numbers.join(",")),
             };
+            let priority = u8::from(!job.is_held && job.state != State::Suspended);
             format!(
-                "{id}xnonce|{state}|{user}|{start}|{end}|{preempted}|{nodes}|/tmp/tmp.x/{}/{}|{}|\n",
+                "{id}xnonce|{state}|{user}|{start}|{end}|{preempted}|{nodes}|{priority}//tmp/tmp.x/{}/{}|{}|\n",
                 job.script,
                 job.option("job-name"),
                 job.reason

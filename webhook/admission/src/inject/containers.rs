@@ -32,10 +32,7 @@ pub(crate) fn volumes() -> [Value; 2] {
         { "serviceAccountToken": { "audience": protocol::AUDIENCE, "expirationSeconds": 3600, "path": "token" } },
         { "downwardAPI": {} },
     ] } });
-    let files = SHIM_ANNOTATIONS
-        .iter()
-        .chain(&[annotation::SIGNED_GRANT, annotation::WARNING])
-        .map(file);
+    let files = SHIM_ANNOTATIONS.iter().chain(&[annotation::SIGNED_GRANT]).map(file);
     projected["projected"]["sources"][1]["downwardAPI"]["items"] = files.collect();
     [
         projected,

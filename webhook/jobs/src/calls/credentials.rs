@@ -130,7 +130,7 @@ async fn without_slurm(context: &Context, pod: &Pod) -> Result<CredentialsRespon
     let why = format!("{unknown} and the pod needs no GPU, so it runs without a job");
     let grant = SignedGrant {
         pod_uid: pod.uid.clone(),
-        job: None,
+        ..SignedGrant::default()
     };
     let signed = runtime::tls::grant_signer(&context.state).map(|signer| signer.sign(&grant));
     let mut annotations = Reason::patch(Some(&Reason::new(ReasonCode::NoJobNeeded, &why)));
@@ -229,6 +229,6 @@ fn assemble(
         renew_at: now + CERTIFICATE_LIFE / 2,
         submit_until,
         heartbeat_seconds: slurm.site.heartbeat_seconds(),
-        stop_on_suspend: context.flags.on_suspend == OnSuspend::Stop,
+        stop_on_suspend: context.flags.on_suspend != OnSuspend::Keep,
     })
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Context as _;
 use common::api::StopReason;
+use common::api::keys::annotation;
 use common::api::protocol::{Report, WRONG_GPUS};
 use common::k8s::Pod;
 use common::slurm::Job;
@@ -34,6 +35,7 @@ pub async fn handle(context: &Arc<Context>, pod: &Pod, report: Report) -> Result
             };
         }
         _ if !pod.is_active() => return Ok(()),
+        Report::Agent { holds } => return note_agent(context, pod, holds).await,
         Report::WrongGpus { .. } => pod.annotations.granted.then(|| Stop::refused(WRONG_GPUS)),
         Report::Unseen { job } => unseen(context, pod, job).await.map_err(unavailable)?,
         Report::Deferred(_) if pod.annotations.job.is_some() || pod.request.user.is_some() => None,
@@ -53,9 +55,11 @@ async fn stop_and_then_ask(context: &Arc<Context>, pod: &Pod, action: Action, jo
         .map_err(unavailable)?;
     let (context, pod) = (context.clone(), pod.clone());
     tokio::spawn(async move {
-        let is_open = pod.annotations.stopped.is_none() && action.why.is_unexplained();
-        let known = if is_open {
-            ended(&context, &pod, job).await
+        let is_suspension = action.why.reason == StopReason::Suspended;
+        let known = if pod.annotations.stopped.is_none() && (action.why.is_unexplained() || is_suspension) {
+            // By now the pod may have cancelled a job that was suspended.
+            let known = ended(&context, &pod, job).await;
+            known.filter(|known| !is_suspension || known.reason == StopReason::Suspended)
         } else {
             None
         };
@@ -66,6 +70,16 @@ async fn stop_and_then_ask(context: &Arc<Context>, pod: &Pod, action: Action, jo
         }
         stop::announce(&context, &pod, &known.unwrap_or(action.why));
     });
+    Ok(())
+}
+
+/// A false word can change how the pod is stopped, and not by when: the leader takes over from an agent that is late.
+async fn note_agent(context: &Context, pod: &Pod, holds: bool) -> Result<(), Rejection> {
+    if pod.annotations.granted && pod.annotations.agent != Some(holds) {
+        let annotations = json!({ annotation::AGENT: holds.to_string() });
+        let patched = pod.patch(&context.client, annotations, json!({})).await;
+        patched.map_err(unavailable)?;
+    }
     Ok(())
 }
 
@@ -104,7 +118,7 @@ async fn ended(context: &Context, pod: &Pod, reported: u32) -> Option<Stop> {
     let Some(job) = jobs.iter().find(|job| recorded.is_none_or(|id| id == job.id)) else {
         return Some(Stop::ended(StopReason::Gone, recorded.unwrap_or(reported)));
     };
-    let ending = job.ending(pod.annotations.granted, context.flags.on_suspend == OnSuspend::Stop)?;
+    let ending = job.ending(pod.annotations.granted, context.flags.on_suspend != OnSuspend::Keep)?;
     Some(Stop::after(job, ending))
 }
 

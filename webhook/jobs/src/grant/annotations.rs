@@ -53,6 +53,8 @@ impl Grant {
             apps: self.pod.apps.clone(),
             init_containers: self.pod.init_containers.clone(),
             warning_signal: request.signal.map(|signal| signal.number),
+            freezes: self.freezes,
+            longest_freeze_seconds: self.pod.longest_freeze_seconds,
             ..GrantedJob::default()
         };
         if let Some(gpus) = &request.gpus {
@@ -81,9 +83,12 @@ impl Grant {
         let variables = variables::values(&granted).into_iter();
         annotations.extend(variables.map(|(name, value)| (format!("{}{name}", annotation::ENV), value.into())));
         annotations.insert(annotation::GRANTED.into(), words.into());
+        annotations.insert(annotation::AGENT.into(), self.expects_agent.to_string().into());
         if let Some(signer) = signer {
             let grant = SignedGrant {
                 pod_uid: self.pod.uid.clone(),
+                namespace: self.pod.namespace.clone(),
+                name: self.pod.name.clone(),
                 job: Some(for_agent),
             };
             annotations.insert(annotation::SIGNED_GRANT.into(), signer.sign(&grant).into());

@@ -7,6 +7,7 @@ use common::api::layout::Slot;
 use common::k8s::Pod;
 use common::slurm::Job;
 
+use crate::flags::OnSuspend;
 use crate::job_pods::JobPods;
 use crate::status::StatusUpdate;
 use crate::step::{Grant, Step};
@@ -74,6 +75,8 @@ impl<'a> JobPods<'a> {
                     node: node.to_owned(),
                     slot,
                     master: master.to_owned(),
+                    expects_agent: nodes.has_agent(bound_to),
+                    freezes: self.inputs.on_suspend == OnSuspend::Freeze,
                 })
             })),
             None => Ok(None),

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use common::Epoch;
 use common::budget::Budget;
-use common::k8s::Pod;
 
 use super::inputs::RenewalInputs;
 use super::objects::Replica;
@@ -37,7 +36,8 @@ impl<'a> Slot<'a> {
         if !replica.is_ready() || !(1..UNLIMITED).contains(&length) {
             return None;
         }
-        let long_grace = pod.long_grace(config.budget(), is_under_agent(pod, inputs));
+        let has_agent = pod.has_agent(|name| inputs.nodes.get(name).is_some_and(|node| node.has_agent()));
+        let long_grace = pod.long_grace(config.budget(), has_agent);
         let end = long_grace.map_or(limit, |grace| Budget::early_stop(grace, limit, length));
         Some(Self {
             replica,
@@ -53,11 +53,6 @@ impl<'a> Slot<'a> {
         let in_spec = self.replica.pod.grace_seconds;
         self.long_grace.unwrap_or(in_spec).min(UNLIMITED)
     }
-}
-
-fn is_under_agent(pod: &Pod, inputs: &RenewalInputs<'_>) -> bool {
-    let node = pod.node.as_deref().and_then(|name| inputs.nodes.get(name));
-    node.is_some_and(|node| node.has_agent())
 }
 
 /// In the order of their ends.

@@ -15,17 +15,17 @@
 //! | Shim: `Ending`, no agent acts or it is done | | Usual |
 //! | Queue: any state | The pod is marked, and is being deleted or its app has exited | Set its deadline, if it needs one |
 //! | Queue: cancelled | A single pod may have done that itself, as it finished | Wait for the kubelet: 14 s while the job completes, else 120 s |
-//! | Queue: completing | The node is labelled as having an agent | Mark only, and delete at 24 s |
-//! | Queue: completing | It is not, the pod is marked, and 7 s have passed | Delete at 20 s |
+//! | Queue: completing | The agent holds the pod | Mark only, and delete at 24 s |
+//! | Queue: completing | It does not, the pod is marked, and 7 s have passed | Delete at 20 s |
 //! | Queue: completing | | Usual until 7 s, then delete with the time that is left |
-//! | Queue: may run, and is preempted or near its limit | The node has an agent | Mark only, and wait for the job's end |
-//! | Queue: may run, in an old listing | The node has an agent | Wait |
+//! | Queue: may run, and is preempted or near its limit | The agent holds the pod | Mark only, and wait for the job's end |
+//! | Queue: may run, in an old listing | The agent holds the pod | Wait |
 //! | Queue: anything else | | Usual |
 //!
 //! So take a job that is cancelled while its node's agent is away. The shim has started the tether in the agent's place,
 //! or is logging in to do so. It learns of the end by either, and reports `Ending`: the pod has its usual stop at once. If
 //! the shim is silent too, the leader waits 14 s for the kubelet, and then deletes the pod with the 6 s that are left. While
-//! the node is still labelled as having an agent, it does that at 24 s, with 3 s.
+//! the pod's annotation still says that the agent holds it, it does that at 24 s, with 3 s.
 
 use common::Epoch;
 use common::api::StopReason;
@@ -168,7 +168,7 @@ pub fn decide(pod: &Pod, evidence: &Evidence<'_>, budget: Budget, now: Epoch) ->
             has_agent: true,
             ..
         } if !is_marked => leave_to_agent(usual),
-        // The app has had the agent's SIGTERM. The label does not prove that the agent acts, and the shim may be silent.
+        // The app has had the agent's SIGTERM. The agent may have died since, and the shim may be silent.
         Queue {
             row: Completing { .. },
             has_agent,

@@ -32,8 +32,11 @@ impl Stop {
 
     /// For a job that Slurm shows as over.
     pub fn after(job: &Job, ending: StopReason) -> Self {
-        let failed = job.failure().map(|failure| Self::new(ending, failure));
-        failed.unwrap_or_else(|| Self::ended(ending, job.id)).of(job)
+        let cause = job.failure().or_else(|| job.suspension());
+        cause
+            .map(|cause| Self::new(ending, cause))
+            .unwrap_or_else(|| Self::ended(ending, job.id))
+            .of(job)
     }
 
     pub fn refused(why: impl AsRef<str>) -> Self {

@@ -17,7 +17,7 @@ keep() {
   done
   until [ -n "$signalled" ] && signalled='' && "$2"; do
     make_state_dir
-    [ -z "$unrecorded" ] || true >"signal.$unrecorded"
+    [ -z "$unrecorded" ] || record "signal.$unrecorded"
     unrecorded=
     remember_pods
     measure_pods
@@ -38,7 +38,7 @@ keep() {
     pause "$seconds"
     silence=$((silence + ${seconds%.*}))
   done
-  make_state_dir && true >"$state_dir/ending"
+  make_state_dir && record ending
   [ "$SLURM_JOB_NUM_NODES" != 1 ] || { measure_pods && amend_comment "$state_dir"; }
   while [ -n "$LINGER" ] && ! surely_gone; do
     sleep 0.1 2>/dev/null || sleep 1
@@ -48,7 +48,12 @@ keep() {
 
 # For the node's agent to pass on.
 record_signal() {
-  true >"signal.$1" || { unrecorded=$1 && wake; }
+  record "signal.$1" || { unrecorded=$1 && wake; }
+}
+
+# Leaves a file of that name, as of now. A full file system has no room for a new one, so each has a spare.
+record() {
+  { true >"$1" || { true >"spare.$1" && mv "spare.$1" "$1"; }; } 2>/dev/null
 }
 
 # Also makes again what a cleaner of /tmp has removed. The agent finds it as our working directory.
@@ -59,6 +64,13 @@ make_state_dir() {
   fi
   cd "$state_dir" || return
   [ -s pid ] || echo $$ >pid
+  for spared in $SIGNALS; do make_spare "signal.$spared"; done
+  make_spare ending
+}
+
+# Without one the keeper can still work, for as long as there is room.
+make_spare() {
+  [ -e "spare.$1" ] || true 2>/dev/null >"spare.$1" || :
 }
 
 # A signal cuts it short, even one that came just before.
