@@ -136,27 +136,20 @@ fn a_pod_that_selects_the_agents_label_outlives_the_agent_and_a_cancelled_one_fa
 fn a_signal_and_the_end_reach_a_pod_though_the_nodes_tmp_has_no_free_inode() {
     let lab = Lab::alone();
     let script = "trap 'echo USR1' USR1; trap 'sleep 1; echo saved; exit 1' TERM; echo started; while :; do sleep 600 & wait; done";
-    let pods = ["node1", "node2"].map(|node| lab.create(&pod(node).script(script).on(node)));
+    let pods = ["node1", "node2"].map(|node| {
+        on(node, "mount -t tmpfs -o nr_inodes=100 small /tmp");
+        lab.afterwards(move || drop(on(node, "umount --lazy /tmp")));
+        lab.create(&pod(node).script(script).on(node))
+    });
     for pod in &pods {
         pod.await_start();
-        let node = pod.node();
-        let inodes = on(&node, "stat --file-system --format %c /tmp");
-        // A keeper would free the inode of a heartbeat that came meanwhile.
+        // It also takes the inode that the keeper frees with each heartbeat.
         let fill = format!(
-            "cd /tmp/{NAME}.{}.*; mkdir /tmp/filler
-            mount -o remount,nr_inodes=$(($(df --output=iused /tmp | tail -n 1) + 5)) /tmp
-            fill() {{ while true 2>/dev/null >/tmp/filler/$((n += 1)); do :; done; }}
-            fill; [[ ! -e beat ]] || mv beat /tmp/filler/last; fill",
+            "fill() {{ while true 2>/dev/null >/tmp/filler$((n += 1)); do :; done; }}
+            fill; mv /tmp/{NAME}.{}.*/beat /tmp || fill",
             pod.job()
         );
-        let host = node.clone();
-        lab.afterwards(move || {
-            drop(on(
-                &host,
-                &format!("mount -o remount,nr_inodes={inodes} /tmp; rm -r /tmp/filler"),
-            ))
-        });
-        on(&node, &fill);
+        on(&pod.node(), &fill);
     }
     run(&format!("scancel --full --signal USR1 {}", pods[0].job()));
     pods[0].await_log("main", "USR1");

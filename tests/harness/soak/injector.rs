@@ -9,7 +9,7 @@ use super::deck::deal;
 use super::evidence::LoggedFault;
 use super::faults::{Fault, Part};
 use super::{AGENT_NODE, KILL_WAIT, NODES, Run, SITE_USER, batch, lives, now, site};
-use crate::{NAME, agent, eventually, lab, on, try_on, try_run, until};
+use crate::{NAME, agent, eventually, lab, on, try_on, try_run};
 
 const RATE_LIMIT: &str = "SlurmctldParameters=rl_enable,rl_bucket_size=4,rl_refill_rate=1";
 
