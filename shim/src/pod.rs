@@ -111,6 +111,7 @@ pub struct Annotations {
     pub end: Option<Epoch>,
     pub granted: Option<String>,
     pub warning: String,
+    pub waited: String,
     /// Whether the webhook takes the node's agent to hold the pod.
     pub agent: Option<bool>,
     pub stopped: bool,
@@ -169,6 +170,7 @@ impl Annotations {
             end: read(annotation::END).parse().ok().map(jiff::Timestamp::as_second),
             granted: Some(read(annotation::GRANTED)).filter(|granted| !granted.is_empty()),
             warning: read(annotation::WARNING),
+            waited: read(annotation::WAITED),
             agent: read(annotation::AGENT).parse().ok(),
             stopped: !read(annotation::STOPPED).is_empty(),
             early_stop: Outcome::of_early_stop(&read(annotation::STOPPED), 0)

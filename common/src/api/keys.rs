@@ -35,8 +35,8 @@ macro_rules! keys {
 keys! {
     Injection "injection" "`enabled` or `disabled`"
         "Puts the pod under Slurm. `disabled` anywhere wins."
-    Mode "node-specification-mode" "`auto`, `manual` or `slurm`"
-        "Who picks the node: kube-scheduler, the `node` key, or Slurm."
+    Mode "node-specification-mode" "`auto`, `kubernetes`, `manual` or `slurm`"
+        "Who picks the node: kube-scheduler if the pod can start now and else Slurm, always kube-scheduler, the `node` key, or always Slurm."
     Partition "partition" "a partition's name, or several with commas"
         "Slurm's partition. By default one that holds the node, the default one if it does."
     Node "node" "a node's name"
@@ -135,6 +135,10 @@ pub mod annotation {
     pub const STOPPED: &str = "k8s-slurm-injector/stopped";
     /// When its job ended, from which the deadlines of its stop count.
     pub const ENDED_AT: &str = "k8s-slurm-injector/ended-at";
+    /// `kubernetes` or `slurm`: to whom the leader has left the node of a pod in `auto` or `kubernetes` mode.
+    pub const PLACED_BY: &str = "k8s-slurm-injector/placed-by";
+    /// How long the pod waited for the node that Slurm picked, and why, in words.
+    pub const WAITED: &str = "k8s-slurm-injector/waited";
     /// The Kubernetes node that Slurm picked.
     pub const PINNED: &str = "k8s-slurm-injector/pinned";
     pub const PINNED_AT: &str = "k8s-slurm-injector/pinned-at";
@@ -171,6 +175,8 @@ pub mod annotation {
             RENEWAL,
             STOPPED,
             ENDED_AT,
+            PLACED_BY,
+            WAITED,
             PINNED,
             PINNED_AT,
             GANG_ID,

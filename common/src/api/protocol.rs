@@ -30,10 +30,12 @@ pub const STATE_DIR: &str = "/slurm-injector/state";
 /// The emptyDir's `sizeLimit`. A shim that overruns it has the kubelet evict the pod.
 pub const STATE_LIMIT_BYTES: usize = 1 << 20;
 
-pub const SHIM_ANNOTATIONS: [&str; 9] = {
+pub const SHIM_ANNOTATIONS: [&str; 10] = {
     use crate::api::keys::annotation::*;
 
-    [JOB_ID, STATE, REASON, START, END, GRANTED, STOPPED, WARNING, AGENT]
+    [
+        JOB_ID, STATE, REASON, START, END, GRANTED, STOPPED, WARNING, AGENT, WAITED,
+    ]
 };
 
 /// A line of the shim's log, which `kubectl slurm doctor` looks for.

@@ -17,6 +17,7 @@ use crate::units::{Gres, duration};
 pub enum Mode {
     #[default]
     Auto,
+    Kubernetes,
     Manual,
     Slurm,
 }
@@ -27,9 +28,10 @@ impl std::str::FromStr for Mode {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.to_ascii_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
+            "kubernetes" => Ok(Self::Kubernetes),
             "manual" => Ok(Self::Manual),
             "slurm" => Ok(Self::Slurm),
-            _ => Err("use auto, manual or slurm"),
+            _ => Err("use auto, kubernetes, manual or slurm"),
         }
     }
 }
@@ -215,7 +217,7 @@ impl Request {
 
     /// Whether the pod may run without a job on a node that Slurm does not know.
     pub fn can_do_without_slurm(&self) -> bool {
-        self.mode == Mode::Auto && self.all_gres().next().is_none()
+        matches!(self.mode, Mode::Auto | Mode::Kubernetes) && self.all_gres().next().is_none()
     }
 }
 

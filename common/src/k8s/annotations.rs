@@ -6,6 +6,7 @@ use crate::Epoch;
 use crate::api::Reason;
 use crate::api::keys::annotation;
 use crate::api::layout::Layout;
+use crate::api::request::Mode;
 use crate::slurm::JobState;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -22,6 +23,7 @@ pub struct Annotations {
     pub warning: Option<String>,
     pub stopped: Option<String>,
     pub ended_at: Option<Epoch>,
+    pub placed_by: Option<Mode>,
     pub pinned_at: Option<Epoch>,
     pub gang_id: Option<String>,
     pub rank: Option<u32>,
@@ -49,6 +51,7 @@ impl Annotations {
             warning: text(annotation::WARNING),
             stopped: text(annotation::STOPPED),
             ended_at: time(annotation::ENDED_AT),
+            placed_by: text(annotation::PLACED_BY).and_then(|mode| mode.parse().ok()),
             pinned_at: time(annotation::PINNED_AT),
             gang_id: text(annotation::GANG_ID),
             rank: number(annotation::RANK),

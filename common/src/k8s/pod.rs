@@ -12,7 +12,7 @@ use crate::api::Outcome;
 use crate::api::keys::annotation;
 use crate::api::layout::Layout;
 use crate::api::protocol::{SHIM_CONTAINER, WAIT_CONTAINER, env};
-use crate::api::request::Request;
+use crate::api::request::{Mode, Request};
 use crate::budget::Budget;
 use crate::slurm::JobName;
 use crate::{Epoch, api};
@@ -73,6 +73,7 @@ pub enum PodState {
 
 impl Pod {
     pub const SELECTOR: &str = "k8s-slurm-injector/status=injected";
+    pub const OTHERS: &str = "k8s-slurm-injector/status!=injected";
 
     /// Nothing, unless the installation in this namespace injected the pod. Another's pods have jobs that we do not see.
     pub fn read_own(pod: core::Pod, own_namespace: &str) -> Option<Self> {
@@ -198,6 +199,11 @@ impl Pod {
     pub fn long_grace(&self, budget: Budget, has_agent: bool) -> Option<Epoch> {
         let can_have = self.annotations.granted && (self.request.grace.is_none() || has_agent);
         Some(self.asked_grace_seconds()).filter(|asked| can_have && budget.needs_early_stop(*asked))
+    }
+
+    /// Whether its job is submitted before it has a node.
+    pub fn is_placed_by_slurm(&self) -> bool {
+        self.request.mode == Mode::Slurm || self.annotations.placed_by == Some(Mode::Slurm)
     }
 
     /// Whether it may have processes that need the job, now or later.

@@ -26,7 +26,7 @@ impl Size {
     }
 
     /// What the pod requests. A sidecar counts from the start, which can be a little more than kube-scheduler counts.
-    pub(super) fn of_pod(spec: &PodSpec) -> Self {
+    pub fn of_pod(spec: &PodSpec) -> Self {
         let requests = |resources: &Option<ResourceRequirements>| {
             Self::read(resources.as_ref().and_then(|it| it.requests.as_ref()))
         };

@@ -33,6 +33,8 @@ pub struct Node {
     pub features: Vec<String>,
     /// Whether a reservation holds it now.
     pub is_reserved: bool,
+    /// Whether backfill keeps what is free of it for a job that waits.
+    pub is_planned: bool,
     /// That reservation's name, which Slurm tells from 23.02.
     pub reservation: Option<String>,
 }
@@ -192,6 +194,7 @@ impl Node {
             used_gres: gres("GresUsed"),
             shared_gpus: shards.filter(|(used, _)| *used != "0").count() as u64,
             features: list(line, "AvailableFeatures"),
+            is_planned: flags.clone().any(|flag| flag == "PLANNED"),
             is_reserved: flags.any(|flag| flag == "RESERVED"),
             reservation: field(line, "ReservationName").map(str::to_owned),
         })

@@ -413,6 +413,7 @@ impl Case<'_> {
         } else {
             let who = match (&pod.gated, &pod.node) {
                 (None, None) => "kube-scheduler to pick its node",
+                (Some(_), _) if !pod.is_placed_by_slurm() => "the webhook to see where it can start",
                 (None, Some(_)) if pod.request.user.is_none() => "its shim to submit its job",
                 _ => "the webhook to submit its job",
             };

@@ -303,9 +303,18 @@ impl JobTracker {
         }
         let news =
             user_log::waiting(&self.annotations).filter(|news| Some(news) != user_log::waiting(&before).as_ref());
-        let warning = &self.annotations.warning;
-        let warning = (!warning.is_empty() && *warning != before.warning).then(|| format!("{warning}."));
-        let mut actions: Vec<_> = news.into_iter().chain(warning).map(Action::Log).collect();
+        let told = [
+            (&self.annotations.waited, &before.waited),
+            (&self.annotations.warning, &before.warning),
+        ];
+        let told = told
+            .into_iter()
+            .filter(|(now, before)| !now.is_empty() && now != before);
+        let mut actions: Vec<_> = news
+            .into_iter()
+            .chain(told.map(|(text, _)| format!("{text}.")))
+            .map(Action::Log)
+            .collect();
         let believed = self.annotations.agent.filter(|_| self.gate_is_open);
         let correction = self.agent.correction(believed, now);
         actions.extend(correction.map(|holds| Action::Report(Report::Agent { holds })));

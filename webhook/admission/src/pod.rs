@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
-use super::inject::{self, affinity, grace, memory, undo};
+use super::inject::{self, grace, memory, undo};
 use super::policy::{self, MatchedRules, guard};
 use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang, other_gpus};
 use crate::podspec::json::{self, list, text};
@@ -95,7 +95,6 @@ pub(crate) fn request_of(
     request.grace = grace::to_be_capped(pod, inputs);
     guard::check_injected(pod, &Value::Null, matched.namespace, inputs.settings)?;
     check::against_slurm(&mut request, inputs)?;
-    affinity::check_size(pod, &request, inputs)?;
     warnings.extend(other_scheduler(pod));
     warnings.extend(check::too_long(&request, inputs));
     warnings.extend(check::signal_without_agent(pod, &request, inputs));

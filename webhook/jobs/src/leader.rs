@@ -14,10 +14,11 @@ use crate::context::Context;
 use crate::inputs::PlanInputs;
 use crate::poll::{FAST_POLLING, PollRate, WAITING_PERIOD, WATCHING_PERIOD, shortest_pause, steady_period};
 use crate::queue::{Periods, Queue};
+use crate::submit::OtherPod;
 use crate::tasks::Tasks;
 use crate::timeouts::IdleTimes;
 use crate::users::{RecentOwners, Submitters, periods, submitters};
-use crate::{Reconciler, plan, reaper, timeouts};
+use crate::{Reconciler, dispatch, plan, reaper, timeouts};
 use runtime::k8s::NodeMap;
 use runtime::metrics::METRICS;
 
@@ -26,7 +27,13 @@ pub async fn run(context: Arc<Context>) {
     let config = watcher::Config::default().labels(Pod::SELECTOR);
     let keep = |pod| Pod::read_own(pod, context.namespace());
     let api = Api::all(context.client.clone());
-    tokio::join!(reconciler.pods.follow(api, config, keep), rounds(&reconciler));
+    let bound = watcher::Config::default().fields("spec.nodeName!=");
+    tokio::join!(
+        reconciler.pods.follow(api.clone(), config, keep),
+        reconciler.others.follow(api, bound.labels(Pod::OTHERS), OtherPod::read),
+        dispatch::run(&reconciler),
+        rounds(&reconciler)
+    );
 }
 
 async fn rounds(reconciler: &Arc<Reconciler>) {

@@ -2,6 +2,7 @@
 
 pub mod calls;
 mod context;
+mod dispatch;
 mod flags;
 mod grant;
 mod inputs;

@@ -122,7 +122,7 @@ impl JobPods<'_> {
                     self.stop(pod, Stop::ended(StopReason::TimeLimit, id));
                 }
                 // Any other pod has a shim to say so.
-                None if pod.gated.is_some() => self.update(
+                None if pod.gated.is_some() && pod.is_placed_by_slurm() => self.update(
                     pod,
                     StatusUpdate::waiting(Reason::new(
                         ReasonCode::QueueUnreadable,

@@ -32,6 +32,7 @@ use runtime::slurm::SshLogin;
 pub struct Reconciler {
     pub context: Arc<Context>,
     pub pods: Mirror<Pod>,
+    pub others: Mirror<submit::OtherPod>,
     /// When each orphaned job was last told to end.
     pub reaped: Mutex<HashMap<u32, Epoch>>,
     /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
@@ -49,6 +50,7 @@ impl Reconciler {
         Self {
             context,
             pods: Mirror::default(),
+            others: Mirror::default(),
             reaped: Mutex::default(),
             own_accounts: Mutex::default(),
             checks: Mutex::default(),
@@ -116,7 +118,7 @@ impl Reconciler {
         self.settle(pod, stop::delete(&self.context, pod, None).await).await
     }
 
-    async fn settle(&self, pod: &Pod, written: kube::Result<impl kube::Resource>) -> anyhow::Result<()> {
+    pub(super) async fn settle(&self, pod: &Pod, written: kube::Result<impl kube::Resource>) -> anyhow::Result<()> {
         match written {
             Err(kube::Error::Api(status)) if status.is_not_found() => {}
             written => {
@@ -130,6 +132,10 @@ impl Reconciler {
     pub async fn pin(&self, pod: &Pod, update: &StatusUpdate, node: &str) -> anyhow::Result<()> {
         let mut annotations = update.annotations();
         annotations.extend([
+            (
+                annotation::WAITED.into(),
+                json!(submit::wait_in_words(pod, common::now())),
+            ),
             (annotation::PINNED.into(), json!(node)),
             (annotation::PINNED_AT.into(), json!(timestamp(common::now()))),
         ]);

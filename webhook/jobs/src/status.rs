@@ -99,9 +99,17 @@ impl StatusUpdate {
     pub fn event_for(&self, pod: &Pod) -> Option<(&'static str, String)> {
         let old = &pod.annotations;
         let is_news = self.state != old.state || self.message() != old.reason.as_ref().map(|it| &it.message);
+        let start = self
+            .start
+            .filter(|_| self.state == Some(JobState::Pending))
+            .and_then(timestamp);
+        let estimate = start
+            .map(|at| format!(". Slurm expects it to start at {at}"))
+            .unwrap_or_default();
+        let is_news = is_news || (!estimate.is_empty() && old.start.is_none());
         (is_news && pod.is_active()).then(|| match (self.job, &self.state, self.message()) {
             (_, Some(JobState::Suspended), Some(why)) => ("SlurmJob", why.clone()),
-            (Some(job), Some(state), Some(why)) => ("SlurmJob", format!("Job {job} is {state}: {why}")),
+            (Some(job), Some(state), Some(why)) => ("SlurmJob", format!("Job {job} is {state}: {why}{estimate}")),
             (Some(job), Some(state), None) => ("SlurmJob", format!("Job {job} is {state}")),
             (_, _, why) => ("SlurmWaiting", why.cloned().unwrap_or_default()),
         })

@@ -232,8 +232,14 @@ impl Tasks {
         live_jobs: usize,
     ) -> Vec<(Arc<Pod>, StatusUpdate)> {
         candidates.retain(|candidate| candidate.job.is_some() || candidate.members.iter().all(|pod| self.is_free(pod)));
-        let Reconciler { context, checks, .. } = &*self.reconciler;
-        let due = submit::due(context, &mut checks.lock(), candidates, pods, live_jobs);
+        let Reconciler {
+            context,
+            checks,
+            others,
+            ..
+        } = &*self.reconciler;
+        let taken = submit::Taken::by(pods, &others.now().unwrap_or_default());
+        let due = submit::due(context, &mut checks.lock(), candidates, pods, taken, live_jobs);
         for (submitter, queues) in due.submissions {
             let members = queues
                 .iter()

@@ -152,6 +152,11 @@ impl Script {
             .ask("devices", ["list_devices"])
     }
 
+    /// Asks where anyone's jobs wait for nodes, under the tag `rivals`. Each line is `PARTITIONS|REQUIRED NODES`.
+    pub fn list_rivals(self) -> Self {
+        self.include(INSPECT).ask("rivals", ["list_rivals"])
+    }
+
     /// Asks which of these programs are not on the PATH, under the tag `missing`.
     pub fn list_missing(self, programs: &[&str]) -> Self {
         self.include(INSPECT)

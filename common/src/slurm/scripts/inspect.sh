@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# What `kubectl slurm` wants to know. Nothing here changes anything.
+# What the webhook wants to know of everyone's jobs, and of the login host. Nothing here changes anything.
 
 # Everyone's jobs that hold nodes.
 list_holders() {
@@ -16,4 +16,10 @@ list_missing() {
   for program; do
     command -v "$program" >/dev/null || echo "$program"
   done
+}
+
+# Where anyone's jobs wait for nodes: each different pair of partitions and required nodes, once.
+list_rivals() {
+  rows=$(list_rows 'Partition:|,ReqNodes:|,Reason:|' --states=PENDING) || return
+  printf '%s\n' "$rows" | sed -nE 's/^[^|]*\|([^|]*\|[^|]*)\|(None|Priority|Resources|Nodes required.*|ReqNodeNotAvail.*)\|$/\1/p' | sort -u
 }

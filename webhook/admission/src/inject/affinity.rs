@@ -1,32 +1,24 @@
-//! Node affinity: a pod requires a node that could ever serve it, and prefers one that is free now.
+//! Node affinity: what admission adds to it, and how that and the leader's additions are taken out again.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 
-use common::api::keys::node::{gres_label, partition_label};
-use common::api::keys::{Key, node as label};
+use common::api::keys::{annotation, node as label};
 use common::api::request::{Mode, Request};
+use common::k8s::Node;
 use serde_json::{Value, json};
 
-use super::avoid;
+use super::earlier_affinity;
 use crate::podspec::json::{self, list, text};
-use crate::{AdmissionInputs, Denial};
 
 const NODE_AFFINITY: [&str; 3] = ["spec", "affinity", "nodeAffinity"];
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 const TERMS: [&str; 2] = [REQUIRED, "nodeSelectorTerms"];
 const PARTS: [&str; 2] = ["matchExpressions", "matchFields"];
-/// Of the required terms with ours merged in, in bytes. etcd stores no pod that is much larger.
-const LARGEST: usize = 1 << 20;
 
-pub(crate) fn add(pod: &mut Value, request: &Request, inputs: &AdmissionInputs<'_>) {
-    let ours = our_terms(pod, request, inputs);
-    if ours.is_empty() {
-        return;
-    }
-    require(pod, ours);
-    if let Some(preferred) = preferred(request) {
-        json::make_list(json::make(pod, &NODE_AFFINITY), &[PREFERRED]).push(preferred);
+pub(crate) fn add(pod: &mut Value, request: &Request) {
+    if let (Mode::Manual, Some(node)) = (request.mode, &request.node) {
+        require(pod, vec![on_node(node)]);
     }
 }
 
@@ -75,32 +67,6 @@ fn require(pod: &mut Value, ours: Vec<Value>) {
     };
 }
 
-/// Refuses, before any is built, a pod whose terms and ours have too many combinations.
-pub(crate) fn check_size(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
-    let theirs = list(json::at(json::at(pod, &NODE_AFFINITY), &TERMS));
-    if theirs.is_empty() {
-        return Ok(());
-    }
-    let ours = our_terms(pod, request, inputs);
-    let [their_bytes, our_bytes] =
-        [serde_json::to_vec(theirs), serde_json::to_vec(&ours)].map(|text| text.map_or(0, |text| text.len()));
-    let merged = their_bytes
-        .saturating_mul(ours.len())
-        .saturating_add(our_bytes.saturating_mul(theirs.len()));
-    if merged <= LARGEST {
-        return Ok(());
-    }
-    Err(Denial::Invalid(format!(
-        "the pod's {} node affinity terms, each combined with {} of ours, come to {} KiB, and the limit is {} KiB: \
-         use fewer terms or partitions, or set {} to slurm",
-        theirs.len(),
-        ours.len(),
-        merged >> 10,
-        LARGEST >> 10,
-        Key::Mode.qualified()
-    )))
-}
-
 /// Puts back the old pod's terms and preferences, where the new pod has them without ours.
 pub(crate) fn restore(pod: &mut Value, old: &Value, old_without_ours: &Value) {
     let Some(affinity) = json::find(pod, &NODE_AFFINITY) else {
@@ -114,20 +80,33 @@ pub(crate) fn restore(pod: &mut Value, old: &Value, old_without_ours: &Value) {
     }
 }
 
-/// Takes out what `add` and a pin to `pinned` put in.
-pub(crate) fn remove(pod: &mut Value, request: &Request, pinned: Option<&str>) {
-    let terms: Vec<_> = required(request).into_iter().chain(pinned.map(on_node)).collect();
-    let ours: HashSet<_> = terms
-        .iter()
-        .flat_map(|term| PARTS.iter().flat_map(|part| list(&term[part])))
-        .collect();
-    remove_required(pod, |requirement| {
-        ours.contains(requirement) || avoid::is_ours(requirement)
-    });
-    let preferred = preferred(request);
+/// Takes out what `add` and the leader put in.
+pub(crate) fn remove(pod: &mut Value, request: &Request) {
+    let annotations = &pod["metadata"]["annotations"];
+    let is_offered = text(&annotations[annotation::PLACED_BY]).parse() == Ok(Mode::Kubernetes);
+    let named = request.node.as_deref().or(annotations[annotation::PINNED].as_str());
+    let on_named = named.map(|name| on_node(name)["matchFields"][0].take());
+    let earlier: HashSet<_> = earlier_affinity::required(request).into_iter().collect();
+    let earlier_preference = earlier_affinity::preferred(request);
     if let Some(affinity) = json::find(pod, &NODE_AFFINITY) {
-        json::retain_items(affinity, &[PREFERRED], |entry| Some(&*entry) != preferred.as_ref());
+        // The leader adds one requirement to the end of each term.
+        json::retain_items(affinity, &TERMS, |term| {
+            let is_offer = list(&term["matchExpressions"])
+                .last()
+                .is_some_and(|it| it["key"] == Node::HOSTNAME);
+            !(is_offered && is_offer) || {
+                json::make_list(term, &["matchExpressions"]).pop();
+                !is_empty(term)
+            }
+        });
+        let is_leaders = |entry: &Value| is_offered && entry["preference"]["matchExpressions"][0]["key"] == label::NAME;
+        json::retain_items(affinity, &[PREFERRED], |entry| {
+            !is_leaders(entry) && *entry != earlier_preference
+        });
     }
+    remove_required(pod, |it| {
+        Some(it) == on_named.as_ref() || earlier.contains(it) || earlier_affinity::avoids(it)
+    });
 }
 
 fn remove_required(pod: &mut Value, is_ours: impl Fn(&Value) -> bool) {
@@ -169,63 +148,4 @@ fn on_node(name: &str) -> Value {
 
 fn all_of(requirements: impl IntoIterator<Item = Value>) -> Value {
     json::object([("matchExpressions", requirements.into_iter().collect())])
-}
-
-fn at_least(label: &str, amount: u64) -> Option<Value> {
-    let below = amount.min(i64::MAX as u64).checked_sub(1)?;
-    Some(json!({ "key": label, "operator": "Gt", "values": [below.to_string()] }))
-}
-
-fn our_terms(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Vec<Value> {
-    let avoided = inputs
-        .cluster
-        .map(|info| avoid::requirements(pod, request, info, inputs.nodes));
-    let avoided = all_of(avoided.unwrap_or_default());
-    required(request).into_iter().map(|term| both(term, &avoided)).collect()
-}
-
-fn required(request: &Request) -> Vec<Value> {
-    match request.mode {
-        Mode::Slurm => Vec::new(),
-        Mode::Manual => request.node.iter().map(|node| on_node(node)).collect(),
-        Mode::Auto => {
-            let sizes = [
-                at_least(label::CPUS, request.cpus()),
-                at_least(label::MEMORY, request.memory_mib.unwrap_or(0)),
-            ];
-            let gres = request
-                .all_gres()
-                .map(|gres| at_least(&gres_label(&gres.name, gres.kind.as_deref())?, gres.count));
-            let able: Vec<_> = sizes.into_iter().chain(gres).flatten().collect();
-            let in_partition = |name| Some(json!({ "key": partition_label(name)?, "operator": "Exists" }));
-            match &request.partition {
-                Some(names) => {
-                    let mut seen = BTreeSet::new();
-                    let distinct = names.split(',').filter(|name| seen.insert(*name));
-                    distinct
-                        .map(|name| all_of(able.iter().cloned().chain(in_partition(name))))
-                        .collect()
-                }
-                None if request.can_do_without_slurm() => {
-                    let outside = json!({ "key": label::CPUS, "operator": "DoesNotExist" });
-                    vec![all_of(able), all_of([outside])]
-                }
-                None => vec![all_of(able)],
-            }
-        }
-    }
-}
-
-fn preferred(request: &Request) -> Option<Value> {
-    let free = [
-        at_least(label::FREE_CPUS, request.cpus()),
-        at_least(label::FREE_MEMORY, request.memory_mib.unwrap_or(0)),
-        at_least(label::FREE_GPUS, request.gpu_count()),
-    ];
-    (request.mode == Mode::Auto).then(|| {
-        json::object([
-            ("weight", 100.into()),
-            ("preference", all_of(free.into_iter().flatten())),
-        ])
-    })
 }

@@ -1,8 +1,8 @@
 //! The edits that put a pod under Slurm, and those that take an earlier injection out.
 
 pub(super) mod affinity;
-mod avoid;
 pub(super) mod containers;
+mod earlier_affinity;
 pub(super) mod environment;
 pub(super) mod grace;
 pub(super) mod grant_mount;
@@ -55,7 +55,8 @@ pub(crate) fn inject(
     for kind in ["labels", "annotations"] {
         *json::make(pod, &["metadata", kind, annotation::STATUS]) = annotation::INJECTED.into();
     }
-    if request.mode == Mode::Slurm {
+    // Only the leader can count what is free, so it decides who picks the node.
+    if request.mode != Mode::Manual && json::text(&pod["spec"]["nodeName"]).is_empty() {
         json::make_list(pod, &["spec", "schedulingGates"]).push(json::object([("name", GATE.into())]));
     }
     if let Some(class) = inputs
@@ -68,7 +69,7 @@ pub(crate) fn inject(
             .entry("runtimeClassName")
             .or_insert(class.into());
     }
-    affinity::add(pod, request, inputs);
+    affinity::add(pod, request);
     mesh::exclude_our_ports(pod, &inputs.settings.logins.ports);
     grace::cap(pod, inputs, warnings);
 }

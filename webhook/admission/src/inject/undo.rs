@@ -15,10 +15,7 @@ use crate::podspec::{named, resources};
 pub(crate) fn undo(pod: &mut Value) -> bool {
     let had_shim = shim_of(pod).is_some();
     if let Some(request) = stored_request(pod) {
-        let pinned = pod["metadata"]["annotations"][annotation::PINNED]
-            .as_str()
-            .map(str::to_owned);
-        affinity::remove(pod, &request, pinned.as_deref());
+        affinity::remove(pod, &request);
         restore_gpus(pod, &request);
         grace::restore(pod, &request);
     }

@@ -17,7 +17,7 @@ pub struct Settings {
     /// Regular expressions, with commas. Pods of a namespace that one matches are injected without asking.
     #[arg(long, value_name = "PATTERNS", default_value = "", hide_default_value = true)]
     pub target_namespaces: Patterns,
-    /// Who picks the node of a pod that does not say: `auto` or `slurm`.
+    /// Who picks the node of a pod that does not say: `auto`, `kubernetes` or `slurm`.
     #[arg(long, value_name = "MODE", default_value = "auto", value_parser = values::default_mode)]
     pub default_mode: Mode,
     /// Maps an extended resource to a GRES and to the variable that exposes it. Give several with commas.

@@ -84,7 +84,7 @@ pub(crate) fn default_mode(text: &str) -> Result<Mode, &'static str> {
     text.parse()
         .ok()
         .filter(|mode| *mode != Mode::Manual)
-        .ok_or("use auto or slurm")
+        .ok_or("use auto, kubernetes or slurm")
 }
 
 /// A CDI name is `VENDOR/CLASS=DEVICE`, and the variable lists devices with commas.

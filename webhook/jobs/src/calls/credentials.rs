@@ -9,7 +9,6 @@ use common::Epoch;
 use common::api::agent::SignedGrant;
 use common::api::keys::annotation;
 use common::api::protocol::{Credentials, CredentialsRequest, CredentialsResponse, Proof};
-use common::api::request::Mode;
 use common::api::{Reason, ReasonCode};
 use common::k8s::{Pod, PodState, Progress, submission};
 use common::slurm::sbatch::Submission;
@@ -41,7 +40,7 @@ pub async fn issue(context: &Context, pod: &Pod, call: CredentialsRequest) -> Re
     let Some((node, submission)) = locate(context, pod).await? else {
         return without_slurm(context, pod).await;
     };
-    let may_submit = pod.request.mode != Mode::Slurm && pod.annotations.job.is_none() && pod.is_active();
+    let may_submit = !pod.is_placed_by_slurm() && pod.annotations.job.is_none() && pod.is_active();
     // Only the leader tries a user's login first, so that one who has not enrolled costs few failed logins.
     if (pod.request.user.is_some() && !pod.annotations.granted)
         || (may_submit && hand_over_for_quota(context, pod).await?)

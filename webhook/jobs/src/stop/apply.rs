@@ -93,8 +93,12 @@ async fn take_steps(context: &Context, pod: &Pod, action: &Action) -> Written {
     match action.method {
         Method::Delete => _ = delete(context, pod, action.grace).await?,
         Method::Fail => {
+            let (reason, message) = (why.reason.event_reason(), &why.detail.message);
+            // `kubectl get` would go on showing this condition's reason, `SchedulingGated`.
+            let unscheduled =
+                json!({ "type": "PodScheduled", "status": "False", "reason": reason, "message": message });
             let status =
-                json!({ "phase": "Failed", "reason": why.reason.event_reason(), "message": why.detail.message });
+                json!({ "phase": "Failed", "reason": reason, "message": message, "conditions": [unscheduled] });
             set_status(context, pod, status).await?;
         }
         Method::Deadline | Method::MarkOnly => {}

@@ -147,10 +147,11 @@ pub fn due(
     checks: &mut Checks,
     mut candidates: Vec<Candidate>,
     pods: &[Arc<Pod>],
+    taken: Taken,
     live_jobs: usize,
 ) -> Due {
     let (now, mut due) = (common::now(), Due::default());
-    checks.taken = Arc::new(Taken::by(pods));
+    checks.taken = Arc::new(taken);
     checks.nodes = digest((digest_of_nodes(context), &checks.taken));
     if std::mem::replace(&mut checks.live_jobs, live_jobs) > live_jobs {
         checks

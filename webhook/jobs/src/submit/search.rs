@@ -59,7 +59,7 @@ impl Searches {
     ) -> anyhow::Result<Arc<Placement>> {
         let (context, members) = (&*reconciler.context, candidate.pods());
         let taken = reconciler.checks.lock().taken.clone();
-        let volumes = volumes::topology(&context.client, &members).await?;
+        let volumes = volumes::topology(&context.client, &members).await?.limits;
         let is_same =
             |it: &&Search| it.nodes == nodes && it.volumes == volumes && are_alike(&it.members, &candidate.members);
         if let Some(earlier) = self.0.iter().find(is_same) {

@@ -1,7 +1,6 @@
 //! Plans for pods whose job is yet to be submitted, or waits in the queue. No I/O and no clock.
 
 use common::Epoch;
-use common::api::request::Mode;
 use common::k8s::{Pod, Progress};
 use common::slurm::Job;
 
@@ -19,7 +18,7 @@ const FIRST_SCHEDULING: Epoch = 5;
 impl JobPods<'_> {
     pub fn without_job(&mut self) {
         let Some(first) = self.active().next() else { return };
-        if first.request.mode != Mode::Slurm {
+        if !first.is_placed_by_slurm() {
             let is_on_slurms_node = first
                 .node
                 .as_ref()

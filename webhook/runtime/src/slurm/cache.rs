@@ -15,6 +15,8 @@ const REFRESH: Duration = Duration::from_secs(120);
 const STALE: Duration = Duration::from_secs(300);
 /// However often someone asks for a new look.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+/// That pause, and the time of a look.
+pub const RECENT: Duration = Duration::from_millis(1200);
 
 #[derive(Debug, Clone)]
 pub struct Snapshot {
@@ -61,8 +63,22 @@ impl ClusterCache {
 
     /// A snapshot taken after this call.
     pub async fn fresh(&self) -> anyhow::Result<Arc<Snapshot>> {
-        let (asked, mut changes) = (Instant::now(), self.changes());
         self.refresh_all();
+        self.taken_after(Instant::now()).await
+    }
+
+    /// One whose nodes are as new as they can be without waiting for the pause between two looks.
+    pub async fn recent(&self) -> anyhow::Result<Arc<Snapshot>> {
+        if let Some(snapshot) = self.last().filter(|snapshot| snapshot.at.elapsed() < RECENT) {
+            return Ok(snapshot);
+        }
+        self.refresh_nodes();
+        let now = Instant::now();
+        self.taken_after(now.checked_sub(RECENT).unwrap_or(now)).await
+    }
+
+    async fn taken_after(&self, asked: Instant) -> anyhow::Result<Arc<Snapshot>> {
+        let mut changes = self.changes();
         let taken = changes.wait_for(|snapshot| snapshot.as_ref().is_some_and(|snapshot| snapshot.at >= asked));
         let snapshot = timeout(Duration::from_secs(5), taken)
             .await

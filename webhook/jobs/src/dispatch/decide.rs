@@ -1,0 +1,243 @@
+//! Decides who picks the node of a pod in `auto` or `kubernetes` mode. No I/O and no clock.
+//!
+//! The first line that fits decides. A node is *able* if it would run the pod were it empty.
+//!
+//! | The pod | Then |
+//! |---|---|
+//! | Has other gates, or a volume that is not ready | Waits at its gate |
+//! | Has no able node | Waits at its gate, or if it needs no GPU is offered the nodes outside Slurm |
+//! | Is in `kubernetes` mode, or asks what only kube-scheduler can judge | Is offered all able nodes, and prefers those where it could start |
+//! | Has one able node, with room in Kubernetes | Is offered that node |
+//! | Could start now on some nodes, in Slurm or outside | Is offered those |
+//! | Could, if the pods that were just offered the same nodes go elsewhere | Is decided once they have a node |
+//! | Could by Slurm, where Kubernetes has no room | Waits at its gate, since its job would start and go unused |
+//! | Anything else, and whenever in doubt | Is left to Slurm |
+
+use std::sync::Arc;
+
+use common::api::request::{Mode, SlurmOption};
+use common::api::{Reason, ReasonCode};
+use common::k8s::fit::{allows, matches_any};
+use common::k8s::{Items, Node, Pod};
+use common::slurm::{self, ClusterInfo};
+use runtime::k8s::NodeMap;
+
+use super::vacancy::{Vacancies, takes_jobs};
+use crate::submit::{NoRoom, Taken, Topology, gang};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Decision {
+    /// The gate is lifted, and kube-scheduler picks.
+    Offer(Offer),
+    /// The leader submits its job, as in `slurm` mode.
+    Queue,
+    Wait(Reason),
+    Later,
+}
+
+/// By Kubernetes' names.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Offer {
+    pub nodes: Vec<String>,
+    /// Any node but those, even one that has yet to join.
+    pub is_inverse: bool,
+    /// Those of Slurm's where it could start now.
+    pub vacant: Vec<String>,
+}
+
+/// A gated pod, with what had to be looked up for it.
+pub struct Undecided {
+    pub pod: Arc<Pod>,
+    pub volumes: Result<Topology, String>,
+    /// A ResourceQuota limits its GPUs, and may keep it waiting whatever is free.
+    pub has_quota: bool,
+}
+
+/// The cluster, as far as the decisions so far have changed it.
+pub struct Cluster<'a> {
+    info: &'a ClusterInfo,
+    nodes: &'a Items<Node>,
+    map: NodeMap<'a>,
+    /// With each pod that has yet to get its node counted on all that it was offered, and on none.
+    at_worst: (Vacancies<'a>, Taken),
+    at_best: (Vacancies<'a>, Taken),
+    /// Our pods that wait because of a limit of their user, account or QOS.
+    at_a_limit: Vec<&'a Pod>,
+}
+
+type Pair<'a> = (&'a Node, &'a slurm::Node);
+
+impl<'a> Cluster<'a> {
+    pub fn new(info: &'a ClusterInfo, nodes: &'a Items<Node>, rivals: Option<&str>, used: Taken) -> Self {
+        let now = (Vacancies::new(info, rivals), used);
+        Self {
+            info,
+            nodes,
+            map: NodeMap::new(nodes, info),
+            at_worst: now.clone(),
+            at_best: now,
+            at_a_limit: Vec::new(),
+        }
+    }
+
+    /// For a pod whose job Slurm's nodes may not show yet: it waits, or has only just started.
+    pub fn count(&mut self, pod: &'a Pod) {
+        if let Some(node) = pod.node.as_ref().and_then(|name| self.map.in_slurm(name)) {
+            self.at_worst.0.promise(node, &pod.request);
+            self.at_best.0.promise(node, &pod.request);
+        }
+        let is_limit = |why: &Reason| {
+            ["Assoc", "QOS", "Max"]
+                .iter()
+                .any(|start| why.message.starts_with(start))
+        };
+        match &pod.annotations.reason {
+            Some(why) if why.code == ReasonCode::NotSubmitted || is_limit(why) => self.at_a_limit.push(pod),
+            // Slurm's own list of waiting jobs has the others.
+            None if pod.is_placed_by_slurm() && pod.gated.is_some() => self.contest(pod),
+            _ => {}
+        }
+    }
+
+    /// For a pod that has been offered these nodes, and has none yet.
+    pub fn count_offer(&mut self, pod: &Pod, offer: &Offer) {
+        let is_sure = !offer.is_inverse && offer.nodes.len() == 1;
+        for name in if is_sure { &offer.nodes } else { &offer.vacant } {
+            let Some((node, own)) = self.nodes.get(name.as_str()).zip(self.map.in_slurm(name)) else {
+                continue;
+            };
+            for (vacancies, used) in [&mut self.at_worst]
+                .into_iter()
+                .chain(is_sure.then_some(&mut self.at_best))
+            {
+                vacancies.promise(own, &pod.request);
+                used.add(node, pod.size);
+            }
+        }
+    }
+
+    fn contest(&mut self, pod: &Pod) {
+        let is_allowed = |node: &Node| pod.gated.as_ref().is_some_and(|constraints| allows(constraints, node));
+        let may_use = |node: &slurm::Node| self.map.in_kubernetes(&node.name).is_some_and(is_allowed);
+        self.at_worst.0.contest(&pod.request, may_use);
+        self.at_best.0.contest(&pod.request, may_use);
+    }
+
+    /// Call this for the oldest pod first.
+    pub fn decide(&mut self, undecided: &Undecided) -> Decision {
+        let decision = self.choose(undecided);
+        match &decision {
+            Decision::Offer(offer) => self.count_offer(&undecided.pod, offer),
+            Decision::Queue => self.contest(&undecided.pod),
+            Decision::Wait(_) | Decision::Later => {}
+        }
+        decision
+    }
+
+    fn choose(
+        &self,
+        Undecided {
+            pod,
+            volumes,
+            has_quota,
+        }: &Undecided,
+    ) -> Decision {
+        let no_placement = |why: &str| Decision::Wait(Reason::new(ReasonCode::NoPlacement, why));
+        let (constraints, volumes) = match (gang::other_gates(pod), &pod.gated, volumes) {
+            (Some(why), ..) => return Decision::Wait(why),
+            (_, _, Err(why)) => return no_placement(why),
+            (_, None, _) => return Decision::Later,
+            (None, Some(constraints), Ok(volumes)) => (constraints, volumes),
+        };
+        let suits = |node: &&Node| allows(constraints, node) && volumes.limits.iter().all(|it| matches_any(it, node));
+        let allowed = self.nodes.values().map(Arc::as_ref).filter(suits);
+        let (inside, outside): (Vec<_>, Vec<_>) = allowed.partition(|node| self.is_slurms(node));
+        let outside = if pod.request.can_do_without_slurm() {
+            outside
+        } else {
+            Vec::new()
+        };
+        let able = self.able(pod, inside);
+
+        let is_in_doubt =
+            *has_quota || self.shares_a_limit(pod) || pod.request.options.contains_key(&SlurmOption::Licenses);
+        let by_slurm = |vacancies: &Vacancies<'_>, own| !is_in_doubt && vacancies.could_start(own, &pod.request);
+        let starts = |(vacancies, used): &(Vacancies<'_>, Taken), (node, own): &Pair<'a>| {
+            by_slurm(vacancies, own) && used.leaves_room(node, pod.size)
+        };
+        let vacant = Vec::from_iter(able.iter().copied().filter(|pair| starts(&self.at_worst, pair)));
+        let offer = |nodes: &[Pair<'_>], with_outside| Decision::Offer(self.offer(nodes, with_outside, &vacant));
+        let has_room = |node: &Node| self.at_worst.1.leaves_room(node, pod.size);
+        let has_room_outside = outside.iter().copied().any(has_room);
+        match able[..] {
+            [] if pod.request.can_do_without_slurm() && !outside.is_empty() => offer(&[], true),
+            [] => no_placement(&format!(
+                "no node can give {} and is one that Kubernetes would allow (selector, affinity, taints, cordons, \
+                 readiness, volumes)",
+                pod.request
+            )),
+            _ if pod.request.mode == Mode::Kubernetes || constraints.needs_scheduler || volumes.needs_scheduler => {
+                let (open, closed): (Vec<_>, Vec<_>) = able.iter().partition(|(_, own)| takes_jobs(own, &pod.request));
+                // Only its scheduler knows whether an open one will do.
+                let needs_all = open.is_empty() || constraints.needs_scheduler || volumes.needs_scheduler;
+                offer(
+                    &[open, if needs_all { closed } else { Vec::new() }].concat(),
+                    !outside.is_empty(),
+                )
+            }
+            [(only, _)] if !has_room_outside && has_room(only) => offer(&able, false),
+            _ if !vacant.is_empty() || has_room_outside => offer(&vacant, has_room_outside),
+            _ if able.iter().any(|pair| starts(&self.at_best, pair)) => Decision::Later,
+            _ if able.iter().any(|(_, own)| by_slurm(&self.at_best.0, own)) => Decision::Wait(NoRoom.into()),
+            _ => Decision::Queue,
+        }
+    }
+
+    /// One that two of Kubernetes' nodes claim is Slurm's too, and takes no pod.
+    fn is_slurms(&self, node: &Node) -> bool {
+        self.map.in_slurm(&node.name).is_some() || self.map.conflict(&node.name).is_some()
+    }
+
+    /// Where no node has the features or the partition, Slurm's own refusal says it best.
+    fn able(&self, pod: &Pod, allowed: Vec<&'a Node>) -> Vec<Pair<'a>> {
+        let pairs = allowed
+            .into_iter()
+            .filter_map(|node| Some((node, self.map.in_slurm(&node.name)?)));
+        let mut able: Vec<_> = pairs.filter(|(_, own)| own.could_serve(&pod.request)).collect();
+        let is_fit =
+            |(_, own): &Pair<'_>| own.has_features_for(&pod.request) && self.info.has_partition_for(&pod.request, own);
+        if able.iter().any(is_fit) {
+            able.retain(is_fit);
+        }
+        able
+    }
+
+    fn shares_a_limit(&self, pod: &Pod) -> bool {
+        let limits = |pod: &'_ Pod| {
+            let option = |option| pod.request.options.get(&option).cloned();
+            (
+                pod.request.user.clone(),
+                option(SlurmOption::Account),
+                option(SlurmOption::Qos),
+            )
+        };
+        self.at_a_limit.iter().any(|other| limits(other) == limits(pod))
+    }
+
+    fn offer(&self, of_slurm: &[Pair<'_>], with_outside: bool, vacant: &[Pair<'_>]) -> Offer {
+        let names = |pairs: &[Pair<'_>]| Vec::from_iter(pairs.iter().map(|(node, _)| node.name.clone()));
+        let offered = names(of_slurm);
+        let others = self
+            .nodes
+            .values()
+            .filter(|node| self.is_slurms(node) && !offered.contains(&node.name));
+        Offer {
+            nodes: match with_outside {
+                true => others.map(|node| node.name.clone()).collect(),
+                false => offered,
+            },
+            is_inverse: with_outside,
+            vacant: names(vacant),
+        }
+    }
+}
