@@ -56,6 +56,10 @@ fn await_standstill(lab: &Lab, pod: &Pod) -> u64 {
     .unwrap()[0]
 }
 
+fn why(lab: &Lab, pod: &Pod) -> String {
+    run(&format!("kubectl slurm why -n {} {}", lab.namespace, pod.name))
+}
+
 fn probed(lab: &Lab, name: &str, mut probe: Value) -> PodSpec {
     (probe["periodSeconds"], probe["timeoutSeconds"]) = (2.into(), 10.into());
     probe["failureThreshold"] = 4.into();
@@ -81,8 +85,8 @@ fn a_pod_stands_still_with_its_job_and_loses_nothing_unless_a_probe_or_its_node_
     let so_far = await_standstill(&lab, &frozen);
     throughout(10, "it is frozen", || count(&lab, &frozen) == so_far);
     frozen.await_annotation("state", "SUSPENDED");
-    let why = |pod: &Pod| lab.kubectl(&format!("slurm why {}", pod.name));
-    assert!(why(&frozen).contains("is frozen") && why(&frozen).contains("by an administrator"));
+    let told = why(&lab, &frozen);
+    assert!(told.contains("is frozen") && told.contains("by an administrator"), "{told}");
 
     scontrol("resume", &[&frozen]);
     await_work(&lab, &frozen);
@@ -159,7 +163,7 @@ fn a_pod_that_is_preempted_by_suspension_goes_on_after_the_urgent_job() {
     pod.await_log("slurm-shim", "the pod is frozen");
     await_standstill(&lab, &pod);
     pod.await_annotation("state", "SUSPENDED");
-    assert!(lab.kubectl("slurm why preempted").contains("by preemption"));
+    assert!(why(&lab, &pod).contains("by preemption"));
     run(&format!("scancel {urgent}"));
     await_work(&lab, &pod);
     assert_eq!(pod.log("main"), "started\n");
