@@ -21,6 +21,8 @@ pub struct Need {
     #[serde(skip_serializing_if = "Option::is_none")]
     memory_mib: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    requested_mib: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     gpus: Option<Gres>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     gres: Vec<Gres>,
@@ -33,6 +35,7 @@ impl Need {
         Self {
             cpus: request.cpus(),
             memory_mib: request.memory_mib,
+            requested_mib: request.membership.requested_mib,
             gpus: request.gpus.as_ref().map(|gpus| gpus.gres.clone()),
             gres: request.gres.clone(),
             is_head: request.membership.is_head && request.gpus.is_none(),
@@ -42,11 +45,10 @@ impl Need {
     /// A gang of the first release does not know its head.
     pub fn is_that_of(&self, request: &Request) -> bool {
         let need = Self::of(request);
-        *self
-            == Self {
-                is_head: need.is_head && self.is_head,
-                ..need
-            }
+        let requested = |need: &Self| need.requested_mib.or(need.memory_mib);
+        (need.cpus, &need.gpus, &need.gres) == (self.cpus, &self.gpus, &self.gres)
+            && requested(&need) == requested(self)
+            && (need.is_head || !self.is_head)
     }
 
     fn gpu_count(&self) -> u64 {

@@ -138,6 +138,9 @@ pub struct Membership {
     pub is_head: bool,
     /// Its operator may add pods. Those that the gang has no rank for get jobs of their own.
     pub is_elastic: bool,
+    /// Its memory before admission raised that to its limits. A replacement may be raised by another amount.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested_mib: Option<u64>,
 }
 
 impl Membership {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::partition::over_time_minutes;
+use super::partition::{MostMemory, over_time_minutes};
 use super::{DefaultMemory, Partition, features, field, list, number, only};
 use crate::Epoch;
 use crate::api::request::{Request, SlurmOption};
@@ -53,6 +53,9 @@ pub struct Config {
     /// The UID of `SlurmUser`.
     pub slurm_uid: Option<u32>,
     pub default_memory: DefaultMemory,
+    pub most_memory: MostMemory,
+    /// Whether a job is held to its memory, by the controller's `cgroup.conf`.
+    pub constrains_memory: bool,
 }
 
 impl Config {
@@ -83,6 +86,9 @@ impl Config {
             stores_comments: setting("AccountingStoreFlags").is_some_and(|flags| flags.contains("job_comment")),
             slurm_uid: setting("SlurmUser").and_then(|user| user.split(['(', ')']).nth(1)?.parse().ok()),
             default_memory: DefaultMemory::parse(setting),
+            most_memory: MostMemory::parse(setting),
+            constrains_memory: setting("ConstrainRAMSpace") == Some("yes")
+                && setting("TaskPlugin").is_some_and(|plugins| plugins.contains("cgroup")),
         })
     }
 
@@ -230,6 +236,21 @@ mod tests {
             "PartitionName=urgent Default=NO PriorityTier=10 State=UP\nPartitionName=main Default=YES State=UP\n\
              PartitionName=slow Default=NO PriorityTier=1 State=UP",
         )
+    }
+
+    #[test]
+    fn memory_is_constrained_only_by_the_cgroup_plugin() {
+        let constrains = |(plugins, word)| {
+            let text = "ClusterName = a\nSLURM_VERSION = 1\nKillWait = 30 sec";
+            let text = format!("{text}\nTaskPlugin = {plugins}\nConstrainRAMSpace = {word}");
+            Config::parse(&text).unwrap().constrains_memory
+        };
+        let sites = [
+            ("task/affinity,task/cgroup", "yes"),
+            ("cgroup", "no"),
+            ("affinity", "yes"),
+        ];
+        assert_eq!(sites.map(constrains), [true, false, false]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Slurm's partitions, and what each allows.
 
-use super::{field, list, number};
+use super::{Node, field, list, number};
 use crate::api::request::{Request, SlurmOption};
 use crate::units::duration;
 
@@ -20,6 +20,7 @@ pub struct Partition {
     pub over_time_minutes: Option<u32>,
     pub most_minutes: u64,
     pub default_memory: DefaultMemory,
+    pub most_memory: MostMemory,
     most_nodes: u32,
     accounts: Access,
     qos: Access,
@@ -63,6 +64,33 @@ impl DefaultMemory {
         times(self.per_gpu, request.gpu_count())
             .or(times(self.per_cpu, request.cpus()))
             .or(self.per_node)
+    }
+}
+
+/// `MaxMemPerCPU` or `MaxMemPerNode`, in MiB.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct MostMemory {
+    per_cpu: Option<u64>,
+    per_node: Option<u64>,
+}
+
+impl MostMemory {
+    pub(super) fn parse<'a>(setting: impl Fn(&str) -> Option<&'a str>) -> Self {
+        let [per_cpu, per_node] =
+            ["MaxMemPerCPU", "MaxMemPerNode"].map(|name| setting(name)?.parse().ok().filter(|mib| *mib > 0));
+        Self { per_cpu, per_node }
+    }
+
+    /// A partition's, where it sets none, is the cluster's.
+    #[must_use]
+    pub fn or(self, cluster: Self) -> Self {
+        if self == Self::default() { cluster } else { self }
+    }
+
+    /// Slurm gives a job more CPUs where its memory needs them.
+    pub fn mib_on(self, node: &Node) -> u64 {
+        let most = self.per_node.or(self.per_cpu.map(|mib| mib.saturating_mul(node.cpus)));
+        most.unwrap_or(u64::MAX).min(node.memory_mib)
     }
 }
 
@@ -121,6 +149,7 @@ impl Partition {
                 .and_then(duration::parse)
                 .map_or(u64::MAX, |time| time.as_secs() / 60),
             default_memory: DefaultMemory::parse(|key| field(line, key)),
+            most_memory: MostMemory::parse(|key| field(line, key)),
             most_nodes: number(line, "MaxNodes").unwrap_or(u32::MAX),
             accounts: Access::parse(line, "AllowAccounts", "DenyAccounts"),
             qos: Access::parse(line, "AllowQos", "DenyQos"),

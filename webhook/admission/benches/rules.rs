@@ -73,6 +73,7 @@ fn decide(body: &[u8], rules: &Rules, settings: &Settings) -> anyhow::Result<adm
         own_namespace: common::api::NAME,
         authority: "",
         cluster: None,
+        constraining_cluster: None,
         budget: Default::default(),
         nodes: &Items::new(),
         rules,

@@ -16,6 +16,8 @@ pub struct AdmissionInputs<'a> {
     pub authority: &'a str,
     /// Absent when it is stale. Requests are then admitted unchecked, and Slurm judges them.
     pub cluster: Option<&'a ClusterInfo>,
+    /// Present if Slurm holds jobs to their memory. It may be stale, since a job that is sized without it is too small.
+    pub constraining_cluster: Option<&'a ClusterInfo>,
     pub budget: Budget,
     pub nodes: &'a Items<Node>,
     pub rules: &'a Rules,

@@ -9,6 +9,7 @@ mod diff;
 mod gang;
 mod inject;
 mod inputs;
+mod job_memory;
 mod limit_range;
 mod namespace_limits;
 mod other_gpus;

@@ -12,7 +12,7 @@ use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
 use super::inject::{self, affinity, grace, memory, undo};
 use super::policy::{self, MatchedRules, guard};
-use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang, other_gpus};
+use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang, job_memory, other_gpus};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
 use crate::podspec::{is_mirror, request};
@@ -95,6 +95,7 @@ pub(crate) fn request_of(
     request.grace = grace::to_be_capped(pod, inputs);
     guard::check_injected(pod, &Value::Null, matched.namespace, inputs.settings)?;
     check::against_slurm(&mut request, inputs)?;
+    warnings.extend(job_memory::cover_limits(pod, &keys, &mut request, inputs));
     affinity::check_size(pod, &request, inputs)?;
     warnings.extend(other_scheduler(pod));
     warnings.extend(check::too_long(&request, inputs));

@@ -198,11 +198,13 @@ fn answer(context: &Context, prepared: Prepared) -> Result<Response, Rejection> 
             "this replica is still starting".into(),
         ));
     };
+    let constraining = context.slurm.cache.last().filter(|last| last.config.constrains_memory);
     let inputs = AdmissionInputs {
         settings: &context.settings,
         own_namespace: context.namespace(),
         authority,
         cluster: snapshot.as_ref().map(|snapshot| &snapshot.info),
+        constraining_cluster: constraining.as_ref().map(|snapshot| &snapshot.info),
         budget: context.slurm.budget(),
         nodes: &nodes,
         rules: &rules,

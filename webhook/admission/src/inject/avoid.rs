@@ -77,7 +77,7 @@ pub(crate) fn is_ours(requirement: &Value) -> bool {
 }
 
 /// A part that cannot be read is left out, and the API server refuses the pod for it.
-fn constraints(spec: &Value) -> Constraints {
+pub(crate) fn constraints(spec: &Value) -> Constraints {
     let required = [
         "affinity",
         "nodeAffinity",

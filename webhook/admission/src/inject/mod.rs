@@ -1,7 +1,7 @@
 //! The edits that put a pod under Slurm, and those that take an earlier injection out.
 
 pub(super) mod affinity;
-mod avoid;
+pub(super) mod avoid;
 pub(super) mod containers;
 pub(super) mod environment;
 pub(super) mod grace;

@@ -54,6 +54,30 @@ pub(crate) fn ceiling(spec: &Value, resource: &str) -> Quantity {
     at_once(spec, of).max(of(spec))
 }
 
+/// What a pod's limits let it use.
+pub(crate) struct Bound<'a> {
+    pub amount: Quantity,
+    /// A container that no limit binds. It counts with its request.
+    pub unlimited: Option<&'a str>,
+}
+
+pub(crate) fn bound<'a>(spec: &'a Value, resource: &str) -> Bound<'a> {
+    // To the kubelet, a limit of 0 is none.
+    let limit = |holder: &Value| quantity(&holder["resources"]["limits"][resource]).filter(|it| it.thousandths() > 0);
+    let mut all = list(&spec["containers"]).iter().chain(list(&spec["initContainers"]));
+    let unlimited = all.find(|container| limit(container).is_none());
+    let (amount, unlimited) = match (limit(spec), unlimited) {
+        (Some(of_pod), Some(_)) => (of_pod, None),
+        (Some(of_pod), None) => (at_once(spec, |it| limit(it).unwrap_or_default()).min(of_pod), None),
+        (None, unlimited) => (ceiling(spec, resource), unlimited),
+    };
+    let overhead = quantity(&spec["overhead"][resource]).filter(|_| amount.thousandths() > 0);
+    Bound {
+        amount: amount + overhead.unwrap_or_default(),
+        unlimited: unlimited.map(|container| text(&container["name"])),
+    }
+}
+
 /// The most that the pod needs at any time.
 pub(crate) fn effective(spec: &Value, resource: &str) -> Quantity {
     let containers = at_once(spec, |container| requested(container, resource).unwrap_or_default());

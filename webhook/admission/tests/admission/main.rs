@@ -4,6 +4,7 @@
 mod gangs;
 mod golden;
 mod gpu_amounts;
+mod job_memory;
 mod memory;
 mod pods;
 mod policies;

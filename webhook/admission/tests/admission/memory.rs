@@ -13,7 +13,7 @@ fn site(partition: &str) -> Site {
 }
 
 /// Each container is `REQUEST/LIMIT`, and either may be empty.
-fn with(keys: &[(&str, &str)], containers: &[&str]) -> Value {
+pub fn with(keys: &[(&str, &str)], containers: &[&str]) -> Value {
     let container = |(name, amounts): (usize, &&str)| {
         let amounts = ["requests", "limits"].into_iter().zip(amounts.split('/'));
         let set = amounts.filter(|(_, amount)| !amount.is_empty());

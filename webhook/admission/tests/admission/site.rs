@@ -6,6 +6,7 @@ use common::api::request::Request;
 use common::k8s::{Items, Node};
 use common::slurm::ClusterInfo;
 use serde_json::{Value, json};
+use slurm_injector_admission::rules::Rules;
 use slurm_injector_admission::{
     self as admission, AdmissionInputs, AdmissionRequest, Logins, NamespaceLimits, Settings,
 };
@@ -20,10 +21,12 @@ const PARTITIONS: &str =
 pub struct Site {
     pub settings: Settings,
     pub cluster: Option<ClusterInfo>,
+    pub constraining_cluster: Option<ClusterInfo>,
     pub limits: NamespaceLimits,
     /// What the API server has for a pod that an operator made.
     pub owner: Value,
-    nodes: Items<Node>,
+    pub nodes: Items<Node>,
+    pub rules: Rules,
 }
 
 #[derive(Debug)]
@@ -52,6 +55,8 @@ impl Site {
                 ..common::flags::parse(flags).unwrap()
             },
             cluster: Some(ClusterInfo::parse(NODES, PARTITIONS)),
+            constraining_cluster: None,
+            rules: Rules::default(),
             limits: NamespaceLimits::default(),
             owner: Value::Null,
             nodes: [
@@ -75,9 +80,10 @@ impl Site {
             own_namespace: "k8s-slurm-injector",
             authority: "AUTHORITY",
             cluster: self.cluster.as_ref(),
+            constraining_cluster: self.constraining_cluster.as_ref(),
             budget: Default::default(),
             nodes: &self.nodes,
-            rules: &Default::default(),
+            rules: &self.rules,
         };
         let decision = admission::decide(&self.limits, &review, &inputs);
         let (patch, mut object) = (decision.result.map_err(|denial| denial.to_string())?, object.clone());

@@ -83,6 +83,7 @@ impl Site {
             own_namespace: common::api::NAME,
             authority: "",
             cluster: None,
+            constraining_cluster: None,
             budget: Default::default(),
             nodes: &self.nodes,
             rules: &self.rules,

@@ -124,6 +124,7 @@ async fn read(pools: &Pools, before: Option<&Snapshot>) -> anyhow::Result<Snapsh
             for partition in &mut info.partitions {
                 partition.is_preemptible &= config.preempts_by_partition;
                 partition.default_memory = partition.default_memory.or(config.default_memory);
+                partition.most_memory = partition.most_memory.or(config.most_memory);
             }
             (info, config)
         }
