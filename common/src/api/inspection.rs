@@ -44,6 +44,11 @@ impl Question {
     }
 }
 
+/// Otherwise its node is one without an agent.
+pub fn can_hold_pods(agent: &super::agent::Status) -> bool {
+    !agent.problems.iter().any(|problem| problem.is_fatal)
+}
+
 pub const SLURM_PROGRAMS: [&str; 5] = ["sbatch", "scancel", "scontrol", "squeue", "srun"];
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +76,8 @@ pub struct Checkup {
     pub gpu_variable: String,
     pub gpu_device_prefix: String,
     pub runtime_class: Option<String>,
+    /// Why the API server refuses the agent's pod.
+    pub agent_refusal: Option<String>,
     pub hosts: Vec<Host>,
     /// Absent if no host could run Slurm's commands.
     pub slurm: Option<Result<SlurmFacts, String>>,
@@ -115,7 +122,7 @@ pub struct SlurmFacts {
     pub twins: Vec<NodeMapping>,
     /// Those of Kubernetes' nodes on which Slurm has GPUs of the kind that the `ngpus` key gives.
     pub gpu_nodes: Vec<String>,
-    /// Those of Kubernetes' nodes that have an agent which is Ready.
+    /// Those of Kubernetes' nodes whose agent can hold pods.
     pub agent_nodes: Vec<String>,
 }
 
@@ -213,7 +220,7 @@ pub struct NodeView {
     /// Slurm's.
     pub name: String,
     pub kubernetes_name: Option<String>,
-    /// Whether it has an agent that is Ready.
+    /// Whether it has an agent that can hold pods.
     pub agent: bool,
     pub state: String,
     pub reason: Option<String>,

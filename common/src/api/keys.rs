@@ -210,8 +210,10 @@ pub mod node {
     pub const NAME: &str = "k8s-slurm-injector/slurm-name";
     /// The same, but only while Slurm gives the node to no new job.
     pub const UNAVAILABLE: &str = "k8s-slurm-injector/slurm-unavailable";
-    /// `true` while the node has an agent that is Ready.
+    /// `true` while the node has an agent that can hold pods.
     pub const AGENT: &str = "k8s-slurm-injector/slurm-agent";
+    /// Why the agent's pod could not start on the node. Its DaemonSet keeps off such nodes.
+    pub const AGENT_BLOCKED: &str = "k8s-slurm-injector/slurm-agent-blocked";
     /// `true` on each node that Slurm knows. Pods that ask for a GPU and are not injected keep off it.
     pub const SHARED: &str = "k8s-slurm-injector/slurm-shared";
     /// Followed by the mark of such a pod, which ran there before Slurm knew the node.

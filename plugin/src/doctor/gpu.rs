@@ -14,7 +14,7 @@ use crate::pods;
 const OPERATORS_PREFIX: &str = "runtime.nvidia.com/gpu=";
 const NO_VARIABLE_WORKS: &str = "No variable can work with the GPU Operator's cdi.nriPluginEnabled, with NVIDIA's DRA \
     driver in place of its runtime, or with accept-nvidia-visible-devices-envvar-when-unprivileged = false: turn that \
-    off on the shared nodes, or give them the node agent and a CDI specification (`nvidia-ctk cdi generate`).";
+    off on the shared nodes, or give them the node agent, NRI and a CDI specification (`nvidia-ctk cdi generate`).";
 
 /// For a trial pod that admission refused, if that is for its runtime class.
 pub fn refused(why: &str) -> Option<Finding> {

@@ -103,7 +103,10 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     let [volume_stats, guard] = match &checkup {
         Ok(checkup) => {
             let (periods, workloads) = tokio::join!(volume_stats::gather(cluster, checkup), guard::gather(cluster));
-            [volume_stats::judge(&periods), guard::judge(&workloads, checkup)]
+            [
+                volume_stats::judge(&periods, checkup.shared_nodes().len()),
+                guard::judge(&workloads, checkup),
+            ]
         }
         Err(_) => skipped(UNASKED),
     };
@@ -120,9 +123,14 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     report.add("gpu", gpu)?;
     // After the trial, which can show an agent that its runtime drops devices.
     let shared = checkup.as_ref().map(Checkup::shared_nodes).unwrap_or_default();
-    report.add("agent", agent::judge(&agent::gather(cluster).await, &shared))?;
+    let agents = agent::gather(cluster).await;
+    let refusal = checkup.as_ref().ok().and_then(|checkup| checkup.agent_refusal.as_ref());
+    let refused = refusal.map(|refusal| agent::refused(refusal, &cluster.injector_namespace));
+    report.add("agent", refused.unwrap_or_else(|| agent::judge(&agents, &shared)))?;
     let others = match &checkup {
-        Ok(checkup) if !shared.is_empty() => other_pods::check(cluster, checkup).await.unwrap_or_else(Finding::skip),
+        Ok(checkup) if !shared.is_empty() => other_pods::check(cluster, checkup, &agents)
+            .await
+            .unwrap_or_else(Finding::skip),
         Ok(_) => Finding::skip("no node is known to be shared"),
         Err(_) => Finding::skip(UNASKED),
     };

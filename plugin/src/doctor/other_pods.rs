@@ -11,11 +11,12 @@ use kube::api::ListParams;
 use regex::RegexSet;
 use serde_json::json;
 
+use super::agent::{self, Answers};
 use super::finding::{Finding, some_of};
 use crate::cluster::{Cluster, describe};
 
 /// The error is why the pods are not known.
-pub async fn check(cluster: &Cluster, checkup: &Checkup) -> Result<Finding, String> {
+pub async fn check(cluster: &Cluster, checkup: &Checkup, agents: &Answers) -> Result<Finding, String> {
     let shared = checkup.shared_nodes();
     let exempt = RegexSet::new(&checkup.guard_exempt_namespaces).unwrap_or_default();
     let variables = Vec::from_iter(checkup.device_variables.iter().map(String::as_str));
@@ -46,11 +47,11 @@ pub async fn check(cluster: &Cluster, checkup: &Checkup) -> Result<Finding, Stri
             names.push(name);
         }
     }
-    Ok(judge(&some_of(names), &lines, checkup))
+    Ok(judge(&some_of(names), &lines, checkup, agents))
 }
 
 /// `lines` has one for each pod that holds a GPU or waits for one.
-fn judge(names: &str, lines: &[String], checkup: &Checkup) -> Finding {
+fn judge(names: &str, lines: &[String], checkup: &Checkup, agents: &Answers) -> Finding {
     if !checkup.guards_gpus {
         return Finding::warn(
             "a pod that is not injected can take a GPU that a job holds",
@@ -59,9 +60,9 @@ fn judge(names: &str, lines: &[String], checkup: &Checkup) -> Finding {
     }
     if lines.is_empty() {
         let gpu_nodes = checkup.facts().into_iter().flat_map(|facts| &facts.gpu_nodes);
-        let rest = match some_of(gpu_nodes.filter(|node| !checkup.has_agent_on(node))) {
+        let rest = match some_of(gpu_nodes.filter(|node| !agent::has_nri(agents, node))) {
             nodes if nodes.is_empty() => nodes,
-            nodes => format!(". Only the agent hides them from a CUDA image, and there is none on {nodes}"),
+            nodes => format!(". Only an agent with NRI hides them from a CUDA image, and none was found on {nodes}"),
         };
         return Finding::pass(format!("no pod outside Slurm asks for a GPU of the shared nodes{rest}"));
     }

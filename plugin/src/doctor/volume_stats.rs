@@ -1,4 +1,4 @@
-//! How soon the kubelets of the shared nodes notice a full volume. Without the webhook, that is how a pod is stopped.
+//! How soon the kubelets of the shared nodes notice a full volume. Without the webhook and the agent, that is how a pod is stopped.
 
 use std::time::Duration;
 
@@ -18,8 +18,8 @@ const AT_ONCE: usize = 32;
 type Period = (String, Result<String, String>);
 
 pub async fn gather(cluster: &Cluster, checkup: &Checkup) -> Vec<Period> {
-    // Also those with an agent, which can be away.
-    let shared = checkup.shared_nodes();
+    let mut shared = checkup.shared_nodes();
+    shared.retain(|node| !checkup.has_agent_on(node));
     let ask = async |node: &str| (node.to_owned(), period_of(cluster, node).await.map_err(describe));
     futures::stream::iter(shared).map(ask).buffered(AT_ONCE).collect().await
 }
@@ -31,7 +31,8 @@ async fn period_of(cluster: &Cluster, node: &str) -> anyhow::Result<String> {
     period.map(str::to_owned).context("its configuration does not say")
 }
 
-pub fn judge(periods: &[Period]) -> Finding {
+/// `periods` are of those of the `shared` nodes that have no working agent.
+pub fn judge(periods: &[Period], shared: usize) -> Finding {
     // Go writes what is under a second in smaller units. A negative period turns the statistics off.
     let is_short = |period: &str| {
         let seconds = period.strip_suffix('s').and_then(|seconds| seconds.parse::<f64>().ok());
@@ -50,11 +51,14 @@ pub fn judge(periods: &[Period]) -> Finding {
                 "volumeStatsAggPeriod is {}, so while the webhook is down a pod can overlap the next job",
                 some_of(&slow)
             ),
-            "Set volumeStatsAggPeriod to 5s or less in the kubelet's configuration on the shared nodes.",
+            "Set volumeStatsAggPeriod to 5s or less in the kubelet's configuration on those nodes, or run the agent there.",
         ),
         Some((node, why)) => Finding::skip(format!("cannot ask the kubelet of {node}: {why}")),
-        None if periods.is_empty() => Finding::skip("no shared node is known"),
-        None => Finding::pass("volumeStatsAggPeriod is 5s or less on every shared node"),
+        None if shared == 0 => Finding::skip("no shared node is known"),
+        None if periods.is_empty() => {
+            Finding::pass("every shared node has the agent, so any volumeStatsAggPeriod will do")
+        }
+        None => Finding::pass("volumeStatsAggPeriod is 5s or less on every shared node without the agent"),
     }
 }
 
@@ -65,14 +69,19 @@ mod tests {
 
     #[test]
     fn a_kubelet_that_looks_seldom_is_a_warning_and_one_that_cannot_be_asked_no_pass() {
-        let with = |period: &str| judge(&[("a".into(), Ok("4s".into())), ("b".into(), Ok(period.into()))]).outcome;
+        let with = |period: &str| judge(&[("a".into(), Ok("4s".into())), ("b".into(), Ok(period.into()))], 2).outcome;
         assert_eq!(
             ["500ms", "2.5s", "5s", "6s", "1m0s", "-1s"].map(with),
             [Pass, Pass, Pass, Warn, Warn, Warn]
         );
         assert_eq!(
-            judge(&[("a".into(), Ok("4s".into())), ("b".into(), Err("forbidden".into()))]).outcome,
+            judge(
+                &[("a".into(), Ok("4s".into())), ("b".into(), Err("forbidden".into()))],
+                2
+            )
+            .outcome,
             Skip
         );
+        assert_eq!([0, 2].map(|shared| judge(&[], shared).outcome), [Skip, Pass]);
     }
 }

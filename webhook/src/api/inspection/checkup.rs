@@ -14,6 +14,7 @@ use runtime::slurm::forced_command::{self, CheckResult};
 use runtime::slurm::{Slurm, SshLogin};
 
 use crate::context::Context;
+use crate::controllers::node_labels::agent_block;
 
 /// Those that our scripts need and a lean host may lack.
 const OTHER_PROGRAMS: [&str; 3] = ["base64", "od", "timeout"];
@@ -44,6 +45,7 @@ pub async fn examine(context: &Context) -> Checkup {
         gpu_resources: settings.gpu_resources.iter().map(|gpu| gpu.resource.clone()).collect(),
         gpu_device_prefix: settings.gpu_device_prefix.clone(),
         runtime_class: settings.runtime_class.clone(),
+        agent_refusal: agent_block::refusal(&context.client).await.ok().flatten(),
         ..Checkup::default()
     };
     let ssh_login = match slurm.logins.site() {

@@ -22,18 +22,25 @@ const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 pub struct AgentPod {
-    /// Its node, while it is Ready.
-    pub serves: Option<String>,
+    pub name: String,
+    /// Absent until it is bound.
+    pub node: Option<String>,
+    pub has_started: bool,
+    pub is_ready: bool,
     /// Its DaemonSet.
     owner: Option<OwnerReference>,
 }
 
 impl AgentPod {
-    fn read(pod: core::Pod) -> Option<Self> {
-        let mut conditions = pod.status?.conditions.into_iter().flatten();
+    pub fn read(pod: core::Pod) -> Option<Self> {
+        let status = pod.status?;
+        let mut conditions = status.conditions.into_iter().flatten();
         let is_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
         let agent = Self {
-            serves: pod.spec?.node_name.filter(|_| is_ready),
+            name: pod.metadata.name.unwrap_or_default(),
+            node: pod.spec?.node_name,
+            has_started: status.phase.as_deref() == Some("Running"),
+            is_ready,
             owner: pod.metadata.owner_references.into_iter().flatten().next(),
         };
         pod.metadata.deletion_timestamp.is_none().then_some(agent)

@@ -1,9 +1,11 @@
 //! Labels that tell kube-scheduler what Slurm has on each node, and which nodes have an agent.
 
+pub mod agent_block;
+mod agent_status;
 mod agents;
 mod residents;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +19,9 @@ use kube::Api;
 use kube::runtime::watcher;
 use runtime::k8s::{Mirror, NodeMap, merge};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
+use self::agent_status::Verdicts;
 use self::agents::AgentPod;
 use self::residents::{Labels, Resident};
 use crate::context::Context;
@@ -28,14 +32,37 @@ const REFRESH: Duration = Duration::from_secs(30);
 pub async fn run(context: Arc<Context>) {
     let (agents, residents) = (Mirror::default(), Mirror::default());
     let bound = watcher::Config::default().fields("spec.nodeName!=");
+    let verdicts = watch::Sender::default();
+    let is_refused = watch::Sender::new(
+        context
+            .nodes
+            .filled()
+            .await
+            .values()
+            .any(|node| agent_block::was_refused(node)),
+    );
     tokio::join!(
         agents::follow(&context, &agents),
+        agent_status::follow(&context.client, &agents, &verdicts),
+        agent_block::follow(&context.client, &is_refused),
         residents.follow(Api::all(context.client.clone()), bound, Resident::read),
-        label_nodes(&context, &agents, &residents)
+        label_nodes(
+            &context,
+            &agents,
+            &residents,
+            verdicts.subscribe(),
+            is_refused.subscribe()
+        )
     );
 }
 
-async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &Mirror<Resident>) {
+async fn label_nodes(
+    context: &Context,
+    agents: &Mirror<AgentPod>,
+    residents: &Mirror<Resident>,
+    mut verdicts: watch::Receiver<Verdicts>,
+    mut refusals: watch::Receiver<bool>,
+) {
     let (mirror, cache) = (&context.nodes, &context.slurm.cache);
     let api = Api::<core::Node>::all(context.client.clone());
     let (mut nodes, mut snapshots) = (mirror.changes(), cache.changes());
@@ -48,6 +75,8 @@ async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &M
             _ = snapshots.changed() => {}
             _ = agent_changes.changed() => {}
             _ = resident_changes.changed() => {}
+            _ = verdicts.changed() => {}
+            _ = refusals.changed() => {}
         }
         let Some(snapshot) = cache.last() else {
             continue;
@@ -57,7 +86,11 @@ async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &M
         for resident in residents.values() {
             by_node.entry(&resident.node).or_default().push(resident);
         }
-        let served: HashSet<_> = agents.values().filter_map(|agent| agent.serves.as_ref()).collect();
+        let mut agents_by_node = HashMap::<_, Vec<&AgentPod>>::new();
+        for agent in agents.values() {
+            agents_by_node.entry(agent.node.as_ref()).or_default().push(agent);
+        }
+        let (verdicts, is_refused) = (verdicts.borrow().clone(), *refusals.borrow());
         let map = NodeMap::new(&known, &snapshot.info);
         for node in known.values() {
             let mut wanted = map
@@ -65,7 +98,13 @@ async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &M
                 .map(|node| labels(node, &snapshot.info.partitions))
                 .unwrap_or_default();
             let is_shared = !wanted.is_empty() || map.conflict(&node.name).is_some();
-            for (name, holds) in [(label::SHARED, is_shared), (label::AGENT, served.contains(&node.name))] {
+            let agents = agents_by_node.get(&Some(&node.name)).map_or(&[][..], Vec::as_slice);
+            let block = agent_block::reason(node, agents, is_refused).filter(|_| !wanted.is_empty());
+            wanted.extend(block.map(|why| (label::AGENT_BLOCKED.to_owned(), why.to_owned())));
+            for (name, holds) in [
+                (label::SHARED, is_shared),
+                (label::AGENT, is_served(node, agents, &verdicts)),
+            ] {
                 wanted.extend(holds.then(|| (name.to_owned(), "true".to_owned())));
             }
             let Some(patch) = patch(node, &wanted, by_node.get(&node.name).map_or(&[], Vec::as_slice)) else {
@@ -77,6 +116,12 @@ async fn label_nodes(context: &Context, agents: &Mirror<AgentPod>, residents: &M
             }
         }
     }
+}
+
+/// Until an agent has been asked, its node stays as it was, so that a new leader takes no label off.
+fn is_served(node: &Node, agents: &[&AgentPod], verdicts: &Verdicts) -> bool {
+    let works = |agent: &AgentPod| verdicts.get(&agent.name).copied().unwrap_or(node.has_agent());
+    agents.iter().any(|agent| agent.is_ready && works(agent))
 }
 
 fn labels(node: &slurm::Node, partitions: &[slurm::Partition]) -> BTreeMap<String, String> {
