@@ -164,6 +164,11 @@ rules:
     resources: [configmaps]
     resourceNames: [k8s-slurm-injector-agent]
     verbs: [create, patch]
+  # To see whether the agent's pods can be made.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [k8s-slurm-injector-agent]
+    verbs: [get, list, watch]
   # RBAC cannot limit these creations by name.
   - apiGroups: [""]
     resources: [secrets]

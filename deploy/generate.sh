@@ -11,7 +11,7 @@ render() {
   echo "# $1"
   for template in "${@:2}"; do
     helm template k8s-slurm-injector chart --namespace k8s-slurm-injector --kube-version 1.34.0 \
-      --set ssh.destination=USER@HOST,agent.enabled=true,"${SET:-replicas=2}" --show-only "templates/$template.yaml" || return
+      --set ssh.destination=USER@HOST,"${SET:-replicas=2}" --show-only "templates/$template.yaml" || return
   done | sed -e '/^# Source: /d' -e '/^$/d' -e '/annotations: .*helm.sh.hook/d' \
     -e 's/=USER@HOST$/=<SSH Destination>/' -e 's/-ssh-port=22$/-ssh-port=<SSH Port>/'
 }
@@ -50,7 +50,7 @@ store chart/flags.txt flags
 store app.yaml render \
   "Replace <SSH Destination> (USER@HOST) and <SSH Port> before applying. Apply webhooks.yaml once this is ready." rbac plugin app
 store webhooks.yaml render "Apply this once app.yaml is ready." webhooks policies quota-policy
-store agent.yaml render "The node agent, which is optional: see docs/agent.md." agent
+store agent.yaml render "The node agent: see docs/agent.md. Apply it with app.yaml, or leave it out to do without." agent
 # In folders, out of the way of "kubectl apply --filename deploy".
 store uninstall/job.yaml render "Apply this, and wait for its Job, before you delete the other manifests." uninstall
 SET=fluxOperatorApi=true store flux-operator-api/rbac.yaml render "The rights that --flux-operator-api needs." flux-operator-api

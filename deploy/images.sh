@@ -5,7 +5,7 @@
 #   TAG         by default the chart's appVersion
 #   BUILDER     docker (with buildx), podman or buildah; by default the first that is installed
 #   PLATFORMS   by default those of linux/amd64,linux/arm64 that the builder can run
-#   BINARIES    a directory with the static binaries, to package instead of compiling. slurm-agent may be missing.
+#   BINARIES    a directory with the static binaries, to package instead of compiling.
 #               For several platforms it holds such directories, named linux-amd64 and linux-arm64
 #   PUSH_FLAGS  for podman's or buildah's push, such as --tls-verify=false
 set -euo pipefail
@@ -90,16 +90,12 @@ if has_platform_folders; then
 elif [[ $BINARIES && $PLATFORMS == *,* ]]; then
   die "PLATFORMS names several, so $BINARIES must hold the directories linux-amd64 and linux-arm64"
 fi
-if [[ $BINARIES ]] && ! { has_binary k8s-slurm-injector && has_binary slurm-shim; }; then
-  die "$BINARIES must hold k8s-slurm-injector and slurm-shim for $PLATFORMS"
+if [[ $BINARIES ]] && ! { has_binary k8s-slurm-injector && has_binary slurm-shim && has_binary slurm-agent; }; then
+  die "$BINARIES must hold k8s-slurm-injector, slurm-shim and slurm-agent for $PLATFORMS"
 fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 publish webhook k8s-slurm-injector
 publish shim slurm-shim
-if [[ $BINARIES ]] && ! has_binary slurm-agent; then
-  echo "images: leaving out the agent, since $BINARIES has no slurm-agent" >&2
-else
-  publish agent slurm-agent
-fi
+publish agent slurm-agent

@@ -39,9 +39,10 @@ affinity: {}
 priorityClassName: ""
 podAnnotations: {}
 
-# The node agent: see docs/agent.md. It runs on the nodes that Slurm knows, and needs NRI in their container runtime.
+# The node agent: see docs/agent.md. It runs on the nodes that Slurm knows, and is privileged.
 agent:
-  enabled: false
+  # Without it, those nodes' kubelets need volumeStatsAggPeriod at 5s or less.
+  enabled: true
   # Keeps the pods that have no job off the cores that jobs hold.
   reserveJobCores: false
   # The kubelet's --root-dir, and the directory of the runtime's nri.sock.

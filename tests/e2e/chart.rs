@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
 /// Not the usual one, so that a namespace left in a template shows.
-const HOME: &str = "chart-home";
+pub const HOME: &str = "chart-home";
 pub const DESTINATION: &str = "k8s@login.lab.example";
 
 fn try_render(values: &Value) -> Result<String, String> {
@@ -63,6 +63,16 @@ fn a_wrong_value_is_refused_by_its_name() {
 }
 
 #[test]
+fn the_agent_and_the_rights_for_it_are_there_unless_it_is_turned_off() {
+    let has = |values: Value| {
+        let text = try_render(&with_login(values)).unwrap();
+        ["kind: DaemonSet", "resources: [pods/proxy]"].map(|part| text.contains(part))
+    };
+    assert_eq!(has(json!({})), [true; 2]);
+    assert_eq!(has(json!({ "agent": { "enabled": false } })), [false; 2]);
+}
+
+#[test]
 fn the_options_that_need_other_software_render_what_it_reads() {
     let on = json!({ "enabled": true });
     let text = try_render(&json!({
@@ -72,7 +82,6 @@ fn the_options_that_need_other_software_render_what_it_reads() {
         "image": { "pullSecrets": ["pull"] },
         "tls": { "certManager": on },
         "networkPolicy": on,
-        "agent": on,
         "monitoring": { "serviceMonitor": on, "prometheusRule": on, "dashboard": on },
     }));
     let objects: Vec<Value> = serde_saphyr::from_multiple(&text.unwrap()).unwrap();
@@ -131,7 +140,7 @@ fn the_options_that_need_other_software_render_what_it_reads() {
     let [monitor, agents] = ["PodMonitor", "DaemonSet"].map(|kind| &find(kind, &format!("{NAME}-agent"))["spec"]);
     assert_eq!(monitor["selector"], agents["selector"]);
     assert!(agents.to_string().contains("METRICS_NAMES"));
-    let unasked = try_render(&with_login(json!({ "agent": on }))).unwrap();
+    let unasked = try_render(&with_login(json!({}))).unwrap();
     assert!(!unasked.contains("METRICS_NAMES"));
     assert_eq!(
         find("PrometheusRule", NAME)["spec"]["groups"][0]["rules"][0]["alert"],
@@ -211,7 +220,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
 
     let mut values = with_login(json!({
         "ssh": { "enroll": true },
-        "agent": { "enabled": true, "nodeSelector": { "kubernetes.io/hostname": agent::NODE } },
+        "agent": { "nodeSelector": { "kubernetes.io/hostname": agent::NODE } },
         "networkPolicy": { "enabled": true },
         "monitoring": { "dashboard": { "enabled": true } },
         "settings": { "target-namespaces": "^swept-", "accounting": true, "accounting-ssh-user": "k8sadmin" },
@@ -356,7 +365,7 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
     let rest = run(&format!("kubectl get {kinds},accounts,users,podrules -A -o name"));
     assert!(!rest.contains(NAME), "{rest}");
     assert_eq!(association(), "chart-team");
-    let of_agent = || run(&format!("kubectl -n {HOME} get pods,configmaps -o name"));
+    let of_agent = || run(&format!("kubectl -n {HOME} get pods,configmaps,roles -o name"));
     until("nothing of the agent is left", of_agent, |rest| !rest.contains("agent"));
     until(
         "pods are plain again",

@@ -8,6 +8,7 @@ mod certificates;
 mod chart;
 mod clusters;
 mod crashes;
+mod default_agent;
 mod ends;
 mod every_pod;
 mod fake_slurm;

@@ -1,6 +1,29 @@
 {{- with .Values.agent }}
 {{- if .enabled }}
 {{- $_ := required "agent.kubeletDir is missing: in place of --reuse-values, use --reset-then-reuse-values" .kubeletDir }}
+# For the webhook. It asks each agent what it can do, and finds by a dry run whether the namespace allows the agent's pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: k8s-slurm-injector-agent
+  namespace: {{ $.Release.Namespace }}
+rules:
+  - apiGroups: [""]
+    resources: [pods/proxy]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: k8s-slurm-injector-agent
+  namespace: {{ $.Release.Namespace }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: k8s-slurm-injector-agent }
+subjects:
+  - { kind: ServiceAccount, name: k8s-slurm-injector, namespace: {{ $.Release.Namespace }} }
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -29,12 +52,14 @@ spec:
         - name: {{ . }}
         {{- end }}
       {{- end }}
-      # Only the nodes that Slurm knows.
+      # Only the nodes that Slurm knows. The webhook marks those where this pod could not start, so that no rollout waits.
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions: [{ key: k8s-slurm-injector/slurm-num-cpus, operator: Exists }]
+              - matchExpressions:
+                  - { key: k8s-slurm-injector/slurm-num-cpus, operator: Exists }
+                  - { key: k8s-slurm-injector/slurm-agent-blocked, operator: DoesNotExist }
       containers:
         - name: slurm-agent
           image: {{ $.Values.image.registry }}/agent:{{ include "injector.tag" $ }}
@@ -72,7 +97,8 @@ spec:
         - { name: key, configMap: { name: k8s-slurm-injector-agent } }
         - { name: nri, hostPath: { path: {{ .nriDir }}, type: DirectoryOrCreate } }
         - { name: cgroups, hostPath: { path: /sys/fs/cgroup, type: Directory } }
-        - { name: pods, hostPath: { path: {{ .kubeletDir }}/pods, type: Directory } }
+        # If the kubelet's is elsewhere, the agent starts and says so.
+        - { name: pods, hostPath: { path: {{ .kubeletDir }}/pods, type: DirectoryOrCreate } }
         - { name: cdi, hostPath: { path: /etc/cdi, type: DirectoryOrCreate } }
         - { name: generated-cdi, hostPath: { path: /var/run/cdi, type: DirectoryOrCreate } }
 {{- end }}

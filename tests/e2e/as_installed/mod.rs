@@ -7,12 +7,28 @@ mod which_gpu;
 use slurm_injector_tests::*;
 
 use crate::chart::{DESTINATION, clear_the_cluster};
+use crate::support::node_label;
 
 /// The first block of shell that installs the chart.
 fn recipe(page: &str) -> String {
     let text = std::fs::read_to_string(repository().join(page)).unwrap();
     let mut blocks = text.split("```").filter_map(|block| block.strip_prefix("sh\n"));
     blocks.find(|block| block.contains("helm ")).unwrap().to_owned()
+}
+
+/// On both nodes, of which one has no NRI.
+fn await_agents(label: &str) {
+    let labels = || ["node1", "node2"].map(|node| node_label(node, "slurm-agent"));
+    until("the nodes' labels follow the agents", labels, |labels| {
+        *labels == [label; 2]
+    });
+}
+
+fn do_without_the_agent(_: &Lab) {
+    run(&format!(
+        "helm upgrade {NAME} deploy/chart -n {NAME} --reset-then-reuse-values --wait --set agent.enabled=false"
+    ));
+    await_agents("");
 }
 
 /// With the lab's registry, login and key. `lab install` has made the images and the plugin.
@@ -53,12 +69,15 @@ fn the_one_recipe_of_the_readme_and_the_manual_works_as_typed_and_is_safe() {
     let log = || try_run("kubectl logs sample-pod -c main").unwrap_or_default();
     until("the sample has its GPU", log, |log| log.contains("gave me GPU"));
     run("kubectl delete pod sample-pod");
+    await_agents("true");
 
     let steps: [fn(&Lab); _] = [
         other_pods::stay_off_slurms_gpus_by_every_road,
         other_pods::outlive_their_nodes_return_to_slurm_and_doctor_names_them,
         other_pods::a_labelled_pod_may_claim_any_device_but_a_gpu,
         which_gpu::is_the_file_that_slurm_granted,
+        results::a_cancelled_job_fails_though_the_webhook_is_down,
+        do_without_the_agent,
         results::a_cancelled_job_fails_though_the_webhook_is_down,
     ];
     for step in steps {

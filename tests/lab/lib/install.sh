@@ -36,9 +36,9 @@ injects() {
 # On node1 only, so that the tests cover nodes of both kinds. The checksum restarts it for a new image.
 install_agent() {
   kube create --dry-run=client --filename deploy/agent.yaml --output json |
-    on head jq --arg sum "$(<"$LAB/product/agent.sum")" \
-      ".spec.template |= (.spec.nodeSelector = {\"kubernetes.io/hostname\": \"node1\"} | .metadata.annotations.sum = \$sum)" |
-    on head jq '.spec.template.spec.containers[0].env += [{name: "SLURM_INJECTOR_METRICS_NAMES", value: "true"}]' |
+    on head jq --arg sum "$(<"$LAB/product/agent.sum")" "(select(.kind == \"DaemonSet\") | .spec.template) |= (
+      .spec.nodeSelector = {\"kubernetes.io/hostname\": \"node1\"} | .metadata.annotations.sum = \$sum |
+      .spec.containers[0].env += [{name: \"SLURM_INJECTOR_METRICS_NAMES\", value: \"true\"}])" |
     kube apply --filename - >&2
   kube rollout status daemonset $NAME-agent --namespace $NAME --timeout $((120 * LAB_SLOWDOWN))s >&2 ||
     die "the agent did not become ready:"$'\n'"$(kube logs daemonset/$NAME-agent --namespace $NAME --tail 20)"
