@@ -5,7 +5,7 @@ use slurm_injector_tests::*;
 
 const DESTINATION: &str = "k8s@login.lab.example";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Version(&'static str);
 
 pub const RELEASED: Version = Version("77a9da5");
@@ -18,6 +18,11 @@ impl Version {
 
     fn registry(self) -> String {
         format!("lab.local/{}", self.0)
+    }
+
+    /// The release is installed with its default, which is no agent.
+    fn has_agent(self) -> bool {
+        self != RELEASED
     }
 
     pub fn apply_crds(self) {
@@ -43,9 +48,12 @@ impl Version {
             fill deploy/app.yaml | kubectl apply -f deploy/flux-operator-api -f -
             kubectl -n {NAME} rollout status deployment/{NAME} --timeout 120s
             kubectl apply -f deploy/webhooks.yaml
+            {} || exit 0
             fill deploy/agent.yaml | kubectl create --dry-run=client -o json -f - |
-              jq '.spec.template.spec.nodeSelector = {{"kubernetes.io/hostname": "{node}"}}' | kubectl apply -f -"#,
-            self.directory()
+              jq '(select(.kind == "DaemonSet") | .spec.template.spec.nodeSelector) = {{"kubernetes.io/hostname": "{node}"}}' |
+              kubectl apply -f -"#,
+            self.directory(),
+            self.has_agent()
         ));
     }
 
@@ -54,7 +62,7 @@ impl Version {
         let values = json!({
             "image": { "registry": self.registry(), "tag": "0" },
             "ssh": { "destination": DESTINATION, "enroll": true },
-            "agent": { "enabled": true, "nodeSelector": { "kubernetes.io/hostname": agent::NODE } },
+            "agent": { "nodeSelector": { "kubernetes.io/hostname": agent::NODE } },
             "settings": {
                 "lease": "10s",
                 "accounting": true, "accounting-ssh-user": "k8sadmin", "accounting-namespaces": "accounting-*",
@@ -62,13 +70,13 @@ impl Version {
         });
         let command = format!(
             "helm upgrade --install {NAME} {}/deploy/chart -n {NAME} --create-namespace --wait --timeout 120s \
-                --set-file ssh.privateKey=/lab/id_rsa --values -",
+                --reset-then-reuse-values --set-file ssh.privateKey=/lab/id_rsa --values -",
             self.directory()
         );
         with_input("head", &command, &values.to_string()).unwrap();
     }
 
-    /// Waits until the replicas, the agent and new pods' shims are all of this version.
+    /// Waits until the replicas, any agent and new pods' shims are all of this version.
     pub fn await_service(self, lab: &Lab) {
         webhook::settle();
         let image = || lab.dry_run(&pod("probe")).json()["spec"]["initContainers"][0]["image"].take();
@@ -80,9 +88,13 @@ impl Version {
                 "kubectl -n {NAME} get pods -o 'jsonpath={{..spec.containers[*].image}}'"
             ))
         };
-        until("two replicas and an agent are left", images, |images| {
-            images.split(' ').count() == 3 && images.split(' ').all(|image| image.starts_with(&self.registry()))
+        until("two replicas and any agent are left", images, |images| {
+            images.split(' ').count() == 2 + usize::from(self.has_agent())
+                && images.split(' ').all(|image| image.starts_with(&self.registry()))
         });
+        if !self.has_agent() {
+            return;
+        }
         run(&format!(
             "kubectl -n {NAME} rollout status daemonset/{NAME}-agent --timeout 120s"
         ));

@@ -1,4 +1,4 @@
-//! Running and waiting work outlasts an upgrade from the released commit.
+//! Running and waiting work outlasts an upgrade from the released commit, which also brings the agent.
 
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
@@ -23,10 +23,12 @@ fn outlasts_an_upgrade_by_helm() {
 
 fn upgrade(install: fn(Version)) {
     let lab = Lab::shared_as("accounting");
+    constrain_memory();
     install(RELEASED);
     RELEASED.await_service(&lab);
     let work = Work::start(&lab);
     let before = work.containers();
+    let hog = start_hog(&lab);
 
     install(NEXT);
     NEXT.await_service(&lab);
@@ -44,15 +46,39 @@ fn upgrade(install: fn(Version)) {
     // Its trial pod needs a free GPU.
     work.assert_the_released_plugin_says("doctor", "ok    keeper");
 
+    assert!(
+        hog.app_runs(),
+        "the agent killed a pod by taking it over: {}",
+        hog.get()["status"]
+    );
+    assert_eq!(hog.field("/status/phase"), "Running");
+
     lab.kubectl("delete miniclusters.k8s-slurm-injector.io desk");
     lab.kubectl("delete pods --all");
     lab.await_no_jobs();
 }
 
+/// Not by `lab constrain`, whose nodes have too few cores for the work.
+fn constrain_memory() {
+    run("echo ConstrainRAMSpace=yes >>/etc/slurm/cgroup.conf");
+    for verb in ["stop", "start"] {
+        lab(&[verb, "slurmctld", "node1-slurmd", "node2-slurmd"]);
+    }
+}
+
+/// On the node that gets the agent, it holds 150 MiB under a job of 64 MiB.
+fn start_hog(lab: &Lab) -> Pod {
+    let script =
+        "(head -c 150m /dev/zero; echo started >&2; sleep 3600) | tail -c 150m >/dev/null & trap exit TERM; wait $!";
+    let hog = lab.create(&pod("hog").script(script).key("mem", "64Mi").on(agent::NODE));
+    hog.await_start();
+    hog
+}
+
 /// One of each thing that a release leaves behind.
 struct Work<'a> {
     lab: &'a Lab,
-    /// Each has all GPUs of its node: the one with the agent, and the one without.
+    /// Each has all GPUs of its node: the one that gets the agent, and the other.
     full: [Pod; 2],
     /// Two for the first node, of which one is behind the gate, and one on the second.
     waiting: [Pod; 3],
