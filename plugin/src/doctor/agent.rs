@@ -108,7 +108,9 @@ fn faults(status: &Result<Status, String>) -> Vec<(String, String)> {
         (format!("{effect}{}", problem.message), problem.fix.clone())
     });
     let mut faults = Vec::from_iter(told);
-    let has_told = faults.iter().any(|(what, _)| what.contains("NRI"));
+    let has_told = faults
+        .iter()
+        .any(|(what, fix)| what.contains("NRI") || fix.contains("NRI"));
     if can_hold_pods(status) && status.runtime.is_none() && !has_told {
         faults.push((
             "the agent has no NRI, so it gives no CDI devices and hides no GPUs from plain pods".into(),
