@@ -23,7 +23,8 @@ use turn::{LABS, Need, Turn};
 pub use turn::{in_this_lab, state_dir};
 
 pub const NAME: &str = "k8s-slurm-injector";
-const TIMEOUT: Duration = Duration::from_secs(120);
+/// Only a test that fails waits this long. On a busy machine a pod can take over a minute to start.
+const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// `LAB_SLOWDOWN`: how many times longer than usual a wait may take, as under emulation.
 fn slowdown() -> u32 {

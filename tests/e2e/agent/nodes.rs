@@ -54,7 +54,10 @@ fn without_nri_the_agent_is_ready_says_so_and_has_the_last_word() {
 fn jobs_in_a_pid_namespace_are_held_like_any_other() {
     let lab = Lab::alone();
     lab.stop("node1-slurmd");
-    let daemon = "setsid unshare --pid --fork --kill-child --mount-proc sh -c 'env --default-signal slurmd -D & wait'";
+    // The lab's made-up driver is a mount over /proc.
+    let daemon = "mkdir -p /run/driver; setsid unshare --pid --fork --kill-child --mount sh -ec '
+        mount --rbind /proc/driver /run/driver; mount -t proc proc /proc; mount --rbind /run/driver /proc/driver
+        env --default-signal slurmd -D & wait'";
     let pid = on(
         agent::NODE,
         &format!("{daemon} </dev/null &>>/lab/log/node1-slurmd.log & echo $!"),
