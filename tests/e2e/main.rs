@@ -3,6 +3,7 @@
 mod accounting;
 mod agent;
 mod as_installed;
+mod auto;
 mod busy_slurm;
 mod certificates;
 mod chart;

@@ -86,7 +86,10 @@ fn a_pod_stands_still_with_its_job_and_loses_nothing_unless_a_probe_or_its_node_
     throughout(10, "it is frozen", || count(&lab, &frozen) == so_far);
     frozen.await_annotation("state", "SUSPENDED");
     let told = why(&lab, &frozen);
-    assert!(told.contains("is frozen") && told.contains("by an administrator"), "{told}");
+    assert!(
+        told.contains("is frozen") && told.contains("by an administrator"),
+        "{told}"
+    );
 
     scontrol("resume", &[&frozen]);
     await_work(&lab, &frozen);

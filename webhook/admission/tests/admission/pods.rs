@@ -188,19 +188,36 @@ fn a_capped_pod_keeps_what_it_asked_for_and_so_does_its_copy() {
 }
 
 #[test]
-fn a_pod_with_no_affinity_gets_the_same_as_one_whose_affinity_is_empty() {
-    for keys in [
-        &[("ngpus", "1"), ("mem", "1G")][..],
-        &[],
-        &[("node-specification-mode", "manual"), ("node", "node1")],
-    ] {
-        let mut empty = pod(keys);
-        empty["spec"]["affinity"] = json!({});
-        assert_eq!(
-            create(&pod(keys)).unwrap().object,
-            create(&empty).unwrap().object,
-            "{keys:?}"
-        );
+fn a_copy_loses_the_affinity_that_we_added_now_or_in_an_earlier_release_and_keeps_its_own() {
+    let with = |required: Value, preferred: Value| {
+        json!({ "nodeAffinity": {
+            "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [{ "matchExpressions": required }] },
+            "preferredDuringSchedulingIgnoredDuringExecution": preferred,
+        } })
+    };
+    let is = |key: &str, operator: &str, value: &str| json!({ "key": key, "operator": operator, "values": [value] });
+    let prefers = |requirement: &Value| json!({ "weight": 100, "preference": { "matchExpressions": [requirement] } });
+    let (own, ours) = (is("kubernetes.io/hostname", "NotIn", "a"), |name| {
+        format!("k8s-slurm-injector/slurm-{name}")
+    });
+    let original = with(json!([own]), json!([prefers(&own)]));
+    let earlier = with(
+        json!([
+            own,
+            is(&ours("num-cpus"), "Gt", "0"),
+            is(&ours("unavailable"), "NotIn", "b")
+        ]),
+        json!([prefers(&own), prefers(&is(&ours("num-cpus-free"), "Gt", "0"))]),
+    );
+    let offered = with(
+        json!([own, is("kubernetes.io/hostname", "In", "b")]),
+        json!([prefers(&own), prefers(&is(&ours("name"), "In", "b"))]),
+    );
+    for (affinity, placed_by) in [(earlier, Value::Null), (offered, "kubernetes".into())] {
+        let annotations = json!({ "k8s-slurm-injector/placed-by": placed_by });
+        let stored = json!({ "metadata": { "annotations": annotations }, "spec": { "affinity": affinity } });
+        let copy = merged(create(&pod(&[])).unwrap().object, stored);
+        assert_eq!(create(&copy).unwrap().object["spec"]["affinity"], original);
     }
 }
 

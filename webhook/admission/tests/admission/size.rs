@@ -24,30 +24,8 @@ fn unchecked() -> Site {
 }
 
 #[test]
-fn a_partition_counts_once_however_often_it_is_named() {
-    let pod = with_terms(pod(&[("partition", &["main"; 102].join(","))]), 1500, "a");
-    assert_eq!(terms(&create(&pod).unwrap().object), 1500);
-}
-
-#[test]
-fn too_many_combinations_are_refused_unless_slurm_picks_the_node() {
+fn a_pods_terms_are_not_multiplied_by_its_partitions() {
     let partitions = Vec::from_iter((0..102).map(|number| format!("p{number}"))).join(",");
-    let resources = Vec::from_iter((0..100).map(|number| format!("r{number}"))).join(",");
-    for (key, count, value) in [
-        (("partition", &*partitions), 1500, 1),
-        (("partition", &*partitions), 1, 80_000),
-        (("gres", &*resources), 1500, 1),
-    ] {
-        let [auto, by_slurm] = ["auto", "slurm"].map(|mode| {
-            unchecked().create(&with_terms(
-                pod(&[key, ("node-specification-mode", mode)]),
-                count,
-                &"a".repeat(value),
-            ))
-        });
-        assert!(auto.unwrap_err().contains("the limit is 1024 KiB"));
-        assert_eq!(terms(&by_slurm.unwrap().object), count);
-    }
     assert_eq!(
         terms(
             &unchecked()
@@ -55,7 +33,7 @@ fn too_many_combinations_are_refused_unless_slurm_picks_the_node() {
                 .unwrap()
                 .object
         ),
-        306
+        3
     );
 }
 

@@ -14,7 +14,7 @@ use crate::submit::{Taken, Topology};
 const GIB: u64 = 1 << 30;
 
 fn pod(gpus: u64) -> Pod {
-    let gres = json!({ "gres": format!("gpu:{gpus}"), "resource": "", "variable": "", "shares": {} });
+    let gres = json!({ "gres": { "name": "gpu", "count": gpus }, "resource": "", "variable": "", "shares": {} });
     let request: Request = serde_json::from_value(json!({ "tasks": 1, "cpusPerTask": 1, "gpus": gres })).unwrap();
     Pod {
         request: Request {
