@@ -154,7 +154,7 @@ fn the_sites_flags_and_rules_keep_their_say() {
             &merged(spec, json!({ "match": { "namespaces": ["team"] } })),
             &site.settings,
         );
-        site.rules.set = Arc::new(RuleSet::new([Arc::new(rule.unwrap())].into_iter(), &Default::default()));
+        site.rules.set = Arc::new(RuleSet::new([Arc::new(rule.unwrap())], &Default::default()));
         site
     };
     let enforcing = ruled(json!({ "slurm": { "enforce": { "mem": "200M" } } }));
