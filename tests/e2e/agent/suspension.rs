@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
 use super::signal_agent;
+use crate::support::*;
 
 /// It counts in a file, which a test can read with no help from the kubelet.
 fn counter(lab: &Lab, name: &str) -> PodSpec {
@@ -86,7 +87,10 @@ fn a_pod_stands_still_with_its_job_and_loses_nothing_unless_a_probe_or_its_node_
     throughout(10, "it is frozen", || count(&lab, &frozen) == so_far);
     frozen.await_annotation("state", "SUSPENDED");
     let told = why(&lab, &frozen);
-    assert!(told.contains("is frozen") && told.contains("by an administrator"), "{told}");
+    assert!(
+        told.contains("is frozen") && told.contains("by an administrator"),
+        "{told}"
+    );
 
     scontrol("resume", &[&frozen]);
     await_work(&lab, &frozen);
@@ -150,8 +154,8 @@ fn no_pod_stays_frozen_for_an_agent_that_dies_or_is_removed() {
 #[test]
 fn a_pod_that_is_preempted_by_suspension_goes_on_after_the_urgent_job() {
     let lab = Lab::alone();
-    let reconfigure = || drop(crate::support::restart(&["slurmctld"]));
-    crate::support::restore_afterwards(&lab, "/etc/slurm/slurm.conf", reconfigure);
+    let reconfigure = || restart(&["slurmctld"]);
+    restore_afterwards(&lab, "/etc/slurm/slurm.conf", reconfigure);
     run("sed -i 's/^PreemptMode=.*/PreemptMode=SUSPEND,GANG/' /etc/slurm/slurm.conf");
     reconfigure();
     let pod = lab.create(&counter(&lab, "preempted").key("ncpus", "64"));
