@@ -117,8 +117,10 @@ fn a_sigcont_after_a_steps_sigterm_is_not_the_jobs_end() {
     assert_eq!(lines.find(|line| line != "@ksi signalled").unwrap(), "@ksi beat");
 
     signal("TERM", &[&keeper, &tether]);
+    // First, as by slurmstepd. Until then the tether would find its process, and may have missed its directory.
+    assert!(keeper.wait().unwrap().success());
     assert_eq!(lines.last().unwrap(), "@ksi ended");
-    assert!(keeper.wait().unwrap().success() && tether.wait().unwrap().success());
+    assert!(tether.wait().unwrap().success());
 }
 
 fn site(lease_seconds: u64) -> Site {
