@@ -48,22 +48,17 @@ fn a_burst_goes_where_it_can_start_and_only_the_rest_queues() {
     lab.occupy("node1", 3);
     lab.apply(&pod("burst").gpus(1).job(json!({ "parallelism": 7, "completions": 7 })));
     let pods = lab.await_pods(7);
-    let is_settled = |pod: &Pod| !pod.annotation("state").is_empty();
-    let count = |state: &str| {
-        pods.iter()
-            .filter(|pod| is_settled(pod) && pod.annotation("state") == state)
-            .count()
+    let waits = |pod: &&Pod| pod.annotation("state") == "PENDING" && !pod.annotation("reason").is_empty();
+    let seen = || {
+        [
+            pods.iter().filter(|pod| !pod.annotation("granted").is_empty()).count(),
+            pods.iter().filter(waits).count(),
+        ]
     };
-    until(
-        "five run and two wait",
-        || [count("RUNNING"), count("PENDING")],
-        |seen| *seen == [5, 2],
-    );
-    pods.iter()
-        .filter(|pod| pod.annotation("state") == "PENDING")
-        .for_each(await_queue);
+    until("five run and two wait", seen, |seen| *seen == [5, 2]);
+    pods.iter().filter(waits).for_each(await_queue);
     let by_shim = pods.iter().filter(|pod| pod.annotation("placed-by") == "kubernetes");
-    assert!(by_shim.count() > 0);
+    assert_eq!(by_shim.count(), 5);
 }
 
 #[test]
@@ -93,6 +88,33 @@ fn an_urgent_pod_preempts_pods_that_fill_the_nodes_memory_in_kubernetes() {
     urgent.await_start();
     let victim = victims.iter().find(|pod| pod.node() == urgent.node()).unwrap();
     victim.await_annotation("stopped", "Preempted");
+}
+
+#[test]
+fn a_job_that_starts_where_kubernetes_has_no_room_goes_back_to_the_queue_and_its_pod_is_kept() {
+    let lab = Lab::alone();
+    let [first, _] = ["node1", "node2"].map(|node| lab.occupy(node, 4));
+    let pods = ["a", "b"].map(|name| lab.create(&sized(pod(name).gpus(1), 60)));
+    pods.iter().for_each(await_queue);
+    // The lab's Slurm counts more memory than there is, so it starts both.
+    run(&format!("scancel {first}"));
+    until(
+        "one goes back",
+        || lab.events(),
+        |events| events.contains("goes back to the queue"),
+    );
+    let (running, waiting): (Vec<_>, Vec<_>) = pods.iter().partition(|pod| pod.node() == "node1");
+    let job = waiting[0].job();
+    until(
+        "it avoids that node",
+        || lab.job_field(job, "ExcNodeList"),
+        |nodes| nodes == "node1",
+    );
+    running[0].delete();
+    // Slurm keeps a job that was requeued waiting for two minutes.
+    run(&format!("scontrol update job {job} StartTime=now"));
+    waiting[0].await_start();
+    assert_eq!(waiting[0].job(), job);
 }
 
 #[test]
@@ -135,7 +157,7 @@ fn kubernetes_mode_and_what_only_kube_scheduler_can_judge_bind_first() {
     copy["metadata"] = json!({ "name": "copy", "annotations": copy["metadata"]["annotations"] });
     copy["spec"]["nodeName"] = Value::Null;
     let copy = lab.dry_run(&PodSpec { json: copy }).json();
-    assert_eq!(copy["spec"]["affinity"]["nodeAffinity"], Value::Null);
+    assert_eq!(copy["spec"]["affinity"]["nodeAffinity"], json!({}));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use runtime::k8s::NodeMap;
 use crate::flags::OnSuspend;
 use crate::queue::Queue;
 use crate::stop::{self, Decision, Evidence, Row, Stop};
+use crate::submit::Taken;
 
 pub struct PlanInputs<'a> {
     pub now: Epoch,
@@ -27,6 +28,8 @@ pub struct PlanInputs<'a> {
     pub config: Option<&'a Config>,
     /// The keys of the jobs that no node has room for in Kubernetes.
     pub without_room: &'a HashSet<String>,
+    /// What all pods take of each node in Kubernetes.
+    pub used: &'a Taken,
 }
 
 impl PlanInputs<'_> {

@@ -146,6 +146,21 @@ impl Reconciler {
         Ok(())
     }
 
+    pub(super) async fn requeue(&self, pod: &Pod, job: &Job, node: String) -> anyhow::Result<()> {
+        let news = format!(
+            "Kubernetes has no room for the pod on {node}, so job {} goes back to the queue",
+            job.id
+        );
+        self.checks.lock().short_nodes.insert(node, common::now());
+        let command = ["scontrol", "requeue", &job.id.to_string()];
+        self.run_as(&job.user, self.context.slurm.script().ask("requeue", command))
+            .await?;
+        self.context.announce(pod, EventType::Warning, "SlurmNoRoom", &news);
+        // Until the queue shows it.
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        Ok(())
+    }
+
     /// Writes to quotas, and waits until the next plan will see that.
     pub(super) async fn record(&self, ledgers: Vec<(Arc<GpuQuota>, Ledger)>) -> anyhow::Result<()> {
         for (quota, ledger) in ledgers {

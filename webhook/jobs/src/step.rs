@@ -24,6 +24,8 @@ pub enum Step {
     Delete(Arc<Pod>),
     /// Sends a gated pod to this Kubernetes node.
     Pin(Arc<Pod>, StatusUpdate, String),
+    /// Puts back in the queue the job of a gated pod, since this Kubernetes node has no room for it.
+    Requeue(Arc<Pod>, Job, String),
     AssignRank {
         pod: Arc<Pod>,
         gang_id: String,

@@ -143,6 +143,9 @@ impl Tasks {
                 Step::Pin(pod, update, node) => {
                     self.start(claim([&pod]), async move { reconciler.pin(&pod, &update, &node).await })
                 }
+                Step::Requeue(pod, job, node) => {
+                    self.start(claim([&pod]), async move { reconciler.requeue(&pod, &job, node).await })
+                }
                 Step::Hold(job, held) => self.hold(job, held, pods),
                 Step::AssignRank {
                     pod,
@@ -238,7 +241,7 @@ impl Tasks {
             others,
             ..
         } = &*self.reconciler;
-        let taken = submit::Taken::by(pods, &others.now().unwrap_or_default());
+        let taken = submit::Taken::by(pods, &others.now().unwrap_or_default(), &checks.lock().short_nodes);
         let due = submit::due(context, &mut checks.lock(), candidates, pods, taken, live_jobs);
         for (submitter, queues) in due.submissions {
             let members = queues

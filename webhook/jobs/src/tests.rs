@@ -125,6 +125,7 @@ fn planned_with(config: Option<&Config>, pods: &[Pod], jobs: Result<&[Job], &str
         info: &info,
         config,
         without_room: &[].into(),
+        used: &Default::default(),
     };
     plan(&inputs).steps
 }

@@ -152,6 +152,11 @@ impl Script {
             .ask("devices", ["list_devices"])
     }
 
+    /// Asks for every `node` or `partition`, one a line, under that tag.
+    pub fn show(self, what: &str) -> Self {
+        self.ask(what, ["scontrol", "--all", "--oneliner", "--details", "show", what])
+    }
+
     /// Asks where anyone's jobs wait for nodes, under the tag `rivals`. Each line is `PARTITIONS|REQUIRED NODES`.
     pub fn list_rivals(self) -> Self {
         self.include(INSPECT).ask("rivals", ["list_rivals"])

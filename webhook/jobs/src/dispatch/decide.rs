@@ -9,7 +9,7 @@
 //! | Is in `kubernetes` mode, or asks what only kube-scheduler can judge | Is offered all able nodes, and prefers those where it could start |
 //! | Has one able node, with room in Kubernetes | Is offered that node |
 //! | Could start now on some nodes, in Slurm or outside | Is offered those |
-//! | Could, if the pods that were just offered the same nodes go elsewhere | Is decided once they have a node |
+//! | Could, but for the pods that were just offered those nodes | Is decided once their jobs are there, which its own would overtake |
 //! | Could by Slurm, where Kubernetes has no room | Waits at its gate, since its job would start and go unused |
 //! | Anything else, and whenever in doubt | Is left to Slurm |
 
@@ -58,9 +58,10 @@ pub struct Cluster<'a> {
     info: &'a ClusterInfo,
     nodes: &'a Items<Node>,
     map: NodeMap<'a>,
-    /// With each pod that has yet to get its node counted on all that it was offered, and on none.
-    at_worst: (Vacancies<'a>, Taken),
-    at_best: (Vacancies<'a>, Taken),
+    /// What is free in Slurm, and what is taken in Kubernetes.
+    as_read: (Vacancies<'a>, Taken),
+    /// The same after the pods that are on their way. One that has no node yet counts on all that it was offered.
+    expected: (Vacancies<'a>, Taken),
     /// Our pods that wait because of a limit of their user, account or QOS.
     at_a_limit: Vec<&'a Pod>,
 }
@@ -74,18 +75,21 @@ impl<'a> Cluster<'a> {
             info,
             nodes,
             map: NodeMap::new(nodes, info),
-            at_worst: now.clone(),
-            at_best: now,
+            as_read: now.clone(),
+            expected: now,
             at_a_limit: Vec::new(),
         }
     }
 
-    /// For a pod whose job Slurm's nodes may not show yet: it waits, or has only just started.
-    pub fn count(&mut self, pod: &'a Pod) {
-        if let Some(node) = pod.node.as_ref().and_then(|name| self.map.in_slurm(name)) {
-            self.at_worst.0.promise(node, &pod.request);
-            self.at_best.0.promise(node, &pod.request);
+    /// For a pod that has just been sent to this node, and whose job Slurm may not show yet.
+    pub fn count_on(&mut self, pod: &Pod, node: &str) {
+        if let Some(node) = self.map.in_slurm(node) {
+            self.expected.0.promise(node, &pod.request);
         }
+    }
+
+    /// For any pod that has been decided, and has no grant yet.
+    pub fn count_waiting(&mut self, pod: &'a Pod) {
         let is_limit = |why: &Reason| {
             ["Assoc", "QOS", "Max"]
                 .iter()
@@ -94,7 +98,7 @@ impl<'a> Cluster<'a> {
         match &pod.annotations.reason {
             Some(why) if why.code == ReasonCode::NotSubmitted || is_limit(why) => self.at_a_limit.push(pod),
             // Slurm's own list of waiting jobs has the others.
-            None if pod.is_placed_by_slurm() && pod.gated.is_some() => self.contest(pod),
+            None if pod.is_placed_by_slurm() && pod.gated.is_some() => self.contest(pod, true),
             _ => {}
         }
     }
@@ -103,24 +107,21 @@ impl<'a> Cluster<'a> {
     pub fn count_offer(&mut self, pod: &Pod, offer: &Offer) {
         let is_sure = !offer.is_inverse && offer.nodes.len() == 1;
         for name in if is_sure { &offer.nodes } else { &offer.vacant } {
-            let Some((node, own)) = self.nodes.get(name.as_str()).zip(self.map.in_slurm(name)) else {
-                continue;
-            };
-            for (vacancies, used) in [&mut self.at_worst]
-                .into_iter()
-                .chain(is_sure.then_some(&mut self.at_best))
-            {
-                vacancies.promise(own, &pod.request);
-                used.add(node, pod.size);
+            if let Some((node, own)) = self.nodes.get(name.as_str()).zip(self.map.in_slurm(name)) {
+                self.expected.0.promise(own, &pod.request);
+                self.expected.1.add(node, pod.size);
             }
         }
     }
 
-    fn contest(&mut self, pod: &Pod) {
+    /// No later pod is offered the nodes that this one waits for.
+    fn contest(&mut self, pod: &Pod, is_queued: bool) {
         let is_allowed = |node: &Node| pod.gated.as_ref().is_some_and(|constraints| allows(constraints, node));
         let may_use = |node: &slurm::Node| self.map.in_kubernetes(&node.name).is_some_and(is_allowed);
-        self.at_worst.0.contest(&pod.request, may_use);
-        self.at_best.0.contest(&pod.request, may_use);
+        self.expected.0.contest(&pod.request, may_use);
+        if is_queued {
+            self.as_read.0.contest(&pod.request, may_use);
+        }
     }
 
     /// Call this for the oldest pod first.
@@ -128,8 +129,8 @@ impl<'a> Cluster<'a> {
         let decision = self.choose(undecided);
         match &decision {
             Decision::Offer(offer) => self.count_offer(&undecided.pod, offer),
-            Decision::Queue => self.contest(&undecided.pod),
-            Decision::Wait(_) | Decision::Later => {}
+            Decision::Queue | Decision::Later => self.contest(&undecided.pod, decision == Decision::Queue),
+            Decision::Wait(_) => {}
         }
         decision
     }
@@ -165,9 +166,9 @@ impl<'a> Cluster<'a> {
         let starts = |(vacancies, used): &(Vacancies<'_>, Taken), (node, own): &Pair<'a>| {
             by_slurm(vacancies, own) && used.leaves_room(node, pod.size)
         };
-        let vacant = Vec::from_iter(able.iter().copied().filter(|pair| starts(&self.at_worst, pair)));
+        let vacant = Vec::from_iter(able.iter().copied().filter(|pair| starts(&self.expected, pair)));
         let offer = |nodes: &[Pair<'_>], with_outside| Decision::Offer(self.offer(nodes, with_outside, &vacant));
-        let has_room = |node: &Node| self.at_worst.1.leaves_room(node, pod.size);
+        let has_room = |node: &Node| self.expected.1.leaves_room(node, pod.size);
         let has_room_outside = outside.iter().copied().any(has_room);
         match able[..] {
             [] if pod.request.can_do_without_slurm() && !outside.is_empty() => offer(&[], true),
@@ -187,8 +188,8 @@ impl<'a> Cluster<'a> {
             }
             [(only, _)] if !has_room_outside && has_room(only) => offer(&able, false),
             _ if !vacant.is_empty() || has_room_outside => offer(&vacant, has_room_outside),
-            _ if able.iter().any(|pair| starts(&self.at_best, pair)) => Decision::Later,
-            _ if able.iter().any(|(_, own)| by_slurm(&self.at_best.0, own)) => Decision::Wait(NoRoom.into()),
+            _ if able.iter().any(|pair| starts(&self.as_read, pair)) => Decision::Later,
+            _ if able.iter().any(|(_, own)| by_slurm(&self.as_read.0, own)) => Decision::Wait(NoRoom.into()),
             _ => Decision::Queue,
         }
     }

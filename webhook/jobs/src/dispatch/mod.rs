@@ -5,6 +5,7 @@
 
 mod apply;
 mod decide;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod vacancy;
@@ -16,32 +17,29 @@ use std::time::Duration;
 use admission::GpuQuota;
 use common::api::{Reason, ReasonCode};
 use common::k8s::{Items, Node, Pod, fit};
+use common::slurm::ClusterInfo;
 use futures::StreamExt;
-use runtime::slurm::{RECENT, Snapshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use self::decide::{Cluster, Decision, Offer, Undecided};
+use self::survey::Surveyor;
 use crate::{Reconciler, submit};
 
 /// For how long a pod that was offered nodes counts on them. kube-scheduler takes milliseconds, unless it finds none.
 const SCHEDULING: Duration = Duration::from_secs(3);
+/// For how long one that has its node counts there without a job. Its shim may never start.
+const SUBMITTING: Duration = Duration::from_secs(30);
 /// How soon a pod that waits at its gate is looked at again, if nothing that we watch has changed.
 const RETRY: Duration = Duration::from_secs(3);
-/// For how long other jobs are taken to wait still. Asking loads the site's whole table, and in doubt Slurm decides.
-const RIVALS_LAST: Duration = Duration::from_secs(30);
-const SLURM_TIMEOUT: Duration = Duration::from_secs(5);
-const WRITES_AT_ONCE: usize = 8;
+const CALLS_AT_ONCE: usize = 8;
 /// Then the pods are read again, so that no decision is old when it is written.
 const WRITES_IN_A_ROW: usize = 100;
 
-#[derive(Default)]
-struct Memory {
-    /// By UID, until the pod has a node.
+struct Dispatcher<'a> {
+    reconciler: &'a Reconciler,
+    surveyor: Surveyor,
+    /// By UID, and with when each was made.
     offers: HashMap<String, (Offer, Instant)>,
-    /// The pods on a node that had no grant at the last look, and those that have got it since this moment.
-    starting: HashMap<String, (Arc<Pod>, Option<Instant>)>,
-    /// The answer of `Script::list_rivals`.
-    rivals: Option<(String, Instant)>,
     /// When the pods that wait at their gate were last looked at.
     retried: Option<Instant>,
 }
@@ -50,21 +48,29 @@ struct Memory {
 pub async fn run(reconciler: &Reconciler) {
     let context = &*reconciler.context;
     let (mut pods, mut nodes) = (reconciler.pods.changes(), context.nodes.changes());
-    let mut memory = Memory::default();
     tokio::join!(
         reconciler.others.filled(),
         context.nodes.filled(),
         context.quotas.filled()
     );
+    let mut dispatcher = Dispatcher {
+        reconciler,
+        surveyor: Surveyor::default(),
+        offers: HashMap::new(),
+        retried: None,
+    };
     loop {
         pods.mark_unchanged();
-        let all = Vec::from_iter(reconciler.pods.filled().await.values().cloned());
-        memory.follow(&all, Instant::now());
-        let has_more = dispatch(reconciler, &mut memory, all).await;
+        let all = reconciler.pods.filled().await;
+        let has_any = all.values().any(|pod| is_undecided(pod));
+        if has_any {
+            dispatcher.dispatch(Vec::from_iter(all.values().cloned())).await;
+        }
+        drop(all);
         tokio::select! {
             _ = pods.changed() => {}
-            _ = nodes.changed() => {}
-            () = sleep(RETRY), if has_more => {}
+            _ = nodes.changed(), if has_any => {}
+            () = sleep(RETRY), if has_any => {}
         }
     }
 }
@@ -73,169 +79,129 @@ fn is_undecided(pod: &Pod) -> bool {
     pod.is_active() && pod.gated.is_some() && !pod.is_placed_by_slurm()
 }
 
-/// Tells whether any pod may be left.
-async fn dispatch(reconciler: &Reconciler, memory: &mut Memory, all: Vec<Arc<Pod>>) -> bool {
-    let (context, mut gated) = (
-        &*reconciler.context,
-        Vec::from_iter(all.iter().filter(|pod| is_undecided(pod))),
-    );
-    let has_any = !gated.is_empty();
-    match memory.retried.is_some_and(|at| at.elapsed() < RETRY) {
-        true => gated.retain(|pod| !is_parked(pod)),
-        false => memory.retried = Some(Instant::now()),
-    }
-    gated.sort_by_key(|pod| (pod.created, &pod.name));
-    let undecided: Vec<_> = futures::stream::iter(gated.into_iter().cloned())
-        .map(|pod| look_up(reconciler, pod))
-        .buffered(WRITES_AT_ONCE)
-        .collect()
-        .await;
-    let Some(snapshot) = context.slurm.cache.last().filter(|_| !undecided.is_empty()) else {
-        await_slurm(reconciler, &undecided).await;
-        return has_any;
-    };
-    // Slurm is asked only if its answer could matter, so the pods that go on waiting cost it nothing.
-    let mut decisions = memory.decide(reconciler, &snapshot, Some(""), &all, &undecided);
-    let depends_on_slurm = |(it, decision): (&Undecided, &Decision)| match decision {
-        Decision::Offer(offer) => offer.is_inverse || !has_one_node(reconciler, &it.pod),
-        other => apply::is_news(&it.pod, other),
-    };
-    if undecided.iter().zip(&decisions).any(depends_on_slurm) {
-        let (recent, rivals) = tokio::join!(context.slurm.cache.recent(), memory.rivals(reconciler));
-        let rivals = rivals.filter(|_| recent.is_ok());
-        decisions = memory.decide(
-            reconciler,
-            &recent.unwrap_or(snapshot),
-            rivals.as_deref(),
-            &all,
-            &undecided,
-        );
-    }
-
-    let nodes = context.nodes.filled().await;
-    let news = undecided.into_iter().map(|it| it.pod).zip(decisions);
-    let news = Vec::from_iter(
-        news.filter(|(pod, decision)| apply::is_news(pod, decision))
-            .take(WRITES_IN_A_ROW),
-    );
-    for (pod, decision) in &news {
-        if let Decision::Offer(offer) = decision {
-            memory.offers.insert(pod.uid.clone(), (offer.clone(), Instant::now()));
-        }
-    }
-    write(reconciler, news, &nodes).await;
-    has_any
-}
-
 /// It waits at its gate for something that takes a call or a search to check.
 fn is_parked(pod: &Pod) -> bool {
     let code = pod.annotations.reason.as_ref().map(|reason| reason.code);
     matches!(code, Some(ReasonCode::NoPlacement | ReasonCode::NoRoom))
 }
 
-fn has_one_node(reconciler: &Reconciler, pod: &Pod) -> bool {
-    let nodes = reconciler.context.nodes.now().unwrap_or_default();
-    let is_allowed = |node: &&Arc<_>| pod.gated.as_ref().is_some_and(|it| fit::allows(it, node));
+fn has_one_node(pod: &Pod, nodes: &Items<Node>) -> bool {
+    let is_allowed = |node: &&Arc<Node>| pod.gated.as_ref().is_some_and(|it| fit::allows(it, node));
     nodes.values().filter(is_allowed).count() == 1
 }
 
-async fn look_up(reconciler: &Reconciler, pod: Arc<Pod>) -> Undecided {
-    let context = &*reconciler.context;
-    let quotas = GpuQuota::of_namespace(&*context.quotas.filled().await, &pod.namespace);
-    let is_limited = |gpus| {
-        quotas
-            .iter()
-            .any(|quota| quota.limits_on(&pod.quota_scopes, gpus).next().is_some())
-    };
-    Undecided {
-        has_quota: pod.request.gpus.as_ref().is_some_and(is_limited),
-        volumes: submit::topology(&context.client, &[&pod])
-            .await
-            .map_err(|why| format!("{why:#}")),
-        pod,
+impl Dispatcher<'_> {
+    async fn dispatch(&mut self, all: Vec<Arc<Pod>>) {
+        let (context, undecided) = (&*self.reconciler.context, self.undecided(&all).await);
+        let nodes = context.nodes.filled().await;
+        self.offers.retain(|_, (_, at)| at.elapsed() < SUBMITTING);
+        let decisions = match context.slurm.cache.last() {
+            _ if undecided.is_empty() => return,
+            Some(snapshot) => self.decide_afresh(&snapshot.info, &nodes, &all, &undecided).await,
+            // Until Slurm has answered once, nothing tells which nodes are its.
+            None if let Err(error) = context.slurm.cache.fresh().await => {
+                let why = Reason::new(ReasonCode::QueueUnreadable, format!("cannot ask Slurm: {error:#}"));
+                vec![Decision::Wait(why); undecided.len()]
+            }
+            None => return,
+        };
+        let news = undecided.into_iter().map(|it| it.pod).zip(decisions);
+        let news = news.filter(|(pod, decision)| apply::is_news(pod, decision));
+        self.write(news.take(WRITES_IN_A_ROW).collect(), &nodes).await;
     }
-}
 
-/// Until Slurm has answered once, nothing tells which nodes are its.
-async fn await_slurm(reconciler: &Reconciler, undecided: &[Undecided]) {
-    if undecided.is_empty() {
-        return;
-    }
-    let Err(error) = reconciler.context.slurm.cache.recent().await else {
-        return;
-    };
-    let why = Reason::new(ReasonCode::QueueUnreadable, format!("cannot ask Slurm: {error:#}"));
-    let news = undecided.iter().map(|it| (it.pod.clone(), Decision::Wait(why.clone())));
-    let news = news.filter(|(pod, decision)| apply::is_news(pod, decision)).collect();
-    write(reconciler, news, &Default::default()).await;
-}
-
-async fn write(reconciler: &Reconciler, news: Vec<(Arc<Pod>, Decision)>, nodes: &Items<Node>) {
-    let writes = news
-        .into_iter()
-        .map(|(pod, decision)| async move { apply::apply(reconciler, &pod, &decision, nodes).await });
-    let results: Vec<_> = futures::stream::iter(Vec::from_iter(writes))
-        .buffer_unordered(WRITES_AT_ONCE)
-        .collect()
-        .await;
-    if let Some(error) = results.into_iter().find_map(Result::err) {
-        tracing::warn!("{error:#}. Trying again");
-        sleep(Duration::from_secs(1)).await;
-    }
-}
-
-impl Memory {
-    fn follow(&mut self, pods: &[Arc<Pod>], now: Instant) {
-        self.offers.retain(|_, (_, at)| now - *at < SCHEDULING);
-        for (_, left) in self.starting.values_mut() {
-            left.get_or_insert(now);
+    /// Oldest first.
+    async fn undecided(&mut self, all: &[Arc<Pod>]) -> Vec<Undecided> {
+        let mut gated = Vec::from_iter(all.iter().filter(|pod| is_undecided(pod)).cloned());
+        match self.retried.is_some_and(|at| at.elapsed() < RETRY) {
+            true => gated.retain(|pod| !is_parked(pod)),
+            false => self.retried = Some(Instant::now()),
         }
-        let is_starting = |pod: &&Arc<Pod>| pod.is_active() && !pod.annotations.granted && !is_undecided(pod);
-        let starting = pods
-            .iter()
-            .filter(is_starting)
-            .map(|pod| (pod.uid.clone(), (pod.clone(), None)));
-        self.starting.extend(starting);
-        self.starting
-            .retain(|_, (_, left)| left.is_none_or(|at| now - at < 2 * RECENT));
+        gated.sort_by(|a, b| (a.created, &a.name).cmp(&(b.created, &b.name)));
+        let context = &*self.reconciler.context;
+        let look_up = async |pod: Arc<Pod>| {
+            let quotas = GpuQuota::of_namespace(&*context.quotas.filled().await, &pod.namespace);
+            let is_limited = |gpus| {
+                quotas
+                    .iter()
+                    .any(|it| it.limits_on(&pod.quota_scopes, gpus).next().is_some())
+            };
+            Undecided {
+                has_quota: pod.request.gpus.as_ref().is_some_and(is_limited),
+                volumes: submit::topology(&context.client, &[&pod])
+                    .await
+                    .map_err(|why| format!("{why:#}")),
+                pod,
+            }
+        };
+        let looks = Vec::from_iter(gated.into_iter().map(look_up));
+        futures::stream::iter(looks).buffered(CALLS_AT_ONCE).collect().await
+    }
+
+    /// Slurm is asked only if its answer could matter, so the pods that go on waiting cost it nothing.
+    async fn decide_afresh(
+        &mut self,
+        known: &ClusterInfo,
+        nodes: &Items<Node>,
+        all: &[Arc<Pod>],
+        undecided: &[Undecided],
+    ) -> Vec<Decision> {
+        let so_far = self.decide(known, Some(""), nodes, all, undecided);
+        let could_change = |(it, decision): (&Undecided, &Decision)| match decision {
+            Decision::Offer(offer) => offer.is_inverse || !has_one_node(&it.pod, nodes),
+            Decision::Wait(why) => why.code != ReasonCode::OtherGates && apply::is_news(&it.pod, decision),
+            Decision::Queue | Decision::Later => true,
+        };
+        if !undecided.iter().zip(&so_far).any(could_change) {
+            return so_far;
+        }
+        match self.surveyor.survey(&self.reconciler.context.slurm, known).await {
+            Some((info, rivals)) => self.decide(&info, rivals.as_deref(), nodes, all, undecided),
+            None => self.decide(known, None, nodes, all, undecided),
+        }
     }
 
     fn decide(
         &self,
-        reconciler: &Reconciler,
-        snapshot: &Snapshot,
+        info: &ClusterInfo,
         rivals: Option<&str>,
+        nodes: &Items<Node>,
         all: &[Arc<Pod>],
         undecided: &[Undecided],
     ) -> Vec<Decision> {
-        let nodes = reconciler.context.nodes.now().unwrap_or_default();
-        let used = submit::used_on_each_node(all, &reconciler.others.now().unwrap_or_default());
-        let mut cluster = Cluster::new(&snapshot.info, &nodes, rivals, used);
-        for (pod, left) in self.starting.values() {
-            match self
-                .offers
-                .get(&pod.uid)
-                .filter(|_| pod.node.is_none() && left.is_none())
-            {
-                Some((offer, _)) => cluster.count_offer(pod, offer),
-                None if left.is_none_or(|at| at >= snapshot.at && pod.node.is_some()) => cluster.count(pod),
-                None => {}
+        let used = submit::used_on_each_node(all, &self.reconciler.others.now().unwrap_or_default());
+        let mut cluster = Cluster::new(info, nodes, rivals, used);
+        for pod in all
+            .iter()
+            .filter(|pod| pod.is_active() && !pod.annotations.granted && !is_undecided(pod))
+        {
+            match (self.offers.get(&pod.uid), &pod.node) {
+                (Some((offer, at)), None) if at.elapsed() < SCHEDULING => cluster.count_offer(pod, offer),
+                (Some(_), Some(node)) => cluster.count_on(pod, node),
+                _ => {}
             }
+            cluster.count_waiting(pod);
         }
         undecided.iter().map(|it| cluster.decide(it)).collect()
     }
 
-    async fn rivals(&mut self, reconciler: &Reconciler) -> Option<String> {
-        let lasts = |rivals: &str| if rivals.is_empty() { RECENT } else { RIVALS_LAST };
-        if self
-            .rivals
-            .as_ref()
-            .is_none_or(|(rivals, at)| at.elapsed() >= lasts(rivals))
-        {
-            let slurm = &reconciler.context.slurm;
-            let answers = timeout(SLURM_TIMEOUT, slurm.site_pool().ok()?.run(slurm.script().list_rivals())).await;
-            self.rivals = Some((answers.ok()?.ok()?.get("rivals").ok()?.to_owned(), Instant::now()));
+    async fn write(&mut self, news: Vec<(Arc<Pod>, Decision)>, nodes: &Items<Node>) {
+        for (pod, decision) in &news {
+            if let Decision::Offer(offer) = decision {
+                self.offers.insert(pod.uid.clone(), (offer.clone(), Instant::now()));
+            }
         }
-        self.rivals.as_ref().map(|(rivals, _)| rivals.clone())
+        let writes = Vec::from_iter(
+            news.iter()
+                .map(|(pod, it)| apply::apply(self.reconciler, pod, it, nodes)),
+        );
+        let results: Vec<_> = futures::stream::iter(writes)
+            .buffer_unordered(CALLS_AT_ONCE)
+            .collect()
+            .await;
+        if let Some(error) = results.into_iter().find_map(Result::err) {
+            tracing::warn!("{error:#}. Trying again");
+            sleep(Duration::from_secs(1)).await;
+        }
     }
 }

@@ -79,7 +79,10 @@ impl Site<'_> {
         let mut used = Taken::default();
         self.full.iter().for_each(|name| used.add(&node(name), size(8 * GIB)));
         let mut cluster = Cluster::new(&info, &nodes, self.rivals, used);
-        self.counted.iter().for_each(|pod| cluster.count(pod));
+        for pod in self.counted {
+            pod.node.iter().for_each(|node| cluster.count_on(pod, node));
+            cluster.count_waiting(pod);
+        }
         let decide = |pod: Pod| {
             let undecided = Undecided {
                 pod: Arc::new(Pod { size: size(GIB), ..pod }),
@@ -139,7 +142,7 @@ fn a_free_gpu_is_left_to_slurm_while_a_job_waits_for_its_node_or_that_is_not_kno
 #[test]
 fn a_burst_is_never_offered_more_than_is_free() {
     assert_eq!(site([IDLE; 2]).decides([2, 2, 2].map(pod)), "ab ab Later");
-    assert_eq!(site([IDLE, FULL]).decides([2, 2, 2].map(pod)), "a a Queue");
+    assert_eq!(site([IDLE, FULL]).decides([2, 2, 2].map(pod)), "a a Later");
     let bound = |node: &str| Pod {
         node: Some(node.into()),
         ..pod(3)
@@ -151,7 +154,7 @@ fn a_burst_is_never_offered_more_than_is_free() {
             ..site([IDLE; 2])
         }
         .decides([1, 2].map(pod)),
-        "ab Queue"
+        "ab Later"
     );
 }
 

@@ -1,10 +1,12 @@
 //! Plans the steps from a job's start to its pod's grant. No I/O and no clock.
 
+use std::ops::Add;
 use std::sync::Arc;
 
+use common::Epoch;
 use common::api::StopReason;
 use common::api::layout::Slot;
-use common::k8s::Pod;
+use common::k8s::{Node, Pod};
 use common::slurm::Job;
 
 use crate::flags::OnSuspend;
@@ -12,6 +14,9 @@ use crate::job_pods::JobPods;
 use crate::status::StatusUpdate;
 use crate::step::{Grant, Step};
 use crate::stop::Stop;
+
+/// For how long a running job waits for room in Kubernetes. A kubelet takes seconds to report that a pod has gone.
+const ROOM_SECONDS: Epoch = 15;
 
 impl<'a> JobPods<'a> {
     /// Rank 0's address, once the gang may start. For a single pod it is empty.
@@ -24,6 +29,15 @@ impl<'a> JobPods<'a> {
             Some(first) => first.ip.as_deref().filter(|_| ready),
             None => self.members.iter().find_map(|pod| pod.annotations.master.as_deref()),
         }
+    }
+
+    /// With the pods that this plan has pinned there. A gang's members are pinned whatever the room, since some may be bound.
+    fn lacks_room(&self, pod: &Pod, node: &Node) -> bool {
+        let pinned = self.plan.steps.iter().filter_map(|step| match step {
+            Step::Pin(other, _, name) if *name == node.name => Some(other.size),
+            _ => None,
+        });
+        pod.request.gang.is_none() && !self.inputs.used.leaves_room(node, pinned.fold(pod.size, Add::add))
     }
 
     /// Pins a gated pod to its job's node, and grants once the pod is there. Nothing means to wait.
@@ -55,6 +69,11 @@ impl<'a> JobPods<'a> {
         }
         let Some(bound_to) = &pod.node else {
             return match nodes.in_kubernetes(node) {
+                // A pin cannot be taken back, and its job can. The last pod's room may be about to come free.
+                Some(target) if pod.gated.is_some() && !late && self.lacks_room(pod, target) => {
+                    let is_due = self.inputs.now >= started() + ROOM_SECONDS;
+                    Ok(is_due.then(|| Step::Requeue(pod.clone(), job.clone(), target.name.clone())))
+                }
                 Some(target) if pod.gated.is_some() => {
                     Ok(Some(Step::Pin(pod.clone(), StatusUpdate::of(job), target.name.clone())))
                 }

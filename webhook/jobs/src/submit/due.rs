@@ -25,6 +25,9 @@ const RETRY_SECONDS: Epoch = 3;
 /// One login retries one blocked queue this often, or as soon as one of our jobs ends.
 const RETRY_BLOCKED_SECONDS: Epoch = 10;
 
+/// For how long a node on which Slurm counts more room than Kubernetes is taken to be so.
+const SHORT_SECONDS: Epoch = 3600;
+
 /// The pods of one job, and the job if it is in the queue.
 #[derive(Debug)]
 pub struct Candidate {
@@ -75,6 +78,8 @@ pub struct Checks {
     pub by_job: HashMap<String, LastCheck>,
     pub blocked: BTreeMap<SubmitQueue, Blocked>,
     pub taken: Arc<Taken>,
+    /// By Kubernetes' name, when a job was last taken back from a node for lack of room.
+    pub short_nodes: BTreeMap<String, Epoch>,
     /// Changes when a node could have opened or closed to some pod.
     pub nodes: u64,
     live_jobs: usize,
@@ -152,6 +157,7 @@ pub fn due(
 ) -> Due {
     let (now, mut due) = (common::now(), Due::default());
     checks.taken = Arc::new(taken);
+    checks.short_nodes.retain(|_, at| now < *at + SHORT_SECONDS);
     checks.nodes = digest((digest_of_nodes(context), &checks.taken));
     if std::mem::replace(&mut checks.live_jobs, live_jobs) > live_jobs {
         checks

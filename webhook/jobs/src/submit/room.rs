@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use common::Epoch;
 use common::api::{Reason, ReasonCode};
 use common::k8s::{Items, Node, Pod, PodState, Size};
 use k8s_openapi::api::core::v1 as core;
@@ -39,7 +40,8 @@ impl OtherPod {
 
 fn bound(pods: &[Arc<Pod>]) -> impl Iterator<Item = (&String, &Arc<Pod>)> + Clone {
     let live = pods.iter().filter(|pod| pod.life != PodState::Finished);
-    live.filter_map(|pod| Some((pod.node.as_ref()?, pod)))
+    // One that is pinned is about to be bound.
+    live.filter_map(|pod| Some((pod.node.as_ref().or(pod.annotations.pinned.as_ref())?, pod)))
 }
 
 fn sum<'a>(ours: impl Iterator<Item = (&'a String, &'a Arc<Pod>)>, others: &'a Items<OtherPod>) -> Taken {
@@ -61,12 +63,16 @@ pub fn used_on_each_node(pods: &[Arc<Pod>], others: &Items<OtherPod>) -> Taken {
 pub struct Taken(BTreeMap<String, Size>);
 
 impl Taken {
-    /// What a job cannot count on having when it starts. Our own pods count only where one of them waits.
-    pub fn by(pods: &[Arc<Pod>], others: &Items<OtherPod>) -> Self {
+    /// What a job cannot count on having when it starts. Our own pods count only where one of them waits, and on the
+    /// `short` nodes, where Slurm has lately started a job for which Kubernetes had no room.
+    pub fn by(pods: &[Arc<Pod>], others: &Items<OtherPod>, short: &BTreeMap<String, Epoch>) -> Self {
         // One that Slurm placed has its job already.
         let waits = |pod: &Pod| !pod.annotations.granted && pod.annotations.pinned_at.is_none();
         let with_a_queue = HashSet::<_>::from_iter(bound(pods).filter(|(_, pod)| waits(pod)).map(|(node, _)| node));
-        sum(bound(pods).filter(|(node, _)| with_a_queue.contains(node)), others)
+        sum(
+            bound(pods).filter(|(node, _)| with_a_queue.contains(node) || short.contains_key(*node)),
+            others,
+        )
     }
 
     pub fn add(&mut self, node: &Node, size: Size) {

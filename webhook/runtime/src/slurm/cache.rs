@@ -15,8 +15,6 @@ const REFRESH: Duration = Duration::from_secs(120);
 const STALE: Duration = Duration::from_secs(300);
 /// However often someone asks for a new look.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-/// That pause, and the time of a look.
-pub const RECENT: Duration = Duration::from_millis(1200);
 
 #[derive(Debug, Clone)]
 pub struct Snapshot {
@@ -63,22 +61,8 @@ impl ClusterCache {
 
     /// A snapshot taken after this call.
     pub async fn fresh(&self) -> anyhow::Result<Arc<Snapshot>> {
+        let (asked, mut changes) = (Instant::now(), self.changes());
         self.refresh_all();
-        self.taken_after(Instant::now()).await
-    }
-
-    /// One whose nodes are as new as they can be without waiting for the pause between two looks.
-    pub async fn recent(&self) -> anyhow::Result<Arc<Snapshot>> {
-        if let Some(snapshot) = self.last().filter(|snapshot| snapshot.at.elapsed() < RECENT) {
-            return Ok(snapshot);
-        }
-        self.refresh_nodes();
-        let now = Instant::now();
-        self.taken_after(now.checked_sub(RECENT).unwrap_or(now)).await
-    }
-
-    async fn taken_after(&self, asked: Instant) -> anyhow::Result<Arc<Snapshot>> {
-        let mut changes = self.changes();
         let taken = changes.wait_for(|snapshot| snapshot.as_ref().is_some_and(|snapshot| snapshot.at >= asked));
         let snapshot = timeout(Duration::from_secs(5), taken)
             .await
@@ -119,23 +103,20 @@ pub(crate) async fn run(cache: &ClusterCache, pools: &Pools) {
 /// Reads the nodes, and the rest too unless `before` has it.
 async fn read(pools: &Pools, before: Option<&Snapshot>) -> anyhow::Result<Snapshot> {
     let at = Instant::now();
-    let show = |what| ["scontrol", "--all", "--oneliner", "--details", "show", what];
-    let mut script = pools.script().ask("nodes", show("node"));
+    let mut script = pools.script().show("node");
     if before.is_none() {
-        script = script
-            .ask("partitions", show("partition"))
-            .ask("config", ["scontrol", "show", "config"]);
+        script = script.show("partition").ask("config", ["scontrol", "show", "config"]);
     }
     let answers = pools.of_the_site()?.run(script).await?;
     let get = |tag| answers.get(tag).map_err(anyhow::Error::msg);
     let (info, config) = match before {
         Some(before) => {
-            let mut info = ClusterInfo::parse(get("nodes")?, "");
+            let mut info = ClusterInfo::parse(get("node")?, "");
             info.partitions.clone_from(&before.info.partitions);
             (info, before.config.clone())
         }
         None => {
-            let mut info = ClusterInfo::parse(get("nodes")?, get("partitions")?);
+            let mut info = ClusterInfo::parse(get("node")?, get("partition")?);
             let config = Config::parse(get("config")?).context("cannot read the output of `scontrol show config`")?;
             for partition in &mut info.partitions {
                 partition.is_preemptible &= config.preempts_by_partition;

@@ -12,7 +12,7 @@ mod pools;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use cache::{ClusterCache, RECENT, Snapshot};
+pub use cache::ClusterCache;
 use common::budget::Budget;
 use common::slurm::script::{Script, Site};
 use common::ssh::{Endpoint, Transport};
