@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use common::Epoch;
+use common::api::StopReason;
 use common::k8s::Pod;
 use common::slurm::{ClusterInfo, Config, Job};
 use runtime::k8s::NodeMap;
@@ -35,9 +36,14 @@ impl PlanInputs<'_> {
     }
 
     /// Whether these pods of one job are stopped when it is suspended. A gang is frozen whole, or not at all.
-    pub(super) fn stops_on_suspend<'p>(&self, mut pods: impl Iterator<Item = &'p Arc<Pod>>) -> bool {
+    pub(super) fn stops_on_suspend(&self, members: &[&Arc<Pod>]) -> bool {
+        // A member's own shim is mostly the first to have it stopped.
+        let is_not_frozen = |pod: &&Arc<Pod>| match Stop::recorded(pod) {
+            Some(stop) => stop.reason == StopReason::Suspended,
+            None => pod.is_active() && pod.annotations.granted && pod.annotations.agent != Some(true),
+        };
         match self.on_suspend {
-            OnSuspend::Freeze => pods.any(|pod| pod.annotations.granted && pod.annotations.agent != Some(true)),
+            OnSuspend::Freeze => members.iter().any(is_not_frozen),
             OnSuspend::Stop => true,
             OnSuspend::Keep => false,
         }

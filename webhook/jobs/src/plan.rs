@@ -110,13 +110,15 @@ impl JobPods<'_> {
         }
     }
 
-    /// "Could not ask" is not "gone". Only the clock can end a job now.
+    /// "Could not ask" is not "gone". Only the clock can end a job now. An agent needs no clock, since it sees the end,
+    /// and the job of its pod may have been suspended, which puts the limit off.
     fn unable_to_ask(&mut self, why: &str, recorded: Option<u32>) {
         for pod in self.active() {
             let limit = pod.annotations.end.zip(self.inputs.over_time_seconds(pod));
             match recorded {
                 Some(id)
                     if pod.annotations.granted
+                        && pod.annotations.agent != Some(true)
                         && limit.is_some_and(|(end, over)| self.inputs.now >= end + over + Budget::OVERTIME) =>
                 {
                     self.stop(pod, Stop::ended(StopReason::TimeLimit, id));
@@ -151,7 +153,7 @@ impl JobPods<'_> {
             }
         }
         let Some(first) = self.active().next() else { return };
-        if let Some(ending) = job.ending(self.has_started(), self.inputs.stops_on_suspend(self.active())) {
+        if let Some(ending) = job.ending(self.has_started(), self.inputs.stops_on_suspend(self.members)) {
             let why = match job.failure() {
                 // The next job would fail in the same way.
                 Some(failure) if self.members.iter().all(|pod| pod.progress == Progress::Waiting) => {

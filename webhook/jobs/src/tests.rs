@@ -176,6 +176,13 @@ fn could_not_ask_stops_a_pod_only_past_its_time_limit() {
 }
 
 #[test]
+fn could_not_ask_stops_no_pod_that_an_agent_holds_since_its_job_may_have_been_suspended() {
+    let mut pod = granted();
+    pod.annotations.agent = Some(true);
+    assert_eq!(steps(&[pod], Err("no answer"), 2000), [""; 0]);
+}
+
+#[test]
 fn a_pod_that_has_just_cancelled_its_own_job_is_not_failed_for_that() {
     let cancelled = [job(7, "COMPLETING")];
     let watched = || Pod {
@@ -495,4 +502,20 @@ fn a_suspended_gang_is_stopped_whole_unless_an_agent_holds_every_member() {
     for other in [Some(false), None] {
         assert_eq!(stops([Some(true), other]), ["stop m0 Suspended", "stop m1 Suspended"]);
     }
+}
+
+#[test]
+fn a_frozen_member_follows_one_that_was_stopped_for_the_suspension_and_not_one_that_did_its_work() {
+    let stops = |stopped: Option<&str>| {
+        let mut members = [0, 1].map(|rank| {
+            let mut pod = member(rank, Some("10.0.0.1"));
+            (pod.annotations.job, pod.annotations.granted) = (Some(7), true);
+            pod.annotations.agent = Some(rank == 0);
+            pod
+        });
+        (members[1].life, members[1].annotations.stopped) = (PodState::Finished, stopped.map(Into::into));
+        steps(&members, Ok(&[job(7, "SUSPENDED")]), 1)
+    };
+    assert_eq!(stops(Some("Suspended")), ["stop m0 Suspended"]);
+    assert_eq!(stops(None), [""; 0]);
 }
