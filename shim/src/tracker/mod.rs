@@ -100,6 +100,11 @@ impl JobTracker {
         self.agent.is_attached()
     }
 
+    /// An agent that is about to answer may be stopping the app, which a stop of ours would send a second SIGTERM.
+    fn awaits_agent(&self, now: Epoch) -> bool {
+        self.record.started && self.agent.is_searching(now)
+    }
+
     pub fn has_tether(&self) -> bool {
         self.link == LinkState::Attached
     }
@@ -254,7 +259,8 @@ impl JobTracker {
             self.time_limit = job.end;
         }
         let stop_on_suspend = self.stop_on_suspend && !self.agent.will_freeze();
-        match (job.ending(self.record.started, stop_on_suspend), self.link) {
+        let ending = job.ending(self.record.started, stop_on_suspend);
+        match (ending.filter(|_| !self.awaits_agent(now)), self.link) {
             (Some(ending), _) => {
                 let why = job.failure().or_else(|| job.suspension());
                 let why = why.unwrap_or_else(|| ending.describe(job.id));
@@ -287,6 +293,9 @@ impl JobTracker {
     }
 
     fn see(&mut self, annotations: Annotations, now: Epoch) -> Vec<Action> {
+        if annotations.stopped && self.awaits_agent(now) {
+            return vec![];
+        }
         let before = std::mem::replace(&mut self.annotations, annotations);
         if self.annotations.stopped {
             return self.see_stop(!before.stopped, now);

@@ -308,6 +308,22 @@ fn a_stop_that_was_left_to_an_agent_which_then_dies_is_reported() {
     assert!(actions.contains(&Action::Deliver(Report::Ending { job: 42, reason: None })));
 }
 
+#[test]
+fn a_shim_that_restarts_during_a_stop_gives_the_agent_a_moment_to_answer() {
+    let stopped = || {
+        Input::Tick(Annotations {
+            stopped: true,
+            ..Annotations::default()
+        })
+    };
+    let mut tracker = JobTracker::new(beside_the_agent().record, false, 10);
+    tracker.step(agent(News::Waiting), 10);
+    tracker.step(OPENED, 10);
+    assert_eq!(ending(&tracker.step(listed("COMPLETING"), 10)), None);
+    assert_eq!(tracker.step(stopped(), 12), []);
+    assert!(ending(&tracker.step(stopped(), 13)).is_some());
+}
+
 fn frozen() -> JobTracker {
     let mut tracker = beside_the_agent();
     tracker.step(agent(News::Frozen), 10);

@@ -19,6 +19,7 @@
 //! | Queue: completing | It does not, the pod is marked, and 7 s have passed | Delete at 20 s |
 //! | Queue: completing | | Usual until 7 s, then delete with the time that is left |
 //! | Queue: may run, and is preempted or near its limit | The agent holds the pod | Mark only, and wait for the job's end |
+//! | Queue: may run | The agent holds the pod, and it is marked with its job's end | Delete at 24 s |
 //! | Queue: may run, in an old listing | The agent holds the pod | Wait |
 //! | Queue: anything else | | Usual |
 //!
@@ -147,6 +148,10 @@ pub fn decide(pod: &Pod, evidence: &Evidence<'_>, budget: Budget, now: Epoch) ->
         }),
         _ => Take(usual),
     };
+    let take_over = |usual: Action, has_agent| match since < budget.takeover(grace, has_agent) {
+        true => Wait,
+        false => Take(usual.delete(Budget::SHORTEST_GRACE)),
+    };
     match *evidence {
         Evidence::Report(Stopping { .. }) if is_marked => Nothing,
         Evidence::Report(Stopping { .. }) => leave_to_agent(usual),
@@ -174,10 +179,7 @@ pub fn decide(pod: &Pod, evidence: &Evidence<'_>, budget: Budget, now: Epoch) ->
             has_agent,
             ..
         } if is_marked && is_deadline && pod.annotations.granted && (has_agent || is_late) => {
-            match since < budget.takeover(grace, has_agent) {
-                true => Wait,
-                false => Take(usual.delete(Budget::SHORTEST_GRACE)),
-            }
+            take_over(usual, has_agent)
         }
         Queue {
             row: Completing { .. }, ..
@@ -190,6 +192,12 @@ pub fn decide(pod: &Pod, evidence: &Evidence<'_>, budget: Budget, now: Epoch) ->
             let grace = pod.long_grace(budget, true);
             leave_to_agent(Action { grace, ..usual })
         }
+        // One failed look at the queue must not cost an app that the agent stops a second SIGTERM.
+        Queue {
+            row: MayRun,
+            has_agent: true,
+            ..
+        } if is_marked && is_deadline && pod.annotations.ended_at.is_some() => take_over(usual, true),
         Queue {
             row: Stale,
             has_agent: true,

@@ -236,3 +236,12 @@ fn an_early_stop_gives_the_grace_period_that_was_asked_for() {
         ["Deadline"]
     );
 }
+
+#[test]
+fn an_agent_keeps_its_time_when_slurm_can_no_longer_be_asked() {
+    let mut pod = marked(StopReason::Cancelled);
+    pod.annotations.ended_at = Some(0);
+    let unasked = |has_agent| at(&pod, &row(Row::MayRun, StopReason::Cancelled, has_agent), [23, 24]);
+    assert_eq!(unasked(true), ["Wait", "Delete in 3"]);
+    assert_eq!(unasked(false), ["Deadline"; 2]);
+}
