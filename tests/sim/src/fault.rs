@@ -31,10 +31,23 @@ pub enum Fault {
     Kubelet(usize),
     /// The kubelet runs, and cannot reach the API server.
     KubeletCutOff(usize),
+    /// The container runtime is down. Containers and the agent go on, and the kubelet can do nothing for them.
+    Runtime(usize),
+    /// The runtime creates containers without asking the agent.
+    NoNri(usize),
+    /// It is killed, and another starts afterwards.
     Agent(usize),
+    /// The same with SIGTERM, as in an upgrade.
+    AgentRemoved(usize),
+    /// One that cannot see Slurm takes its place.
+    BlindAgent(usize),
+    /// It works, and its node loses the label.
+    AgentUnready(usize),
     NodeDown(usize),
     /// A cleaner has removed the keepers' directories, and they have yet to make them again.
     CleanedTmp(usize),
+    /// No file can be made in the keepers' directories, so no heartbeat or outcome reaches them.
+    FullTmp(usize),
     /// The shim of the pod of this name is dead, and starts again afterwards.
     Shim(String),
     /// This user has taken our line out of `authorized_keys`.
@@ -42,6 +55,10 @@ pub enum Fault {
 }
 
 impl Fault {
+    pub(crate) fn stops_agent_of(&self, node: usize) -> bool {
+        matches!(self, Self::Agent(own) | Self::AgentRemoved(own) | Self::BlindAgent(own) if *own == node)
+    }
+
     /// Whether a write to a pod may be late.
     pub(crate) fn slows_the_webhook(&self) -> bool {
         matches!(
@@ -96,21 +113,32 @@ impl Cluster {
             Fault::LateSubmissions => self.slurm().delays_submissions = on,
             Fault::BlockedSteps => self.slurm().blocks_steps = on,
             Fault::NodeDown(node) => self.slurm().set_down(node, on),
-            Fault::Agent(node) => _ = tokio::spawn(self.clone().probe_agent(node)),
+            Fault::FullTmp(node) if on => _ = self.slurm().full_tmp.insert(node),
+            Fault::FullTmp(node) => _ = self.slurm().full_tmp.remove(&node),
+            Fault::Agent(node) | Fault::AgentRemoved(node) | Fault::BlindAgent(node) | Fault::AgentUnready(node) => {
+                tokio::spawn(self.clone().probe_agent(node));
+            }
             Fault::Withdrawal(user) if on => _ = self.slurm().withdrawn.insert(user),
             Fault::Withdrawal(user) => {
                 self.slurm().withdrawn.remove(user);
                 tokio::spawn(crate::replica::enroll(self.clone(), user));
             }
             // Each pod's node looks these up as it goes.
-            Fault::Kubelet(_) | Fault::KubeletCutOff(_) | Fault::CleanedTmp(_) | Fault::Shim(_) => {}
+            Fault::Kubelet(_)
+            | Fault::KubeletCutOff(_)
+            | Fault::Runtime(_)
+            | Fault::NoNri(_)
+            | Fault::CleanedTmp(_)
+            | Fault::Shim(_) => {}
         }
     }
 
     async fn probe_agent(self, node: usize) {
         sleep(up_to(PROBE_DELAY)).await;
         if self.site.agents.contains(&node) {
-            self.api.set_agent(node, !self.has(&Fault::Agent(node)));
+            let is_unready = |fault: &Fault| fault.stops_agent_of(node) || *fault == Fault::AgentUnready(node);
+            let is_ready = !self.faults.lock().iter().any(is_unready);
+            self.api.set_agent(node, is_ready);
         }
     }
 }

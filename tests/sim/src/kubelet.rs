@@ -13,6 +13,7 @@ use crate::agent::Agent;
 use crate::pod::{App, HOSTNAME, Pod, has_finished};
 use crate::sandbox::Sandbox;
 use crate::slurm::{node_index, node_name};
+use crate::timeline::Sender;
 use crate::{Fault, Safeguard, TICK, replica, up_to};
 
 /// The one that we require. The kubelet looks at a volume every one to two of these.
@@ -40,7 +41,8 @@ pub(crate) async fn run(pod: Pod, app: App) {
 
 fn reaches_api(pod: &Pod, node: usize) -> bool {
     let cluster = &pod.cluster;
-    cluster.api.is_up() && !cluster.has(&Fault::Kubelet(node)) && !cluster.has(&Fault::KubeletCutOff(node))
+    let faults = [Fault::Kubelet(node), Fault::KubeletCutOff(node), Fault::Runtime(node)];
+    cluster.api.is_up() && !faults.iter().any(|fault| cluster.has(fault))
 }
 
 /// Binds the pod to the node that it names, else to any, and returns once that node's kubelet has it. Nothing if the
@@ -117,9 +119,8 @@ impl Kubelet {
         loop {
             self.sandbox.tick();
             self.has_passed_gate |= self.sandbox.volumes.lock().gate_is_open || cluster.lacks(Safeguard::Gate);
-            let has_agent = cluster.site.agents.contains(&node) && !cluster.has(&Fault::Agent(node));
-            self.run_agent(has_agent && !self.sandbox.is_removed);
-            if !cluster.has(&Fault::Kubelet(node)) {
+            self.run_agent();
+            if !cluster.has(&Fault::Kubelet(node)) && !cluster.has(&Fault::Runtime(node)) {
                 self.sync().await;
             }
             if self.has_finished && self.status.is_none() {
@@ -134,11 +135,25 @@ impl Kubelet {
         }
     }
 
-    fn run_agent(&mut self, is_there: bool) {
-        self.sandbox.volumes.lock().agent_listens = is_there;
-        match is_there {
-            true => self.agent.get_or_insert_default().reconcile(&mut self.sandbox),
-            false => (self.agent, self.sandbox.volumes.lock().incoming) = (None, None),
+    fn run_agent(&mut self) {
+        let (cluster, node) = (self.sandbox.pod.cluster.clone(), self.sandbox.node);
+        let is_dead = !cluster.site.agents.contains(&node) || cluster.has(&Fault::Agent(node));
+        let (is_removed, is_blind) = (
+            cluster.has(&Fault::AgentRemoved(node)),
+            cluster.has(&Fault::BlindAgent(node)),
+        );
+        let is_there = !is_dead && !is_removed && !self.sandbox.is_removed;
+        // It takes another agent to see Slurm, or to cease to.
+        if let Some(agent) = self.agent.take_if(|agent| !is_there || agent.is_blind != is_blind) {
+            self.sandbox.volumes.lock().incoming = None;
+            if !is_dead {
+                agent.leave(&mut self.sandbox);
+            }
+        }
+        self.sandbox.volumes.lock().agent_listens = is_there && !is_blind;
+        if is_there {
+            let agent = self.agent.get_or_insert_with(|| Agent::new(is_blind));
+            agent.reconcile(&mut self.sandbox);
         }
     }
 
@@ -221,7 +236,7 @@ impl Kubelet {
             if self.kill_at.is_none() {
                 tracing::info!("The kubelet stops the pod, with {grace:?} of grace");
                 self.sandbox.pod.record(|life, now| life.stopped = Some(now));
-                self.sandbox.terminate_app();
+                self.sandbox.terminate_app(Sender::Kubelet);
             }
             self.kill_at = Some(self.kill_at.map_or(now + grace, |at| at.min(now + grace)));
         }
@@ -259,14 +274,15 @@ impl Kubelet {
     }
 
     fn start_app(&mut self, now: Instant) {
-        let is_refused = self
-            .agent
-            .as_mut()
-            .is_some_and(|agent| !agent.allows_creation(&mut self.sandbox));
+        let (cluster, node) = (&self.sandbox.pod.cluster, self.sandbox.node);
+        let has_nri = !cluster.site.without_nri.contains(&node) && !cluster.has(&Fault::NoNri(node));
+        let asked = self.agent.as_mut().filter(|_| has_nri);
+        let was_vetted = asked.is_some();
+        let is_refused = asked.is_some_and(|agent| !agent.allows_creation(&mut self.sandbox));
         if is_refused || self.sandbox.is_removed {
             return self.report_app(&json!({ "waiting": { "reason": "CreateContainerError" } }));
         }
-        self.sandbox.start_app(&self.seen);
+        self.sandbox.start_app(&self.seen, was_vetted);
         self.report_app(&json!({ "running": {} }));
         if !self.sandbox.app.hook.is_zero() {
             self.block(now, self.sandbox.app.hook);

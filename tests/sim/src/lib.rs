@@ -5,6 +5,7 @@
 
 mod agent;
 mod api_server;
+mod app;
 mod checker;
 mod fault;
 mod kubelet;
@@ -51,6 +52,8 @@ pub struct Site {
     pub nodes: usize,
     /// The indexes of the nodes that have the agent.
     pub agents: Vec<usize>,
+    /// Those whose runtime asks no agent before it creates a container.
+    pub without_nri: Vec<usize>,
     /// The webhook's.
     pub flags: Vec<&'static str>,
     /// The longest pause between two of a kubelet's steps for a pod.

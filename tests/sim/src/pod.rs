@@ -112,6 +112,13 @@ impl PodSpec {
         self
     }
 
+    /// By the network. Its second failure would have the app killed.
+    pub fn probed_every(mut self, seconds: u64) -> Self {
+        self.manifest["spec"]["containers"][0]["livenessProbe"] =
+            json!({ "httpGet": { "port": 80 }, "periodSeconds": seconds, "failureThreshold": 2 });
+        self
+    }
+
     pub fn without_image(mut self) -> Self {
         self.app.has_image = false;
         self
@@ -173,6 +180,10 @@ impl Pod {
                     .as_str()
                     .map_or(0, |count| count.parse().unwrap()),
                 lacks_image: !spec.app.has_image,
+                restarts_always: spec.manifest["spec"]["restartPolicy"] == "Always",
+                probe_fails_in: spec.manifest["spec"]["containers"][0]["livenessProbe"]["periodSeconds"]
+                    .as_f64()
+                    .unwrap_or(NEVER),
                 created: timeline.now(),
                 ..PodLife::default()
             };
@@ -230,6 +241,12 @@ impl Pod {
             .any(|run| run.span.end == NEVER)
     }
 
+    pub fn is_frozen(&self) -> bool {
+        let slurm = self.cluster.slurm();
+        let runs = &slurm.timeline.pods[&self.uid].runs;
+        runs.iter().flat_map(|run| &run.frozen).any(|span| span.end == NEVER)
+    }
+
     /// As the app saw it when it started.
     pub fn env(&self, name: &str) -> String {
         self.cluster.started.lock()[&self.uid][name].clone()
@@ -245,6 +262,7 @@ impl Pod {
     pub fn force_delete(&self) {
         tracing::info!("The user deletes {} by force", self.name);
         self.give_up();
+        self.record(|life, _| life.was_force_deleted = true);
         self.cluster.api.force_delete_pod(&self.name);
     }
 

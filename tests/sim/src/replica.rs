@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
+use common::api::protocol::Report;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use jobs::calls::Shims;
@@ -16,7 +17,7 @@ use tokio::task::JoinSet;
 use webhook::api::admission::Admission;
 use webhook::app;
 
-use crate::{Cluster, NAMESPACE, Pod, PodSpec};
+use crate::{Cluster, NAMESPACE, Pod, PodSpec, Safeguard};
 
 /// That of the shim's HTTPS client.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -132,6 +133,11 @@ impl Service {
 impl shim::Webhook for Service {
     async fn post(&self, path: &str, body: Vec<u8>) -> anyhow::Result<(StatusCode, Bytes)> {
         tokio::time::sleep(Duration::from_millis(5)).await;
+        if self.cluster.lacks(Safeguard::AgentReport)
+            && matches!(serde_json::from_slice(&body), Ok(Report::Agent { .. }))
+        {
+            anyhow::bail!("the report is lost");
+        }
         let shims = ready(&self.cluster).context("cannot reach the webhook")?.shims;
         let call = shims.call(path, self.token.clone(), &body);
         let answer = tokio::time::timeout(CALL_TIMEOUT, call).await?;

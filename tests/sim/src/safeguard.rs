@@ -34,13 +34,31 @@ pub enum Safeguard {
     AgentKill,
     /// The agent looks for another job on a pod's GPUs.
     SuccessorCheck,
+    /// A pod that no agent freezes is stopped.
     StopOnSuspend,
+    /// The agent freezes a pod with its job.
+    Freeze,
+    /// It thaws one that has the kubelet's SIGTERM.
+    ThawOnSigterm,
+    /// It tells the shim that it stops the app, so that the kubelet does not too.
+    StoppingNews,
+    /// A keeper needs no free inode to show its job's end.
+    SpareFile,
     /// Admission fails a pod that Slurm stopped, if its kubelet reports a success.
     SuccessCheck,
     /// A failed `squeue` is told from an empty one.
     ExitStatus,
     /// A keeper outlasts its lease while the pod has processes.
     ProcessCheck,
+    /// A new agent thaws what the last one left frozen.
+    ThawOnStart,
+    ThawOnExit,
+    /// The shim hears that its pod is frozen, and so has it stopped if no agent comes back.
+    FrozenNews,
+    /// No pod is frozen until its liveness probe fails.
+    ProbeLimit,
+    /// The shim tells the webhook whether an agent holds its pod.
+    AgentReport,
     /// A pod's certificate runs only the session script.
     ForcedCommand,
     /// A gang's member cannot cancel the job.
@@ -55,8 +73,8 @@ impl Safeguard {
             SearchByName | Singleton => 2,
             Release | Reaper | Lease | StartTimeout => 3,
             Linger | Tether | QueueWatch | Eviction | GraceCap | Clock | AgentKill | SuccessorCheck | StopOnSuspend
-            | SuccessCheck => 4,
-            ExitStatus | ProcessCheck => 5,
+            | Freeze | ThawOnSigterm | StoppingNews | SpareFile | SuccessCheck => 4,
+            ExitStatus | ProcessCheck | ThawOnStart | ThawOnExit | FrozenNews | ProbeLimit | AgentReport => 5,
             ForcedCommand | CancelRight => 6,
         }
     }

@@ -1,7 +1,8 @@
-//! A pod's processes on its node: the real sidecar, and an app that only takes time. They go on without a kubelet.
+//! A pod's processes on its node: the real sidecar, and an app. They go on without a kubelet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use common::Epoch;
@@ -17,10 +18,11 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use crate::app::Process;
 use crate::pod::{App, Pod};
 use crate::replica::Service;
 use crate::slurm::{GPUS, node_name};
-use crate::timeline::{NEVER, Run};
+use crate::timeline::{NEVER, Run, Seconds, Sender};
 use crate::{Fault, Safeguard, tenant};
 
 const KILLED: u8 = 137;
@@ -85,13 +87,6 @@ struct Shim {
     sigterm: Option<oneshot::Sender<()>>,
 }
 
-#[derive(Clone, Copy)]
-struct Process {
-    /// When it exits, and with which code.
-    exit: Option<(Instant, u8)>,
-    is_cut_short: bool,
-}
-
 pub(crate) struct Sandbox {
     pub(crate) pod: Pod,
     pub(crate) node: usize,
@@ -142,13 +137,8 @@ impl Sandbox {
 
     /// Does what the passing of time calls for.
     pub(crate) fn tick(&mut self) {
-        if let Some(Process {
-            exit: Some((at, code)),
-            is_cut_short,
-        }) = self.process
-            && Instant::now() >= at
-        {
-            self.end_app(code, !is_cut_short);
+        if let Some((code, did_its_work)) = self.process.as_ref().and_then(Process::result) {
+            self.end_app(code, did_its_work);
         }
         if self.shim.is_some() && !self.shim_may_run() {
             self.kill_shim();
@@ -183,7 +173,7 @@ impl Sandbox {
     }
 
     /// With the variables that the kubelet makes from its copy of the pod.
-    pub(crate) fn start_app(&mut self, seen: &Value) {
+    pub(crate) fn start_app(&mut self, seen: &Value, was_vetted: bool) {
         let (pod, env) = (&self.pod, environment(seen));
         // NVIDIA's images set it to `all`.
         let named = env
@@ -204,33 +194,49 @@ impl Sandbox {
                 grant,
                 shares_node: layout.is_some_and(|layout| !serde_json::from_str::<Layout>(layout).unwrap().is_plain()),
                 did_its_work: false,
+                was_killed: false,
+                was_vetted,
+                frozen: Vec::new(),
+                sigterms: Vec::new(),
             });
         });
         pod.cluster.started.lock().insert(pod.uid.clone(), env);
-        self.process = Some(Process {
-            exit: Instant::now()
-                .checked_add(self.app.runs_for)
-                .map(|at| (at, self.app.exit_code)),
-            is_cut_short: false,
-        });
+        self.process = Some(Process::start(self.app));
         if self.app.misuses_its_token {
             tokio::spawn(tenant::misuse_token(pod.clone()).in_current_span());
         }
     }
 
-    pub(crate) fn terminate_app(&mut self) {
-        if let Some(process) = &mut self.process
-            && let Some(at) = Instant::now().checked_add(self.app.stops_in)
-            && process.exit.is_none_or(|(own, _)| at < own)
-        {
-            *process = Process {
-                exit: Some((at, self.app.code_on_sigterm)),
-                is_cut_short: true,
-            };
+    fn record_run(&self, edit: impl FnOnce(&mut Run, Seconds)) {
+        self.pod.record(|life, now| edit(life.runs.last_mut().unwrap(), now));
+    }
+
+    pub(crate) fn terminate_app(&mut self, sender: Sender) {
+        if let Some(process) = &mut self.process {
+            process.terminate();
+            self.record_run(|run, now| run.sigterms.push((now, sender)));
         }
         self.tick();
     }
 
+    pub(crate) fn has_pending_sigterm(&self) -> bool {
+        self.process.is_some_and(|process| process.has_pending_sigterm)
+    }
+
+    pub(crate) fn freeze_app_from(&mut self, age: Duration) {
+        if self.process.as_mut().is_some_and(|process| process.freeze_from(age)) {
+            self.record_run(|run, now| run.frozen.push(now..NEVER));
+        }
+    }
+
+    pub(crate) fn thaw_app(&mut self) {
+        if self.process.as_mut().is_some_and(Process::thaw) {
+            self.record_run(|run, now| run.frozen.last_mut().unwrap().end = now);
+            self.tick();
+        }
+    }
+
+    /// A frozen one too.
     pub(crate) fn kill_app(&mut self) {
         if self.app_runs() {
             self.end_app(KILLED, false);
@@ -240,9 +246,9 @@ impl Sandbox {
     fn end_app(&mut self, code: u8, did_its_work: bool) {
         tracing::info!("The app exits with {code}");
         (self.process, self.exit_code, self.finished_at) = (None, Some(code), common::now());
-        self.pod.record(|life, now| {
-            let run = life.runs.last_mut().unwrap();
-            (run.span.end, run.did_its_work) = (now, did_its_work);
+        self.record_run(|run, now| {
+            (run.span.end, run.did_its_work, run.was_killed) = (now, did_its_work, code == KILLED);
+            run.frozen.iter_mut().for_each(|span| span.end = span.end.min(now));
         });
     }
 

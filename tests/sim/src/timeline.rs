@@ -39,6 +39,9 @@ pub(crate) struct PodLife {
     /// How many it asked for.
     pub(crate) gpus: usize,
     pub(crate) lacks_image: bool,
+    pub(crate) restarts_always: bool,
+    /// For how long it can be frozen before its liveness probe may fail.
+    pub(crate) probe_fails_in: Seconds,
     pub(crate) node: Option<usize>,
     pub(crate) has_agent: bool,
     pub(crate) created: Seconds,
@@ -49,6 +52,7 @@ pub(crate) struct PodLife {
     pub(crate) tethered: Vec<Span>,
     /// When its user deleted it, or it failed by its own fault.
     pub(crate) given_up: Option<Seconds>,
+    pub(crate) was_force_deleted: bool,
     /// When its kubelet first learnt that it is to stop.
     pub(crate) stopped: Option<Seconds>,
     /// Whether a shim that was alive had the kubelet's SIGTERM.
@@ -72,6 +76,18 @@ pub(crate) struct Run {
     pub(crate) shares_node: bool,
     /// It came to its own end.
     pub(crate) did_its_work: bool,
+    pub(crate) was_killed: bool,
+    /// The runtime asked an agent before it created the container.
+    pub(crate) was_vetted: bool,
+    pub(crate) frozen: Vec<Span>,
+    /// When each was sent. A frozen app takes it later.
+    pub(crate) sigterms: Vec<(Seconds, Sender)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Sender {
+    Agent,
+    Kubelet,
 }
 
 #[derive(Debug, Clone)]
@@ -85,14 +101,17 @@ pub(crate) struct JobLife {
     pub(crate) held: Span,
     /// The longer of its keeper's leases.
     pub(crate) lease: Seconds,
+    /// As at its start. Each suspension puts that off.
     pub(crate) time_limit: Seconds,
-    /// When Slurm first told it to make way, by suspending it or by the start of `GraceTime`.
-    pub(crate) warned: Seconds,
+    /// The start of its `GraceTime`.
+    pub(crate) preempted: Seconds,
     pub(crate) suspensions: Vec<Span>,
     pub(crate) ended: Seconds,
     pub(crate) ender: Option<Ender>,
     /// Those on which Slurm did not wait for its processes.
     pub(crate) lost_nodes: Vec<usize>,
+    /// It ended while it was suspended.
+    pub(crate) was_killed: bool,
     pub(crate) was_renamed: bool,
     /// With the rest of `slurmctld`'s state.
     pub(crate) was_lost: bool,
@@ -113,11 +132,24 @@ impl PodLife {
     pub(crate) fn is_in_gang(&self) -> bool {
         self.name != self.title
     }
+
+    /// That time, or else when its kubelet last ceased to wait for a hook or an image.
+    pub(crate) fn unblocked(&self, from: Seconds) -> Seconds {
+        self.blocked.iter().map(|span| span.end).fold(from, Seconds::max)
+    }
 }
 
 impl JobLife {
+    /// When Slurm first told it to make way.
+    pub(crate) fn warned(&self) -> Seconds {
+        let suspended = self.suspensions.first().map_or(NEVER, |span| span.start);
+        suspended.min(self.preempted)
+    }
+
     pub(crate) fn has_lost_node_of(&self, pod: &PodLife) -> bool {
-        pod.node.is_some_and(|node| self.lost_nodes.contains(&node))
+        // The reaper cancels a suspended job, and must not do so under a pod that it can still see.
+        let is_excused = self.ender != Some(Ender::Webhook) || pod.was_force_deleted || !self.was_killed;
+        is_excused && pod.node.is_some_and(|node| self.lost_nodes.contains(&node))
     }
 
     pub(crate) fn is_for(&self, pod: &PodLife) -> bool {
@@ -176,6 +208,16 @@ impl Timeline {
         });
         since + length
     }
+}
+
+/// What is left of a span. The gaps are in order, and do not meet.
+pub(crate) fn without(span: Span, gaps: &[Span]) -> Vec<Span> {
+    let starts = [span.start].into_iter().chain(gaps.iter().map(|gap| gap.end));
+    let ends = gaps.iter().map(|gap| gap.start).chain([span.end]);
+    let parts = starts
+        .zip(ends)
+        .map(|(start, end)| start.max(span.start)..end.min(span.end));
+    parts.filter(|part| !part.is_empty()).collect()
 }
 
 pub(crate) fn meet(a: &Span, b: &Span) -> bool {

@@ -3,7 +3,7 @@
 use super::{CALM, Checker, Fate, Limit, RECOVERY, is_kubelets, touches};
 use crate::Fault;
 use crate::random::START_TIMEOUT;
-use crate::timeline::{Ender, JobLife, NEVER, PodLife, Run, Seconds};
+use crate::timeline::{Ender, JobLife, NEVER, PodLife, Run, Seconds, Span};
 
 /// The default, which is also for how long a job waits for its owner's login.
 const PLACEMENT_TIMEOUT: Seconds = 120.0;
@@ -13,7 +13,7 @@ const EARLY_STOP: Seconds = 8.0;
 const LONG_CALM: Seconds = 2.0 * CALM;
 
 impl<'a> Checker<'a> {
-    fn gang_of(&self, pod: &PodLife) -> Vec<&'a PodLife> {
+    pub(super) fn gang_of(&self, pod: &PodLife) -> Vec<&'a PodLife> {
         self.timeline.pods.values().filter(|it| it.title == pod.title).collect()
     }
 
@@ -39,7 +39,7 @@ impl<'a> Checker<'a> {
         let pulled = pod.blocked.first().map_or(NEVER, |span| span.start);
         let started = pod.runs.first().map_or(NEVER, |run| run.span.start).min(pulled);
         let due = self.timeline.calm(job.held.start, LONG_CALM, is_touched);
-        if due < started.min(wanted_until).min(job.ended).min(job.warned) {
+        if due < started.min(wanted_until).min(job.ended).min(job.warned()) {
             self.breach(
                 None,
                 format!("{} has not started at {due:.1} s, though job {id} runs", pod.name),
@@ -93,7 +93,7 @@ impl<'a> Checker<'a> {
             Fate::DidItsWork
         } else if has_given_up(pod) || (pod.runs.is_empty() && gang.iter().any(|it| has_given_up(it))) {
             Fate::GivenUp
-        } else if own.clone().any(|job| made_way(pod, job) <= cut_short) {
+        } else if own.clone().any(|job| self.made_way(pod, job) <= cut_short) {
             Fate::EndedBySlurm
         } else if own.any(|job| self.was_kept_back(pod, job, cut_short)) {
             Fate::GivenBack
@@ -103,7 +103,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Whether faults kept the pod from starting until the lease or one of the timeouts ran out.
-    fn was_kept_back(&self, pod: &PodLife, job: &JobLife, cut_short: Seconds) -> bool {
+    pub(super) fn was_kept_back(&self, pod: &PodLife, job: &JobLife, cut_short: Seconds) -> bool {
         let (gang, start, end) = (self.gang_of(pod), job.held.start, job.ended.min(cut_short));
         let is_touched = |fault: &Fault| touches(fault, &gang, &job.user);
         // The start timeout goes by a status that can be some seconds old.
@@ -112,16 +112,23 @@ impl<'a> Checker<'a> {
             && end >= start + job.lease.min(PLACEMENT_TIMEOUT) - 2.0
             && self.timeline.had(&(end - CALM..end), is_touched)
     }
-}
 
-/// From when Slurm gave cause to stop the pod.
-fn made_way(pod: &PodLife, job: &JobLife) -> Seconds {
-    let ended = if matches!(job.ender, Some(Ender::Slurm(_))) {
-        job.ended
-    } else {
-        NEVER
-    };
-    let saves = if pod.grace > 30.0 { pod.grace + EARLY_STOP } else { 1.0 };
-    let early = (job.time_limit - saves).max(job.held.start.midpoint(job.time_limit) - 1.0);
-    ended.min(job.warned).min(early)
+    /// From when Slurm gave cause to stop the pod.
+    fn made_way(&self, pod: &PodLife, job: &JobLife) -> Seconds {
+        let ended = if matches!(job.ender, Some(Ender::Slurm(_))) {
+            job.ended
+        } else {
+            NEVER
+        };
+        let saves = if pod.grace > 30.0 { pod.grace + EARLY_STOP } else { 1.0 };
+        let early = |limit: Seconds| (limit - saves).max(job.held.start.midpoint(limit) - 1.0);
+        // A suspension puts the limit off, unless the stop was already on its way.
+        let put_off = |limit, span: &Span| match span.start < early(limit) {
+            true => limit + (span.end.min(self.now) - span.start) - 1.0,
+            false => limit,
+        };
+        let limit = job.suspensions.iter().fold(job.time_limit, put_off);
+        let suspended = self.may_stop_for_suspension(pod, job);
+        ended.min(job.preempted).min(suspended).min(early(limit))
+    }
 }

@@ -58,7 +58,7 @@ impl Checker<'_> {
         let by_reaper = timeline.calm(unneeded, CALM, is_touched);
         let lease_end = unneeded.max(job.held.start) + job.lease + LEASE_SLACK;
         // The lease stands still while a job is suspended.
-        let by_keeper = match job.warned {
+        let by_keeper = match job.warned() {
             NEVER => timeline.calm(lease_end, 1.0, |fault| *fault == Fault::Controller),
             _ => NEVER,
         };
@@ -78,11 +78,9 @@ impl Checker<'_> {
         };
         let by_timeout = match pods[..] {
             [pod] if pod.lacks_image => {
-                let pulled = pod
-                    .blocked
-                    .iter()
-                    .map(|span| span.end)
-                    .fold(job.held.start, Seconds::max);
+                // The count starts anew after a suspension.
+                let resumed = job.suspensions.last().map_or(job.held.start, |span| span.end);
+                let pulled = pod.unblocked(resumed);
                 timeline.calm(pulled, START_TIMEOUT + CALM, is_touched)
             }
             _ => NEVER,

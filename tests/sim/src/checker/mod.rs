@@ -1,8 +1,10 @@
 //! Judges a [`Timeline`] by the six promises, with the limits that `docs/promises.md` gives them.
 
+mod agents;
 mod fates;
 mod jobs;
 mod runs;
+mod suspensions;
 
 use std::fmt;
 
@@ -13,6 +15,8 @@ use crate::timeline::{JobLife, PodLife, Seconds, Timeline};
 const CALM: Seconds = 90.0;
 /// For how long after a fault the product may still be reconnecting.
 const RECOVERY: Seconds = 30.0;
+/// What an agent or a tether needs to learn of a suspension, or of a job's end, which a gang's keeper shows only after 2 s.
+const NOTICE: Seconds = 2.5;
 
 #[derive(Debug, Default)]
 pub struct Verdict {
@@ -42,6 +46,12 @@ pub enum Limit {
     Restart,
     /// A gang's member started on a node that had just been set DOWN, before its keeper showed the job's end.
     GangDelay,
+    /// A runtime without NRI started a container after its job's end, and the agent killed it at its next look.
+    NoNri,
+    /// A job was suspended after its app had taken the kubelet's SIGTERM, so the app was frozen in its grace period.
+    FrozenWhileSaving,
+    /// Slurm did not wait for a job, so the leader did not wait for the agent, and the app had a second SIGTERM.
+    HurriedStop,
     /// An app came to its own end, and its pod was stopped before its kubelet could tell that.
     FalseStop,
     /// A submission that had timed out made a second job, which started once the first had ended or either was renamed.
@@ -89,7 +99,12 @@ impl Timeline {
         for pod in self.pods.values() {
             checker.waits_for_nothing(pod);
             checker.did_what_it_could(pod);
-            pod.runs.iter().for_each(|run| checker.ends_on_suspension(pod, run));
+            for run in &pod.runs {
+                checker.rests_with_its_job(pod, run);
+                checker.is_frozen_for_no_longer(pod, run);
+                checker.has_one_sigterm(pod, run);
+                checker.has_its_time(pod, run);
+            }
         }
         checker.verdict
     }
@@ -106,17 +121,22 @@ fn touches(fault: &Fault, pods: &[&PodLife], user: &str) -> bool {
     match fault {
         Fault::Kubelet(node)
         | Fault::KubeletCutOff(node)
+        | Fault::Runtime(node)
         | Fault::Agent(node)
+        | Fault::AgentRemoved(node)
+        | Fault::BlindAgent(node)
+        | Fault::FullTmp(node)
         | Fault::NodeDown(node)
         | Fault::CleanedTmp(node) => pods.iter().any(|pod| pod.node == Some(*node)),
         Fault::Shim(name) => pods.iter().any(|pod| pod.name == *name),
         Fault::Withdrawal(who) => *who == user,
+        Fault::NoNri(_) | Fault::AgentUnready(_) => false,
         _ => true,
     }
 }
 
 fn is_kubelets(fault: &Fault, pod: &PodLife) -> bool {
-    matches!(fault, Fault::Kubelet(node) | Fault::KubeletCutOff(node) if pod.node == Some(*node))
+    matches!(fault, Fault::Kubelet(node) | Fault::KubeletCutOff(node) | Fault::Runtime(node) if pod.node == Some(*node))
 }
 
 impl<'a> Checker<'a> {

@@ -1,14 +1,12 @@
 //! Promises 1 and 4: an app runs within its job.
 
-use super::{CALM, Checker, Limit, RECOVERY, is_kubelets, touches};
+use super::{Checker, Limit, NOTICE, RECOVERY, is_kubelets};
 use crate::Fault;
 use crate::slurm::{GANG_DELAY, KILL_WAIT, State};
 use crate::timeline::{Ender, JobLife, PodLife, Run, Seconds, Span, meet};
 
 /// What the agent has to kill a pod for whose job Slurm did not wait.
 const AGENT_OVERLAP: Seconds = 0.5;
-/// What an agent or a tether needs to learn of a job's end, which a gang's keeper shows only after 2 s.
-const NOTICE: Seconds = 2.5;
 /// Once nothing is in its way, a stop takes at most the leader's look at the queue and a capped grace period.
 const STOP: Seconds = 45.0;
 /// With a silent shim, the leader allows a kubelet so long to tell how a pod ended.
@@ -20,13 +18,8 @@ fn kill_wait(job: &JobLife) -> Span {
 }
 
 impl<'a> Checker<'a> {
-    fn has_agent(&self, pod: &PodLife, span: &Span) -> bool {
-        let is_agents = |fault: &Fault| matches!(fault, Fault::Agent(node) if pod.node == Some(*node));
-        pod.has_agent && !self.timeline.had(span, is_agents)
-    }
-
     /// For a run that started with none, the pod's last.
-    fn job_of(&self, pod: &PodLife, run: &Run) -> Option<(u32, &'a JobLife)> {
+    pub(super) fn job_of(&self, pod: &PodLife, run: &Run) -> Option<(u32, &'a JobLife)> {
         let is_its = |(id, job): &(u32, &JobLife)| match &run.grant {
             Some((granted, _)) => id == granted,
             None => job.held.start < run.span.start && job.ended <= run.span.start,
@@ -37,7 +30,14 @@ impl<'a> Checker<'a> {
     /// Promise 1.
     pub(super) fn starts_under_its_job(&mut self, pod: &PodLife, run: &Run, is_restart: bool) {
         let (name, sees, at) = (&pod.name, &run.gpus, run.span.start);
-        let (has_agent, job) = (self.has_agent(pod, &(at - 1.0..at)), self.job_of(pod, run));
+        let job = self.job_of(pod, run);
+        // An agent that is not asked goes by what it has seen of the job's end.
+        let since = job.filter(|_| !run.was_vetted).map_or(at, |(_, job)| job.ended.min(at));
+        let has_agent = self.has_agent(pod, &(since - 1.0..at));
+        let is_late = job.is_some_and(|(_, job)| at > job.ended + NOTICE || run.grant.is_none());
+        if has_agent && is_late && !run.was_vetted && run.span.end.min(self.now) <= at + AGENT_OVERLAP {
+            return self.verdict.limits.push(Limit::NoNri);
+        }
         let Some(((id, granted), (_, job))) = run.grant.as_ref().zip(job) else {
             let limit = job.and_then(|(_, job)| match has_agent {
                 true => (pod.is_in_gang() && job.has_lost_node_of(pod) && at < job.ended + NOTICE)
@@ -84,19 +84,11 @@ impl<'a> Checker<'a> {
         let end = run.span.end.min(self.now);
         let has_agent = self.has_agent(pod, &(job.ended - 5.0..end.min(kill_wait(job).end).max(run.span.start)));
         let must_end = match job.has_lost_node_of(pod) {
-            true if has_agent => {
-                let is_the_pods = |(node, gpu): &(usize, u32)| pod.node == Some(*node) && run.gpus.contains(gpu);
-                let later = self.timeline.jobs.values().filter(|next| next.held.start >= job.ended);
-                let next = later
-                    .filter(|next| next.gpus.iter().any(is_the_pods))
-                    .map(|next| next.held.start);
-                let known = job.ended + (GANG_DELAY * u32::from(pod.is_in_gang())).as_secs_f64();
-                next.fold(kill_wait(job).end, Seconds::min).max(known) + AGENT_OVERLAP
-            }
+            true if has_agent => self.end_without_slurm(pod, run, job),
             true => job.ended,
             false => job.held.end,
         };
-        if end <= must_end {
+        if end <= must_end || (has_agent && !run.was_vetted && end <= run.span.start + AGENT_OVERLAP) {
             return;
         }
         match self
@@ -114,22 +106,15 @@ impl<'a> Checker<'a> {
         }
     }
 
-    /// Promise 4. Slurm does not wait here, so the pod has its whole grace period.
-    pub(super) fn ends_on_suspension(&mut self, pod: &PodLife, run: &Run) {
-        let Some((id, job)) = self.job_of(pod, run) else { return };
-        for span in &job.suspensions {
-            let unblocked = pod.blocked.iter().map(|span| span.end).fold(span.start, Seconds::max);
-            let due = self
-                .timeline
-                .calm(unblocked, CALM, |fault| touches(fault, &[pod], &job.user))
-                + pod.grace;
-            if due < run.span.end.min(span.end).min(job.ended).min(self.now) {
-                self.breach(
-                    4,
-                    format!("{} still runs at {due:.1} s, though job {id} is suspended", pod.name),
-                );
-            }
-        }
+    /// By when the agent has killed an app for whose job Slurm did not wait.
+    fn end_without_slurm(&self, pod: &PodLife, run: &Run, job: &JobLife) -> Seconds {
+        let is_the_pods = |(node, gpu): &(usize, u32)| pod.node == Some(*node) && run.gpus.contains(gpu);
+        let later = self.timeline.jobs.values().filter(|next| next.held.start >= job.ended);
+        let next = later
+            .filter(|next| next.gpus.iter().any(is_the_pods))
+            .map(|next| next.held.start);
+        let known = job.ended + (GANG_DELAY * u32::from(pod.is_in_gang())).as_secs_f64();
+        next.fold(kill_wait(job).end, Seconds::min).max(known) + AGENT_OVERLAP
     }
 
     /// Why a pod with no agent may outlast this job.
@@ -155,7 +140,7 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn has_shim(&self, pod: &PodLife, span: &Span) -> bool {
+    pub(super) fn has_shim(&self, pod: &PodLife, span: &Span) -> bool {
         !self
             .timeline
             .had(span, |fault| matches!(fault, Fault::Shim(name) if *name == pod.name))
@@ -163,7 +148,7 @@ impl<'a> Checker<'a> {
 
     /// A limit lasts only as long as what causes it.
     fn end_of_limit(&self, pod: &PodLife, job: &JobLife, end: Seconds) -> Seconds {
-        let unblocked = pod.blocked.iter().map(|span| span.end).fold(job.ended, Seconds::max);
+        let unblocked = pod.unblocked(job.ended);
         // Beside the agent a shim has no session, so it is silent once the agent has gone and it cannot log in.
         let is_silent = pod.has_agent || !self.has_shim(pod, &(job.ended..end));
         let time = RECOVERY + STOP + if is_silent { LATE_STATUS } else { 0.0 };

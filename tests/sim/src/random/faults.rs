@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::workload::Workload;
 use super::{USERS, between, one_in};
-use crate::slurm::{GPUS, State, node_index, node_name};
+use crate::slurm::{GPUS, Slurm, State, node_index, node_name};
 use crate::{Cluster, Fault, Pod, up_to};
 
 pub(super) struct Faults {
@@ -76,7 +76,13 @@ impl Faults {
             BlockedSteps,
             Kubelet(node),
             KubeletCutOff(node),
+            Runtime(node),
+            NoNri(node),
             Agent(node),
+            AgentRemoved(node),
+            BlindAgent(node),
+            AgentUnready(node),
+            FullTmp(node),
             NodeDown(node),
             CleanedTmp(node),
             Shim(pod.map(|pod| pod.name.clone()).unwrap_or_default()),
@@ -84,7 +90,9 @@ impl Faults {
         ];
         let faults = match fastrand::choice(kinds).unwrap() {
             // The agent takes part in every stop on its node.
-            _ if one_in(8) => vec![Agent(node)],
+            _ if one_in(8) => vec![fastrand::choice([Agent(node), Agent(node), AgentRemoved(node)]).unwrap()],
+            // The kubelet cannot tell that the agent still works.
+            Runtime(_) if fastrand::bool() => vec![Runtime(node), AgentUnready(node)],
             // All of Kubernetes.
             ApiServer if fastrand::bool() => [Webhook, ApiServer]
                 .into_iter()
@@ -124,18 +132,22 @@ impl Faults {
             .or_else(|| fastrand::choice(live));
         let job = job.map(|id| (id, slurm.job(id).state));
         let kind = match (fastrand::u32(..100), job) {
-            (0..45, Some((id, _))) => {
+            (0..35, Some((id, _))) => {
                 slurm.run(&format!("scancel {id}"));
                 "Scancel"
             }
-            (45..55, Some((id, State::Running))) => {
-                slurm.run(&format!("scontrol suspend {id}"));
-                let (cluster, length) = (self.cluster.clone(), between(1, 300));
-                self.lasting.lock().spawn(async move {
-                    sleep(length).await;
-                    cluster.slurm().resume(id);
-                });
-                "Suspension"
+            (35..55, Some((id, State::Running))) => {
+                // Gang scheduling suspends a job for every other time slice.
+                let (kind, count) = if one_in(3) {
+                    ("TimeSlices", fastrand::usize(2..=6))
+                } else {
+                    ("Suspension", 1)
+                };
+                let length = if count == 1 { between(1, 600) } else { between(3, 60) };
+                self.lasting
+                    .lock()
+                    .spawn(suspend(self.cluster.clone(), id, length, count));
+                kind
             }
             (55..60, Some((id, State::Pending | State::Running))) => {
                 slurm.run(&format!("scontrol update JobId={id} JobName=mine"));
@@ -157,5 +169,15 @@ impl Faults {
             }
         };
         self.caused.lock().push((kind, Duration::ZERO));
+    }
+}
+
+async fn suspend(cluster: Cluster, id: u32, length: Duration, count: usize) {
+    for change in std::iter::repeat_n([Slurm::suspend, Slurm::resume], count).flatten() {
+        while !cluster.slurm().controller_is_up {
+            sleep(Duration::from_secs(1)).await;
+        }
+        change(&mut cluster.slurm(), id);
+        sleep(length).await;
     }
 }

@@ -35,6 +35,7 @@ pub async fn run(lives: usize, off: Option<Safeguard>) -> Outcome {
     let site = Site {
         nodes,
         agents: (0..nodes).filter(|_| fastrand::bool()).collect(),
+        without_nri: (0..nodes).filter(|_| one_in(4)).collect(),
         flags: vec![lease, "--start-timeout=10m"],
         kubelet_step: Duration::from_secs(1),
         off,

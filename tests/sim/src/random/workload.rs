@@ -153,7 +153,10 @@ fn with_app(mut spec: PodSpec) -> PodSpec {
     app.pull = between(1, 120) * u32::from(one_in(15));
     app.hook = between(1, 120) * u32::from(one_in(15));
     app.misuses_its_token = one_in(40);
-    spec
+    match one_in(10) {
+        true => spec.probed_every(fastrand::choice([1, 20, 120]).unwrap()),
+        false => spec,
+    }
 }
 
 fn single(name: &str) -> PodSpec {

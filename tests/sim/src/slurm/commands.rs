@@ -7,7 +7,7 @@ use common::units::hostlist;
 use tokio::time::Instant;
 
 use super::{GPUS, Job, KILL_WAIT, Keeper, Slurm, State, node_name};
-use crate::timeline::{Ender, NEVER};
+use crate::timeline::Ender;
 use crate::{Safeguard, up_to};
 
 /// What a command printed when it succeeded, or when it failed.
@@ -103,14 +103,12 @@ impl Slurm {
                 .ok_or_else(no_such_job),
             ["scontrol", "uhold", id] => self.edit(caller, id, |job| (job.is_held, job.reason) = (true, "JobHeldUser")),
             ["scontrol", "release", id] => self.edit(caller, id, |job| (job.is_held, job.reason) = (false, "None")),
-            ["scontrol", "suspend", id] => {
-                tracing::info!("Job {id} is suspended");
-                self.timeline.edit_job(id.parse().unwrap(), |life, now| {
-                    life.warned = life.warned.min(now);
-                    life.suspensions.push(now..NEVER);
-                });
-                self.edit(caller, id, |job| job.state = State::Suspended)
-            }
+            ["scontrol", "suspend", id] => self
+                .edit(caller, id, |_| {})
+                .inspect(|_| self.suspend(id.parse().unwrap())),
+            ["scontrol", "resume", id] => self
+                .edit(caller, id, |_| {})
+                .inspect(|_| self.resume(id.parse().unwrap())),
             ["scontrol", "update", id, setting] if let Some(name) = setting.strip_prefix("JobName=") => {
                 let id = id.trim_start_matches("JobId=");
                 self.timeline

@@ -69,7 +69,9 @@ impl Slurm {
         }
         let lease_end = keeper
             .last_beat
-            .map_or(start + keeper.first_lease, |beat| beat + keeper.lease);
+            .map_or(start + job.seconds_suspended + keeper.first_lease, |beat| {
+                beat + keeper.lease
+            });
         let has_lapsed = common::now() >= lease_end && !self.lacks(Safeguard::Lease);
         let is_over = has_lapsed || keeper.is_released || (job.allocation.len() == 1 && keeper.has_every_outcome());
         job.state == State::Running
@@ -93,7 +95,11 @@ impl Slurm {
             return (JobState::Gone, false);
         };
         let delay = GANG_DELAY * u32::from(job.allocation.len() > 1);
-        let age = keeper.terminated_at.and_then(|at| at.elapsed().checked_sub(delay));
+        let is_full = job.allocation.keys().any(|node| self.full_tmp.contains(node));
+        let shown = keeper
+            .terminated_at
+            .filter(|_| !is_full || !self.lacks(Safeguard::SpareFile));
+        let age = shown.and_then(|at| at.elapsed().checked_sub(delay));
         (
             age.map_or(JobState::Running, JobState::Ending),
             job.state == State::Suspended,
@@ -109,8 +115,14 @@ impl Slurm {
             .any(|id| self.timeline.jobs[&id].held.start >= since)
     }
 
+    fn has_room_for(&self, pod: &str) -> bool {
+        let node = self.timeline.pods.get(pod).and_then(|life| life.node);
+        node.is_none_or(|node| !self.full_tmp.contains(&node))
+    }
+
     pub(crate) fn beat(&mut self, id: u32, pod: &str) {
-        if let Some(keeper) = self.keeper(id) {
+        let has_room = self.has_room_for(pod);
+        if let Some(keeper) = self.keeper(id).filter(|_| has_room) {
             keeper.last_beat = Some(common::now());
             if !keeper.pods.iter().any(|known| known == pod) {
                 keeper.pods.push(pod.to_owned());
@@ -118,11 +130,14 @@ impl Slurm {
         }
     }
 
-    pub(crate) fn record_outcome(&mut self, id: u32, pod: &str, outcome: Outcome) {
-        let is_heard = !self.lacks(Safeguard::Release);
+    /// Tells whether its file could be written.
+    pub(crate) fn record_outcome(&mut self, id: u32, pod: &str, outcome: Outcome) -> bool {
+        let has_room = self.has_room_for(pod);
+        let is_heard = has_room && !self.lacks(Safeguard::Release);
         if let Some(keeper) = self.keeper(id).filter(|_| is_heard) {
             keeper.exit_codes.push((pod.to_owned(), outcome.code));
         }
+        has_room
     }
 
     /// The job that holds a node for a pod, with its GPUs there.

@@ -52,11 +52,13 @@ pub struct Slurm {
     /// The UIDs of the pods that have processes, which is what a keeper looks for.
     pub sandboxes: BTreeSet<String>,
     pub timeline: Timeline,
-    pub(crate) grace_time: Epoch,
+    pub grace_time: Epoch,
     pub(crate) refuses_calls: bool,
     pub(crate) delays_submissions: bool,
     /// The users whose certificates sshd refuses.
     pub(crate) withdrawn: BTreeSet<&'static str>,
+    /// The nodes whose `/tmp` has no free inode.
+    pub(crate) full_tmp: BTreeSet<usize>,
     pub(crate) off: Option<Safeguard>,
     /// Submissions that have timed out and are still on their way.
     late: Vec<(Instant, Job)>,
@@ -102,6 +104,9 @@ pub struct Job {
     allocation: BTreeMap<usize, Vec<u32>>,
     keeper: Option<Keeper>,
     preempted_at: Option<Epoch>,
+    suspended_at: Option<Epoch>,
+    /// In the suspensions that are over.
+    seconds_suspended: Epoch,
     /// How and when it ended.
     ending: Option<(State, Epoch)>,
 }
@@ -128,7 +133,7 @@ impl Job {
     }
 
     fn limit(&self) -> Option<Epoch> {
-        Some(self.start? + 60 * self.option("time").parse::<Epoch>().ok()?)
+        Some(self.start? + self.seconds_suspended + 60 * self.option("time").parse::<Epoch>().ok()?)
     }
 
     fn is_live(&self) -> bool {
@@ -161,6 +166,7 @@ impl Slurm {
             refuses_calls: false,
             delays_submissions: false,
             withdrawn: BTreeSet::new(),
+            full_tmp: BTreeSet::new(),
             off: None,
             late: Vec::new(),
             down: BTreeSet::new(),
@@ -245,12 +251,13 @@ impl Slurm {
                 .as_ref()
                 .map_or(NEVER, |keeper| keeper.lease.max(keeper.first_lease) as f64),
             time_limit: NEVER,
-            warned: NEVER,
+            preempted: NEVER,
             suspensions: Vec::new(),
             ended: NEVER,
             ender: None,
             lost_nodes: Vec::new(),
             was_lost: false,
+            was_killed: false,
             was_renamed: false,
         };
         tracing::info!("Job {} is submitted by {}: {}", self.last_id, job.user, job.script);
@@ -264,6 +271,13 @@ impl Slurm {
             return;
         };
         job.ending = Some((state, common::now()));
+        // Slurm kills a suspended job, and so has nothing to wait for.
+        let is_killed = job.state == State::Suspended;
+        let lost = job
+            .allocation
+            .keys()
+            .filter(|_| is_killed && matches!(ender, Ender::Slurm(_) | Ender::Webhook));
+        let lost = Vec::from_iter(lost.copied());
         job.state = if job.state == State::Pending {
             state
         } else {
@@ -274,13 +288,20 @@ impl Slurm {
         } else {
             job.reason
         };
-        job.keeper
-            .iter_mut()
-            .for_each(|keeper| keeper.terminated_at = Some(Instant::now()));
+        match &mut job.keeper {
+            Some(keeper) if is_killed => keeper.has_exited = true,
+            Some(keeper) => keeper.terminated_at = Some(Instant::now()),
+            None => {}
+        }
         self.needs_scheduling = true;
         tracing::info!("Job {id} ends as {state}, by {ender:?}");
-        self.timeline
-            .edit_job(id, |life, now| (life.ended, life.ender) = (now, Some(ender)));
+        self.timeline.edit_job(id, |life, now| {
+            (life.ended, life.ender, life.was_killed) = (now, Some(ender), is_killed);
+            life.lost_nodes.extend(lost);
+            life.suspensions
+                .iter_mut()
+                .for_each(|span| span.end = span.end.min(now));
+        });
     }
 
     fn free(&mut self, id: u32, state: State) {
@@ -332,10 +353,26 @@ impl Slurm {
         }
     }
 
-    /// Does nothing for a job that has ended meanwhile.
+    /// Does nothing for a job that does not run.
+    pub(crate) fn suspend(&mut self, id: u32) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.state == State::Running) {
+            tracing::info!("Job {id} is suspended");
+            (job.state, job.suspended_at) = (State::Suspended, Some(common::now()));
+            self.timeline
+                .edit_job(id, |life, now| life.suspensions.push(now..NEVER));
+        }
+    }
+
+    /// Does nothing for a job that has ended meanwhile. Its time limit and its keeper's lease have stood still.
     pub(crate) fn resume(&mut self, id: u32) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.state == State::Suspended) {
-            job.state = State::Running;
+            tracing::info!("Job {id} is resumed");
+            let seconds = common::now() - job.suspended_at.take().unwrap();
+            (job.state, job.seconds_suspended) = (State::Running, job.seconds_suspended + seconds);
+            let last_beat = job.keeper.as_mut().and_then(|keeper| keeper.last_beat.as_mut());
+            last_beat
+                .into_iter()
+                .for_each(|at| *at = (*at + seconds).min(common::now()));
             self.timeline
                 .edit_job(id, |life, now| life.suspensions.last_mut().unwrap().end = now);
         }

@@ -79,8 +79,7 @@ impl Slurm {
             }
             tracing::info!("Job {id} is preempted, with {} s of GraceTime", self.grace_time);
             victim.preempted_at = Some(common::now());
-            self.timeline
-                .edit_job(id, |life, now| life.warned = life.warned.min(now));
+            self.timeline.edit_job(id, |life, now| life.preempted = now);
             if self.grace_time == 0 {
                 self.end(id, State::Preempted, Ender::Slurm(State::Preempted));
             }

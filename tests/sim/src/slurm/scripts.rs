@@ -7,7 +7,7 @@ use common::Epoch;
 use common::api::Outcome;
 
 use super::commands::{Caller, Printed};
-use super::{Keeper, Slurm, State};
+use super::{Job, Keeper, Slurm, State};
 use crate::Safeguard;
 use crate::timeline::NEVER;
 
@@ -148,8 +148,8 @@ impl Session {
                 "@ksi beat\n".to_owned()
             }
             (_, Tether::Attached(id, _), _) if let Some(outcome) = Outcome::from_line(line) => {
-                slurm.record_outcome(id, &self.pod, outcome);
-                answer("outcome", Ok(String::new()))
+                let written = slurm.record_outcome(id, &self.pod, outcome).then(String::new);
+                answer("outcome", written.ok_or("No space left on device".into()))
             }
             ("submit", ..) => self.submit(slurm) + &self.query(slurm),
             ("query", ..) => self.query(slurm),
@@ -164,7 +164,9 @@ impl Session {
         let Tether::Attached(id, before) = self.tether else {
             return "";
         };
-        let Some(job) = slurm.jobs.get(&id) else {
+        // The tether of a suspended job is killed with it.
+        let was_killed = |job: &&Job| job.ending.is_some() && job.suspended_at.is_some();
+        let Some(job) = slurm.jobs.get(&id).filter(|job| !was_killed(job)) else {
             self.tether = Tether::Ended;
             return "@ksi detached\n";
         };

@@ -1,5 +1,6 @@
 //! The leader and the shims at a scale, and through faults, that the lab cannot give. `SEED=N` picks another run.
 
+mod agents;
 mod faults;
 mod gangs;
 mod manners;
@@ -9,9 +10,12 @@ mod random;
 mod safeguards;
 mod scale;
 mod stops;
+mod suspensions;
 mod timeouts;
 
-use slurm_injector_sim::runtime;
+use std::time::Duration;
+
+use slurm_injector_sim::{Cluster, Fault, Limit, Site, runtime};
 
 const LINES_SHOWN: usize = 200;
 
@@ -30,4 +34,29 @@ fn simulate(scenario: impl Future<Output = ()>) {
         );
         std::panic::resume_unwind(panic);
     }
+}
+
+async fn pause(seconds: u64) {
+    tokio::time::sleep(Duration::from_secs(seconds)).await;
+}
+
+fn begin(cluster: &Cluster, fault: Fault, seconds: u64) {
+    let cluster = cluster.clone();
+    tokio::spawn(async move { cluster.suffer(fault, Duration::from_secs(seconds)).await });
+}
+
+async fn with_agents(nodes: usize, agents: &[usize]) -> Cluster {
+    let site = Site {
+        nodes,
+        agents: agents.to_vec(),
+        ..Site::default()
+    };
+    Cluster::start_at(site).await
+}
+
+/// Once all has settled, the whole checker finds no fault, and only these limits.
+async fn judge(cluster: &Cluster, limits: &[Limit]) {
+    pause(200).await;
+    let verdict = cluster.slurm().timeline.check();
+    assert_eq!((verdict.violations, verdict.limits.as_slice()), (vec![], limits));
 }

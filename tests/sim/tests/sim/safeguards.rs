@@ -1,11 +1,10 @@
 //! The checks can fail. Each safeguard has a case that keeps every promise with it, and breaks its promise without it.
 
-use std::time::Duration;
-
 use serde_json::json;
 use slurm_injector_sim::*;
 use strum::IntoEnumIterator;
-use tokio::time::sleep;
+
+use crate::{begin, pause};
 
 const PLAIN: &str = "node1";
 const WITH_AGENT: &str = "node2";
@@ -36,10 +35,6 @@ fn the_checker_notices_each_safeguard_that_is_switched_off() {
     assert_eq!(Vec::from_iter(wrong), [""; 0]);
 }
 
-async fn pause(seconds: u64) {
-    sleep(Duration::from_secs(seconds)).await;
-}
-
 /// A pod that holds all GPUs of a node, and takes all the time that it gets to stop.
 fn stubborn(node: &str) -> PodSpec {
     pod("pod").gpus(4).on(node).ignores_sigterm().runs_for(450)
@@ -52,9 +47,18 @@ async fn running(cluster: &Cluster, spec: PodSpec) -> u32 {
     pod.job().await
 }
 
-fn begin(cluster: &Cluster, fault: Fault, seconds: u64) {
-    let cluster = cluster.clone();
-    tokio::spawn(async move { cluster.suffer(fault, Duration::from_secs(seconds)).await });
+/// Suspends the job for so long, with a fault from the tenth second on.
+async fn suspend_during(cluster: &Cluster, spec: PodSpec, seconds: u64, fault: Option<(Fault, u64)>) {
+    let job = running(cluster, spec).await;
+    cluster.slurm().run(&format!("scontrol suspend {job}"));
+    pause(10).await;
+    fault
+        .into_iter()
+        .for_each(|(fault, seconds)| begin(cluster, fault, seconds));
+    pause(seconds - 10).await;
+    if cluster.slurm().job(job).state == slurm::State::Suspended {
+        cluster.slurm().run(&format!("scontrol resume {job}"));
+    }
 }
 
 async fn scancel_during(cluster: &Cluster, spec: PodSpec, fault: Option<Fault>) {
@@ -68,6 +72,7 @@ async fn needs(safeguard: Safeguard, cluster: &Cluster) {
     use Safeguard::*;
     let (short, shim) = (pod("pod").on(PLAIN).runs_for(30), Fault::Shim("pod".into()));
     let member = |name: &str| pod(name).in_gang("gang", 2).runs_for(30);
+    let beside_agent = pod("pod").on(WITH_AGENT).runs_for(60);
     match safeguard {
         Gate | DeviceVariable => {
             cluster.slurm().sbatch("--nodelist=node1 --gres=gpu:4 --time=1");
@@ -119,6 +124,30 @@ async fn needs(safeguard: Safeguard, cluster: &Cluster) {
             let job = running(cluster, stubborn(PLAIN)).await;
             cluster.slurm().run(&format!("scontrol suspend {job}"));
         }
+        Freeze => suspend_during(cluster, beside_agent, 20, None).await,
+        ThawOnStart => suspend_during(cluster, beside_agent, 20, Some((Fault::Agent(1), 20))).await,
+        ThawOnExit => suspend_during(cluster, beside_agent, 40, Some((Fault::AgentRemoved(1), 20))).await,
+        FrozenNews => suspend_during(cluster, beside_agent, 10, Some((Fault::Agent(1), 400))).await,
+        ProbeLimit => suspend_during(cluster, beside_agent.probed_every(20), 60, None).await,
+        ThawOnSigterm => {
+            let pod = cluster.create(stubborn(WITH_AGENT)).await;
+            pod.await_start().await;
+            let job = pod.job().await;
+            cluster.slurm().run(&format!("scontrol suspend {job}"));
+            pause(10).await;
+            pod.delete();
+        }
+        AgentReport => {
+            begin(cluster, Fault::AgentUnready(1), 400);
+            pause(20).await;
+            let job = running(cluster, stubborn(WITH_AGENT).runs_for(200)).await;
+            pause(100).await;
+            cluster.slurm().run(&format!("scontrol suspend {job}"));
+            pause(60).await;
+            cluster.slurm().run(&format!("scancel {job}"));
+        }
+        StoppingNews => scancel_during(cluster, stubborn(WITH_AGENT), None).await,
+        SpareFile => scancel_during(cluster, stubborn(WITH_AGENT), Some(Fault::FullTmp(1))).await,
         SuccessCheck => scancel_during(cluster, pod("pod").on(WITH_AGENT).exits_cleanly(), Some(Fault::Webhook)).await,
         Linger => scancel_during(cluster, stubborn(PLAIN), None).await,
         Tether | Eviction => scancel_during(cluster, stubborn(PLAIN), Some(Fault::Webhook)).await,
