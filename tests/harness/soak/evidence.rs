@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use serde_json::{Value, json};
 
-use super::faults::Fault;
+use super::faults::{Fault, Meanwhile};
 use super::workloads::{Fate, Shape};
 use crate::NAME;
 
@@ -16,6 +16,7 @@ pub struct Evidence {
     /// The jobs that ever ran.
     pub jobs: Vec<AccountedJob>,
     pub faults: Vec<LoggedFault>,
+    pub suspensions: Vec<LoggedSuspension>,
     /// What was still in the queue long after the last pod.
     pub leaked: Vec<crate::Job>,
     pub secrets: usize,
@@ -100,6 +101,14 @@ impl Display for LoggedFault {
     }
 }
 
+#[derive(Debug, Clone)]
+pub struct LoggedSuspension {
+    pub job: String,
+    pub from: u64,
+    pub to: u64,
+    pub meanwhile: Meanwhile,
+}
+
 /// In UTC, as the lab's logs have it.
 pub fn time_of_day(time: u64) -> String {
     format!("{:02}:{:02}:{:02}", time / 3600 % 24, time / 60 % 60, time % 60)
@@ -147,6 +156,8 @@ impl AccountedJob {
 pub struct Records {
     pub starts: Vec<Start>,
     pub last_alive: HashMap<String, u64>,
+    /// The seconds in which each app worked.
+    pub ticks: HashMap<String, Vec<u64>>,
     pub done: HashSet<String>,
     pub overlaps: Vec<Overlap>,
     pub batch_jobs: usize,
@@ -188,7 +199,10 @@ impl Records {
                         gpus: gpus.into(),
                     });
                 }
-                ["alive", uid, time] => drop(records.last_alive.insert(uid.into(), number(time))),
+                ["alive", uid, time] => {
+                    records.last_alive.insert(uid.into(), number(time));
+                    records.ticks.entry(uid.into()).or_default().push(number(time));
+                }
                 ["done", uid] => drop(records.done.insert(uid.into())),
                 ["batch", _] => records.batch_jobs += 1,
                 ["overlap", newcomer, time, node, gpu, holder] => records.overlaps.push(Overlap {

@@ -14,6 +14,18 @@ pub enum Part {
     /// Both replicas are frozen.
     Webhook,
     Kubelet(&'static str),
+    /// The agent's.
+    Runtime,
+}
+
+/// What else happens during a suspension.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Meanwhile {
+    Nothing,
+    /// The jobs are resumed and suspended again, as under gang scheduling.
+    TimeSlices,
+    AgentKilled,
+    AgentRemoved,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -29,6 +41,9 @@ pub enum Fault {
     AgentKilled,
     AgentFrozen,
     AgentRemoved,
+    /// On the agent's node.
+    NoNri,
+    Suspension(Meanwhile),
 }
 
 impl Depth {
@@ -39,9 +54,20 @@ impl Depth {
             return vec![Preemption, ShortOutage(Sshd), ShortOutage(Webhook), CleanedTmp];
         }
         let kubelets = [AGENT_NODE, PLAIN_NODE].map(Kubelet);
-        let parts = [Sshd, Link, Slurmctld, ApiServer, Webhook].into_iter().chain(kubelets);
+        let parts = [Sshd, Link, Slurmctld, ApiServer, Webhook, Runtime]
+            .into_iter()
+            .chain(kubelets);
         let mut deck = Vec::from_iter(parts.flat_map(|part| [ShortOutage(part), LongOutage(part)]));
-        deck.extend([SubmitLimit, RateLimit, AgentKilled, AgentFrozen, AgentRemoved]);
+        deck.extend([SubmitLimit, RateLimit, AgentKilled, AgentFrozen, AgentRemoved, NoNri]);
+        deck.extend(
+            [
+                Meanwhile::Nothing,
+                Meanwhile::TimeSlices,
+                Meanwhile::AgentKilled,
+                Meanwhile::AgentRemoved,
+            ]
+            .map(Suspension),
+        );
         deck.extend([AGENT_NODE, AGENT_NODE, PLAIN_NODE].map(NodeDown));
         deck.extend([CleanedTmp; 2]);
         deck.extend([Preemption; 5]);
@@ -57,7 +83,10 @@ impl Fault {
             Self::LongOutage(Part::Sshd | Part::Link | Part::Kubelet(PLAIN_NODE)) | Self::NodeDown(PLAIN_NODE) => {
                 Some(PLAIN_NODE)
             }
-            Self::AgentKilled | Self::AgentFrozen | Self::AgentRemoved => Some(AGENT_NODE),
+            Self::AgentKilled
+            | Self::AgentFrozen
+            | Self::AgentRemoved
+            | Self::Suspension(Meanwhile::AgentKilled | Meanwhile::AgentRemoved) => Some(AGENT_NODE),
             _ => None,
         }
     }
@@ -76,6 +105,7 @@ impl Display for Part {
             Self::ApiServer => f.write_str("apiserver"),
             Self::Webhook => f.write_str("the webhook"),
             Self::Kubelet(node) => write!(f, "{node}-kubelet"),
+            Self::Runtime => write!(f, "{AGENT_NODE}-containerd"),
         }
     }
 }
@@ -93,6 +123,11 @@ impl Display for Fault {
             Self::AgentKilled => f.write_str("agent killed"),
             Self::AgentFrozen => f.write_str("agent frozen"),
             Self::AgentRemoved => f.write_str("agent removed"),
+            Self::NoNri => f.write_str("no NRI"),
+            Self::Suspension(Meanwhile::Nothing) => f.write_str("suspension"),
+            Self::Suspension(Meanwhile::TimeSlices) => f.write_str("suspension in time slices"),
+            Self::Suspension(Meanwhile::AgentKilled) => f.write_str("suspension with the agent killed"),
+            Self::Suspension(Meanwhile::AgentRemoved) => f.write_str("suspension with the agent removed"),
         }
     }
 }

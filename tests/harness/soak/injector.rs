@@ -7,9 +7,9 @@ use fastrand::Rng;
 
 use super::deck::deal;
 use super::evidence::LoggedFault;
-use super::faults::{Fault, Part};
-use super::{AGENT_NODE, KILL_WAIT, NODES, Run, SITE_USER, batch, lives, now, site};
-use crate::{NAME, agent, eventually, lab, on, try_on, try_run, until};
+use super::faults::{Fault, Meanwhile, Part};
+use super::{AGENT_NODE, KILL_WAIT, NODES, Run, SITE_USER, batch, lives, now, site, suspension};
+use crate::{NAME, agent, eventually, lab, on, try_on, try_run};
 
 const RATE_LIMIT: &str = "SlurmctldParameters=rl_enable,rl_bucket_size=4,rl_refill_rate=1";
 
@@ -47,11 +47,14 @@ fn await_recovery(run: &Run<'_>) -> bool {
 /// Returns when it began and when it was over.
 fn inject(run: &Run<'_>, fault: Fault, rng: &mut Rng) -> (u64, u64) {
     let seconds = match fault {
+        Fault::Suspension(meanwhile) => return suspension::suspend(run, meanwhile),
         Fault::ShortOutage(_) => rng.u64(2..14),
         Fault::LongOutage(_) => KILL_WAIT + rng.u64(6..12),
         // Without the agent, a node that is resumed sooner is known to overlap.
         Fault::NodeDown(node) if node != AGENT_NODE => KILL_WAIT,
-        Fault::SubmitLimit | Fault::RateLimit | Fault::AgentFrozen | Fault::AgentRemoved => rng.u64(15..25),
+        Fault::SubmitLimit | Fault::RateLimit | Fault::AgentFrozen | Fault::AgentRemoved | Fault::NoNri => {
+            rng.u64(15..25)
+        }
         _ => 0,
     };
     let orphans = (fault == Fault::LongOutage(Part::ApiServer)).then(|| lives::start_orphans(run));
@@ -72,6 +75,20 @@ fn inject(run: &Run<'_>, fault: Fault, rng: &mut Rng) -> (u64, u64) {
     (from, to)
 }
 
+/// A kubelet or a runtime that is killed in the middle of a container's start would fail that pod, labelled or not.
+fn pause_kubelet(node: &str) {
+    on(
+        node,
+        "pkill -STOP -x kubelet; sleep 4; for _ in {1..20}; do pgrep -x runc || break; sleep 0.5; done",
+    );
+}
+
+fn stop_runtime() {
+    pause_kubelet(AGENT_NODE);
+    lab(&["stop", &Part::Runtime.to_string()]);
+    on(AGENT_NODE, "pkill -CONT -x kubelet");
+}
+
 /// Turning a fault off that is not on does no harm.
 fn switch(fault: Fault, faulty: bool, owners: &[String]) {
     let pick = |if_faulty, otherwise| if faulty { if_faulty } else { otherwise };
@@ -82,12 +99,13 @@ fn switch(fault: Fault, faulty: bool, owners: &[String]) {
             Part::Link => drop(lab(&[pick("cut", "mend"), "head"])),
             Part::Webhook => NODES.iter().for_each(|node| signal(node, pick("STOP", "CONT"), NAME)),
             Part::Kubelet(node) if faulty => {
-                // Killed in the middle of a container's start, it would fail that pod, labelled or not.
-                on(
-                    node,
-                    "pkill -STOP -x kubelet; sleep 4; for _ in {1..20}; do pgrep -x runc || break; sleep 0.5; done",
-                );
+                pause_kubelet(node);
                 lab(&["stop", &part.to_string()]);
+            }
+            Part::Runtime if faulty => stop_runtime(),
+            Part::Runtime => {
+                lab(&["start", &part.to_string()]);
+                agent::await_runtime();
             }
             service => drop(lab(&[pick("stop", "start"), &service.to_string()])),
         },
@@ -116,7 +134,18 @@ fn switch(fault: Fault, faulty: bool, owners: &[String]) {
             agent::await_runtime();
         }
         Fault::AgentRemoved if faulty => agent::stop(),
-        Fault::AgentRemoved => agent::start(),
-        Fault::Preemption | Fault::CleanedTmp => {}
+        Fault::AgentRemoved | Fault::Suspension(Meanwhile::AgentRemoved) => agent::start(),
+        Fault::NoNri => {
+            crate::run(&format!(
+                "sed -i 's/^  disable = {}/  disable = {faulty}/' /lab/{AGENT_NODE}/containerd.toml",
+                !faulty
+            ));
+            stop_runtime();
+            lab(&["start", &Part::Runtime.to_string()]);
+            if !faulty {
+                agent::await_runtime();
+            }
+        }
+        Fault::Preemption | Fault::CleanedTmp | Fault::Suspension(_) => {}
     }
 }

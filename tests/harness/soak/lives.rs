@@ -38,6 +38,15 @@ pub fn start_orphans(run: &Run<'_>) -> [Launched; 2] {
     orphans
 }
 
+/// One running pod on each node that has work left, and their jobs.
+pub fn start_witnesses(run: &Run<'_>) -> ([Launched; 2], Vec<String>) {
+    let title = |node| format!("life-witness-{node}-{}", run.faults_made.load(Ordering::Relaxed));
+    let mut witnesses = NODES.map(|node| Launched::new(run, &workloads::witness(run, title(node), node)));
+    let starts = witnesses.iter_mut().filter_map(|witness| witness.await_start(run));
+    let jobs = starts.map(|start| start.job).collect();
+    (witnesses, jobs)
+}
+
 pub fn kill_orphans(mut orphans: [Launched; 2]) -> [Launched; 2] {
     for (orphan, node) in orphans.iter_mut().zip(NODES) {
         let (pod, life) = &mut orphan.0[0];

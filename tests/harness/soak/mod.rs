@@ -10,6 +10,7 @@ mod lives;
 mod memory;
 mod report;
 mod site;
+mod suspension;
 mod workloads;
 
 use std::path::PathBuf;
@@ -20,7 +21,7 @@ use std::time::{Duration, Instant, SystemTime};
 pub use faults::Fault;
 pub use report::Report;
 
-use self::evidence::{AccountedJob, Evidence, Life, LoggedFault, Records};
+use self::evidence::{AccountedJob, Evidence, Life, LoggedFault, LoggedSuspension, Records};
 use crate::{Job, Lab, agent, in_this_lab, items, queue, state_dir, until, webhook};
 
 const AGENT_NODE: &str = agent::NODE;
@@ -63,6 +64,7 @@ struct Run<'a> {
     faults_made: AtomicUsize,
     over: AtomicBool,
     lives: Mutex<Vec<Life>>,
+    suspensions: Mutex<Vec<LoggedSuspension>>,
     cancels: [RwLock<()>; 2],
 }
 
@@ -129,6 +131,7 @@ pub fn soak(lab: &Lab, plan: &Plan) -> Report {
         faults_made: 0.into(),
         over: false.into(),
         lives: Mutex::default(),
+        suspensions: Mutex::default(),
         cancels: Default::default(),
     };
     let (faults, memory) = run_threads(&run);
@@ -205,6 +208,7 @@ fn gather(lab: &Lab, run: &Run<'_>, faults: Vec<LoggedFault>, since: &str, earli
         records: Records::parse(&records),
         jobs: rows.lines().filter_map(AccountedJob::parse).collect(),
         faults,
+        suspensions: run.suspensions.lock().unwrap().clone(),
         leaked: ours(),
         secrets: items(&lab.path("api/v1", "secrets")).len(),
         rate_limit_hits: rate_limit_hits() - earlier_hits,

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::checker::{Rule, Verdict, check};
 use super::evidence::{Evidence, Life};
-use super::faults::Fault;
+use super::faults::{Fault, Meanwhile};
 use super::{LONG_RUN, SITE_USER, memory};
 
 pub struct Report {
@@ -54,6 +54,10 @@ impl Report {
         }
         if self.evidence.rate_limit_hits == 0 && faults.iter().any(|logged| logged.fault == Fault::RateLimit) {
             failures.push("the rate limit held no call back".into());
+        }
+        let freezes = |fault| matches!(fault, Fault::Suspension(meanwhile) if meanwhile != Meanwhile::AgentRemoved);
+        if self.verdict.freezes == 0 && faults.iter().any(|logged| freezes(logged.fault)) {
+            failures.push("no app went on after a suspension".into());
         }
         failures.extend(memory::check_restarts(&self.memory).err());
         if self.lives() >= LONG_RUN {
@@ -117,6 +121,11 @@ impl Display for Report {
             "pods by fate: {}",
             tally(lives.iter().map(|life| format!("{:?}", life.fate)))
         )?;
+        let (suspensions, freezes) = (self.evidence.suspensions.len(), self.verdict.freezes);
+        writeln!(
+            f,
+            "jobs suspended: {suspensions}; apps that stood still and went on: {freezes}"
+        )?;
         writeln!(f, "pods by end: {:?}", self.verdict.ends)?;
         writeln!(
             f,
@@ -137,7 +146,7 @@ impl Display for Report {
             )?;
         }
         for overlap in &self.verdict.allowed_overlaps {
-            writeln!(f, "allowed after DOWN: {overlap}")?;
+            writeln!(f, "allowed, since Slurm did not wait: {overlap}")?;
         }
         for excuse in &self.verdict.excuses {
             writeln!(f, "excused by {}: {}", excuse.fault, excuse.what)?;

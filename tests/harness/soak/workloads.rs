@@ -129,6 +129,15 @@ pub fn orphan(run: &Run<'_>, title: String, node: &str) -> Workload {
     }
 }
 
+/// It outlasts a suspension that begins with it.
+pub fn witness(run: &Run<'_>, title: String, node: &str) -> Workload {
+    Workload {
+        pods: vec![(app(run, &title, 28, true).on(node), 0)],
+        fate: Fate::Finish,
+        ..orphan(run, title, node)
+    }
+}
+
 fn app(run: &Run<'_>, name: &str, seconds: u64, stubborn: bool) -> PodSpec {
     let field = |name, path| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } });
     let host = |name, path: &str| json!({ "name": name, "hostPath": { "path": path } });

@@ -6,15 +6,19 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use super::evidence::{AccountedJob, Evidence, Life, LoggedFault, Overlap, time_of_day};
-use super::faults::Fault;
+use super::evidence::{AccountedJob, Evidence, Life, LoggedFault, LoggedSuspension, Overlap, time_of_day};
+use super::faults::{Fault, Meanwhile};
 use super::workloads::Fate;
-use super::{AGENT_NODE, KILL_WAIT, LEASE};
+use super::{AGENT_NODE, KILL_WAIT, LEASE, PLAIN_NODE};
 
 /// What `docs/promises.md` allows the keeper beyond its lease.
 const LEASE_MARGIN: u64 = 20;
 /// From a pod's deletion to its job's end: a hook, an outage, and a first lease.
 const RELEASE_TIMEOUT: u64 = 300;
+/// From a suspension, or an app's start in one, until it is frozen. Slurm takes 2 s, and the agent spares a new container for 3 s.
+const FREEZE_TIMEOUT: u64 = 6;
+/// The same until a pod with no agent is stopped, which has 3 s of grace.
+const STOP_TIMEOUT: u64 = 12;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Rule {
@@ -46,6 +50,8 @@ pub enum End {
     Killed,
     Preempted,
     NodeDown,
+    /// On the node without the agent.
+    Suspended,
 }
 
 #[derive(Debug, Default)]
@@ -53,7 +59,9 @@ pub struct Verdict {
     pub violations: Vec<Violation>,
     pub excuses: Vec<Excuse>,
     pub ends: BTreeMap<End, usize>,
-    /// After a node was set DOWN: those within the half second that is promised beside the agent, and batch jobs' own.
+    /// How often an app stood still in a suspension, and went on after it.
+    pub freezes: usize,
+    /// After a node was set DOWN or a suspended job was cancelled: those within the half second that is promised beside the agent, and batch jobs' own.
     pub allowed_overlaps: Vec<String>,
 }
 
@@ -66,6 +74,7 @@ pub fn check(evidence: &Evidence) -> Verdict {
         checker.check_grant(life);
         checker.check_jobs(life);
         checker.check_last_word(life);
+        checker.check_suspensions(life);
         checker.check_end(life);
         if life.edit_accepted {
             checker.broken(6, format!("the grant of {} was edited", life.name));
@@ -190,6 +199,45 @@ impl<'a> Checker<'a> {
         }
     }
 
+    fn suspensions(&self, job: &str) -> impl Iterator<Item = &'a LoggedSuspension> {
+        self.evidence.suspensions.iter().filter(move |logged| logged.job == job)
+    }
+
+    /// An agent that is removed thaws its pods, and one that is being stopped is thawed for its grace period.
+    fn check_suspensions(&mut self, life: &Life) {
+        let records = &self.evidence.records;
+        let Some(start) = records.starts.iter().find(|start| start.uid == life.uid) else {
+            return;
+        };
+        let ticks = records.ticks.get(&life.uid).map_or(&[][..], Vec::as_slice);
+        let has_agent = start.node == AGENT_NODE;
+        let is_held = |logged: &&LoggedSuspension| !has_agent || logged.meanwhile != Meanwhile::AgentRemoved;
+        for logged in Vec::from_iter(self.suspensions(&start.job).filter(is_held)) {
+            let due = logged.from.max(start.time) + if has_agent { FREEZE_TIMEOUT } else { STOP_TIMEOUT };
+            let is_stopping = |tick: u64| life.stopped_at.is_some_and(|at| tick >= at);
+            match ticks
+                .iter()
+                .find(|tick| (due + 1..logged.to).contains(tick) && !is_stopping(**tick))
+            {
+                Some(tick) => {
+                    let (name, job, at) = (&life.name, &logged.job, time_of_day(*tick));
+                    self.broken(4, format!("{name} worked at {at}, while job {job} was suspended"));
+                }
+                None => self.verdict.freezes += usize::from(due + 1 < logged.to && ticks.last() >= Some(&logged.to)),
+            }
+        }
+    }
+
+    /// Slurm kills such a job, and waits for nothing.
+    fn ended_while_suspended(&self, life: &Life) -> bool {
+        let ended_in = |job: &AccountedJob, logged: &LoggedSuspension| {
+            job.end.is_some_and(|end| (logged.from..=logged.to).contains(&end))
+        };
+        let jobs = self.jobs(life);
+        jobs.iter()
+            .any(|job| self.suspensions(&job.id).any(|logged| ended_in(job, logged)))
+    }
+
     /// The fault that kept this pod from being stopped: it was on its node, while Slurm waited for the job to end.
     fn delayed_stop(&self, life: &Life) -> Option<LoggedFault> {
         let node = &self
@@ -227,7 +275,11 @@ impl<'a> Checker<'a> {
                 && (logged.from..=logged.to + KILL_WAIT).contains(time)
         };
         match life(&overlap.holder) {
-            Some(holder) if overlap.brief && node == AGENT_NODE && self.lost_its_node(holder) => {
+            Some(holder)
+                if overlap.brief
+                    && node == AGENT_NODE
+                    && (self.lost_its_node(holder) || self.ended_while_suspended(holder)) =>
+            {
                 self.verdict.allowed_overlaps.push(what)
             }
             Some(holder) => self.broken_unless(self.delayed_stop(holder), holder, Rule::Promise(4), what),
@@ -255,6 +307,12 @@ impl<'a> Checker<'a> {
             Some(End::Preempted)
         } else if self.lost_its_node(life) {
             Some(End::NodeDown)
+        } else if self
+            .jobs(life)
+            .iter()
+            .any(|job| job.is_on(PLAIN_NODE) && self.suspensions(&job.id).next().is_some())
+        {
+            Some(End::Suspended)
         } else {
             life.stopped_at.map(|_| match life.fate {
                 Fate::Cancel | Fate::CancelInHook => End::Cancelled,

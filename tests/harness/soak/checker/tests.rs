@@ -5,7 +5,7 @@ use serde_json::json;
 use super::super::evidence::Records;
 use super::super::faults::Part;
 use super::super::workloads::Shape;
-use super::super::{LONG_RUN, PLAIN_NODE, Report};
+use super::super::{LONG_RUN, Report};
 use super::*;
 
 const STARTED: &str = "app uid 110 node2 7 3\nbatch 8\n";
@@ -184,6 +184,43 @@ fn a_pod_that_ends_for_no_cause_or_never_is_not_excused_by_an_outage() {
     assert_eq!(broken(&outage(stuck)), [Rule::Progress]);
 }
 
+/// Its job was suspended from 112 to 135, and ended at 140.
+fn suspended(meanwhile: Meanwhile, records: &str) -> Evidence {
+    let mut evidence = evidence("CANCELLED", &format!("{STARTED}{records}"));
+    evidence.jobs[0].end = Some(140);
+    evidence.suspensions.push(LoggedSuspension {
+        job: "7".into(),
+        from: 112,
+        to: 135,
+        meanwhile,
+    });
+    evidence
+}
+
+#[test]
+fn beside_the_agent_a_suspended_app_stands_still_and_then_finishes() {
+    let held = |meanwhile, records| beside_agent(suspended(meanwhile, records));
+    let verdict = check(&held(Meanwhile::Nothing, "alive uid 118\nalive uid 135\ndone uid"));
+    assert_eq!((verdict.violations.len(), verdict.freezes), (0, 1));
+    let works_on = "alive uid 119\ndone uid";
+    assert_eq!(broken(&held(Meanwhile::AgentKilled, works_on)), [Rule::Promise(4)]);
+    assert_eq!(broken(&held(Meanwhile::AgentRemoved, works_on)), []);
+    assert_eq!(broken(&held(Meanwhile::AgentRemoved, "")), [Rule::Promise(5)]);
+}
+
+#[test]
+fn without_the_agent_a_suspended_pod_is_stopped() {
+    let verdict = check(&suspended(Meanwhile::Nothing, "alive uid 124"));
+    assert_eq!(
+        (verdict.violations.len(), verdict.ends),
+        (0, [(End::Suspended, 1)].into())
+    );
+    assert_eq!(
+        broken(&suspended(Meanwhile::Nothing, "alive uid 125")),
+        [Rule::Promise(4)]
+    );
+}
+
 fn cut_off(node: &'static str, time: u64) -> Evidence {
     let mut evidence = evidence("FAILED", "");
     let end = json!({ "reason": "StartError", "message": "context canceled", "finishedAt": "1970-01-01T00:01:51Z" });
@@ -228,6 +265,9 @@ fn a_run_fails_with_over_one_percent_excused_with_a_fault_missing_or_with_nothin
     );
     let unlimited = Report::new(during(Fault::RateLimit, 100, 120, finished()), Vec::new(), Vec::new());
     assert_eq!(unlimited.failures()[0], "the rate limit held no call back");
+    let unfrozen = during(Fault::Suspension(Meanwhile::Nothing), 100, 120, finished());
+    let unfrozen = Report::new(unfrozen, Vec::new(), Vec::new());
+    assert_eq!(unfrozen.failures()[0], "no app went on after a suspension");
     let empty = Report::new(Evidence::default(), Vec::new(), Vec::new()).failures();
     assert!(empty[0].contains("proves nothing"), "{empty:?}");
 }
