@@ -82,5 +82,5 @@ bench: release
 	cargo bench --locked --package slurm-injector-bench --bench figures
 ifndef ONLY
 	cargo bench --locked --package slurm-injector-bench --bench accounting
-	cargo bench --locked --workspace --bench rules --bench leader
+	cargo bench --locked --workspace --bench rules --bench leader --bench waits
 endif

@@ -1,13 +1,13 @@
 //! Slurm's commands, with as much of their output as the product reads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use common::units::hostlist;
 use tokio::time::Instant;
 
 use super::{GPUS, Job, KILL_WAIT, Keeper, Slurm, State, node_name};
-use crate::timeline::{Ender, NEVER};
+use crate::timeline::Ender;
 use crate::{Safeguard, up_to};
 
 /// What a command printed when it succeeded, or when it failed.
@@ -73,7 +73,10 @@ impl Slurm {
             return if is_hidden { Ok("xnonce".to_owned()) } else { Err(why) };
         }
         // These load the partitions too.
-        self.calls += u64::from(matches!(words, ["list_jobs", ..] | [.., "show", "node"]));
+        self.calls += u64::from(matches!(
+            words,
+            ["list_jobs", ..] | ["list_rivals"] | [.., "show", "node"]
+        ));
         self.squeues += u64::from(words[0] == "list_jobs");
         self.obey(caller, words)
     }
@@ -86,6 +89,7 @@ impl Slurm {
                 name.first().copied(),
                 is_webhook && self.lacks(Safeguard::QueueWatch),
             )),
+            ["list_rivals"] => Ok(self.list_rivals()),
             ["scontrol", .., "show", "node"] => Ok(self.show_nodes()),
             ["scontrol", .., "show", "partition"] => Ok(PARTITIONS.to_owned()),
             ["scontrol", "show", "config"] => Ok(format!(
@@ -103,14 +107,12 @@ impl Slurm {
                 .ok_or_else(no_such_job),
             ["scontrol", "uhold", id] => self.edit(caller, id, |job| (job.is_held, job.reason) = (true, "JobHeldUser")),
             ["scontrol", "release", id] => self.edit(caller, id, |job| (job.is_held, job.reason) = (false, "None")),
-            ["scontrol", "suspend", id] => {
-                tracing::info!("Job {id} is suspended");
-                self.timeline.edit_job(id.parse().unwrap(), |life, now| {
-                    life.warned = life.warned.min(now);
-                    life.suspensions.push(now..NEVER);
-                });
-                self.edit(caller, id, |job| job.state = State::Suspended)
-            }
+            ["scontrol", "suspend", id] => self
+                .edit(caller, id, |_| {})
+                .inspect(|_| self.suspend(id.parse().unwrap())),
+            ["scontrol", "resume", id] => self
+                .edit(caller, id, |_| {})
+                .inspect(|_| self.resume(id.parse().unwrap())),
             ["scontrol", "update", id, setting] if let Some(name) = setting.strip_prefix("JobName=") => {
                 let id = id.trim_start_matches("JobId=");
                 self.timeline
@@ -234,6 +236,17 @@ impl Slurm {
             .iter()
             .filter(|(_, job)| job.user == user && name.is_none_or(|name| name == job.script));
         ["xnonce\n".to_owned()].into_iter().chain(listed.map(row)).collect()
+    }
+
+    fn list_rivals(&self) -> String {
+        let waits = |job: &&Job| job.state == State::Pending && ["None", "Priority", "Resources"].contains(&job.reason);
+        let row = |job: &Job| {
+            let partition = job.options.get("partition").map_or("main", String::as_str);
+            format!("{partition}|{}\n", job.option("nodelist"))
+        };
+        BTreeSet::from_iter(self.jobs.values().filter(waits).map(row))
+            .into_iter()
+            .collect()
     }
 
     fn show_nodes(&self) -> String {
