@@ -12,7 +12,7 @@ declare -A POD_CGROUP=([cgroupfs]=kubepods [systemd]=kubepods.slice)
 if [[ $VM_ACCELERATOR == kvm ]]; then
   threads=128 tests='main_job:: last_word:: agent::'
 else
-  threads=1 tests='last_word::one_pod agent::confinement agent::last_word::a_node agent::gpus::each'
+  threads=1 tests='last_word::one_pod agent::confinement agent::last_word::a_node agent::gpus::each agent::suspension::scancel'
 fi
 read -ra filters <<<"${VM_TESTS:-$tests sites::a_keeper_that_sees_no_other_process}"
 
