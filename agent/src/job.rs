@@ -108,8 +108,8 @@ impl Job {
         if is_amiss {
             self.enforce(pod, job, look);
         }
-        if look.is_thorough || is_amiss {
-            self.follow_suspension(pod, look);
+        if look.is_thorough || is_amiss || inbox.is_stopping {
+            self.follow_suspension(pod, inbox.is_stopping, look);
         }
         for (name, age) in self.records.new_signals(look.now) {
             self.pass_on(pod, name, age, look);
@@ -203,13 +203,13 @@ impl Job {
         taken.any(|gpu| self.granted.gpu_indexes.contains(&gpu))
     }
 
-    fn follow_suspension(&mut self, pod: &Target, Look { cgroups, now, .. }: Look<'_>) {
+    fn follow_suspension(&mut self, pod: &Target, is_stopping: bool, Look { cgroups, now, .. }: Look<'_>) {
         let keeper = self
             .keeper
             .as_ref()
             .filter(|_| self.granted.freezes && self.lifecycle.is_running());
         let is_suspended = keeper.is_some_and(|keeper| keeper.is_suspended(cgroups));
-        let is_told_to_stop = is_suspended && pod.users().any(|container| container.is_told_to_stop(cgroups));
+        let is_told_to_stop = is_suspended && (is_stopping || pod.users().any(|it| it.is_told_to_stop(cgroups)));
         let hold = self.suspension.step(is_suspended, is_told_to_stop, now);
         self.set_hold(pod, hold, cgroups);
     }

@@ -1,11 +1,11 @@
-//! One pod's socket. A tenant can do whatever its shim can, so a caller can send a heartbeat or its own pod's
-//! outcome, and nothing else.
+//! One pod's socket. A tenant can do whatever its shim can, so a caller can send a heartbeat or news of its
+//! own pod, and nothing else.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use common::api::Outcome;
-use common::api::agent::{BEAT, News};
+use common::api::agent::{BEAT, News, STOPPING};
 use futures::future::OptionFuture;
 use futures::{SinkExt, StreamExt};
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::codec::{Framed, LinesCodec};
 
-const REFUSAL: &str = "refused: this socket takes only the lines `beat` and `outcome TIME CODE CAUSE`";
+const REFUSAL: &str = "refused: this socket takes only the lines `beat`, `stopping` and `outcome TIME CODE CAUSE`";
 const LONGEST_LINE: usize = 64;
 /// Between two connections, so that a caller cannot keep the agent busy.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -25,6 +25,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Inbox {
     pub has_beat: bool,
+    pub is_stopping: bool,
     pub outcome: Option<Outcome>,
 }
 
@@ -84,6 +85,7 @@ async fn converse(stream: UnixStream, mut news: broadcast::Receiver<News>, inbox
                 match Outcome::from_line(&line) {
                     Some(outcome) => inbox.lock().outcome = Some(outcome),
                     None if line == BEAT => inbox.lock().has_beat = true,
+                    None if line == STOPPING => inbox.lock().is_stopping = true,
                     None => return timeout(WRITE_TIMEOUT, lines.send(REFUSAL)).await.ok()?.ok(),
                 }
                 resume.set(sleep(PAUSE));

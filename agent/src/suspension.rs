@@ -48,7 +48,7 @@ impl Suspension {
         }
     }
 
-    /// `is_told_to_stop`: a container has a signal to stop that it has yet to take. A pod can send itself one, so that
+    /// `is_told_to_stop`: a container has a signal to stop, or its shim says that it had one. A pod can fake either, so that
     /// earns one grace period in each suspension.
     pub fn step(&mut self, is_suspended: bool, is_told_to_stop: bool, now: Instant) -> Hold {
         let Some(longest) = self.longest.filter(|_| is_suspended) else {

@@ -54,7 +54,7 @@ impl AgentLink {
         None
     }
 
-    async fn send(&mut self, line: &str) -> Option<()> {
+    pub async fn send(&mut self, line: &str) -> Option<()> {
         self.lines
             .get_mut()
             .write_all(format!("{line}\n").as_bytes())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use common::api::Outcome;
-use common::api::agent::News;
+use common::api::agent::{News, STOPPING};
 use common::api::protocol::{KEEPER_IS_BLIND, Report};
 use common::api::request::Request;
 use common::ssh::Transport;
@@ -23,6 +23,8 @@ use crate::webhook::Webhook;
 
 /// The kubelet may allow only 2 s. What is not released by then falls to the reaper and the keeper.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(1800);
+/// The shim hears nothing else meanwhile.
+const ASK_TIMEOUT: Duration = Duration::from_secs(2);
 const RECORD_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Sidecar {
@@ -178,6 +180,13 @@ impl Sidecar {
             Action::RecordOutcome(limit) => {
                 let outcome = timeout(limit, self.webhook.outcome()).await.ok().flatten();
                 return Ok(Some(self.record(outcome).await));
+            }
+            Action::ThawIfStopping => {
+                if let (Ok(true), Some(agent)) =
+                    (timeout(ASK_TIMEOUT, self.webhook.is_stopping()).await, &mut self.agent)
+                {
+                    agent.send(STOPPING).await;
+                }
             }
             Action::Evict => self.volumes.evict()?,
             Action::LeaveAgent => self.agent = None,

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use common::api::Outcome;
 use common::api::protocol::{
-    CREDENTIALS_PATH, CredentialsRequest, CredentialsResponse, OUTCOME_PATH, REPORT_PATH, Report,
+    CREDENTIALS_PATH, CredentialsRequest, CredentialsResponse, OUTCOME_PATH, REPORT_PATH, Report, STOPPING_PATH,
 };
 use common::backoff::Backoff;
 use common::text::one_line;
@@ -48,6 +48,11 @@ impl dyn Webhook {
     /// Nothing if the pod did not end by itself, or the webhook cannot tell.
     pub(crate) async fn outcome(&self) -> Option<Outcome> {
         serde_json::from_slice(&self.post(OUTCOME_PATH, Vec::new()).await.and_then(success).ok()?).ok()?
+    }
+
+    pub(crate) async fn is_stopping(&self) -> bool {
+        let answer = self.post(STOPPING_PATH, Vec::new()).await.and_then(success);
+        answer.is_ok_and(|body| serde_json::from_slice(&body).unwrap_or(false))
     }
 
     pub(crate) async fn report_until_heard(&self, report: &Report, longest_pause: Duration) {

@@ -22,9 +22,11 @@ pub const PORT: u16 = 8081;
 pub const STATUS_PATH: &str = "/status";
 /// In the shim's projected volume.
 pub const GRANT_FILE: &str = "signed-grant";
-/// In the shim's emptyDir. The shim sends [`BEAT`] or an [`Outcome`](super::Outcome), and the agent lines of [`News`].
+/// In the shim's emptyDir. The shim sends [`BEAT`], [`STOPPING`] or an [`Outcome`](super::Outcome), and the agent lines of [`News`].
 pub const SOCKET_FILE: &str = "agent.sock";
 pub const BEAT: &str = "beat";
+/// In answer to [`News::Frozen`]: the app had the kubelet's SIGTERM before, and needs its grace period.
+pub const STOPPING: &str = "stopping";
 
 /// The answer to a heartbeat. The agent also sends it whenever it changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]

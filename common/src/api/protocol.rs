@@ -16,6 +16,8 @@ pub const CREDENTIALS_PATH: &str = "/v1/credentials";
 pub const REPORT_PATH: &str = "/v1/report";
 /// Answers with the pod's [`Outcome`](super::Outcome), or with null.
 pub const OUTCOME_PATH: &str = "/v1/outcome";
+/// Answers whether the pod has been deleted or stopped. The kubelet tells a sidecar that only after the app has gone.
+pub const STOPPING_PATH: &str = "/v1/stopping";
 /// The audience of the pod's token. The API server itself does not accept it.
 pub const AUDIENCE: &str = "k8s-slurm-injector";
 

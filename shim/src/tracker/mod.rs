@@ -232,7 +232,8 @@ impl JobTracker {
             true => format!("{}, so the pod is frozen.", StopReason::Suspended.describe(self.job())),
             false => "The pod runs again.".into(),
         };
-        vec![Action::Note(self.record), Action::Log(news)]
+        let actions = [Action::Note(self.record), Action::Log(news)].into_iter();
+        actions.chain(is_frozen.then_some(Action::ThawIfStopping)).collect()
     }
 
     fn read_jobs(&mut self, jobs: &[Job], now: Epoch) -> Vec<Action> {

@@ -72,6 +72,8 @@ pub enum Action {
     Record(Outcome),
     /// The same with the outcome that the webhook tells within this time.
     RecordOutcome(Duration),
+    /// Ask the webhook whether the kubelet is stopping the pod, and if so tell the agent.
+    ThawIfStopping,
     /// Have the kubelet evict the pod.
     Evict,
     LeaveAgent,

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use agent::{Action, Facts, Hold, JobState, Lifecycle, Suspension};
-use common::api::agent::{BEAT, GrantedJob, News, SignedGrant};
+use common::api::agent::{BEAT, GrantedJob, News, STOPPING, SignedGrant};
 use common::api::{Outcome, stop_note};
 use futures::FutureExt;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream, Lines};
@@ -46,6 +46,7 @@ struct Socket(Option<Lines<BufReader<DuplexStream>>>);
 #[derive(Default)]
 struct Inbox {
     has_beat: bool,
+    is_stopping: bool,
     outcome: Option<Outcome>,
 }
 
@@ -86,9 +87,9 @@ impl Agent {
         job.has_keeper = matches!(state, JobState::Running | JobState::Ending(_))
             && (job.has_keeper || !cluster.has(&Fault::CleanedTmp(sandbox.node)));
         job.enforce(sandbox, state, self.socket.0.is_some());
-        if now >= job.next_upkeep || !job.lifecycle.is_running() {
+        if now >= job.next_upkeep || !job.lifecycle.is_running() || inbox.is_stopping {
             job.next_upkeep = now + UPKEEP;
-            job.follow_suspension(sandbox, is_suspended);
+            job.follow_suspension(sandbox, is_suspended, inbox.is_stopping);
         }
         if std::mem::replace(&mut job.was_suspended, is_suspended) != is_suspended && !job.granted.freezes {
             self.socket.tell(News::Signalled);
@@ -165,9 +166,10 @@ impl Job {
         }
     }
 
-    fn follow_suspension(&mut self, sandbox: &mut Sandbox, is_suspended: bool) {
+    fn follow_suspension(&mut self, sandbox: &mut Sandbox, is_suspended: bool, is_stopping: bool) {
         let is_suspended = is_suspended && self.has_keeper && self.lifecycle.is_running();
-        let is_told_to_stop = sandbox.has_pending_sigterm() && !sandbox.pod.cluster.lacks(Safeguard::ThawOnSigterm);
+        let is_told_to_stop =
+            (is_stopping || sandbox.has_pending_sigterm()) && !sandbox.pod.cluster.lacks(Safeguard::ThawOnSigterm);
         let hold = self.suspension.step(is_suspended, is_told_to_stop, Instant::now());
         self.set_hold(sandbox, hold);
     }
@@ -220,6 +222,7 @@ impl Socket {
         while let Some(read) = self.0.as_mut().and_then(|lines| lines.next_line().now_or_never()) {
             match read.unwrap() {
                 Some(line) if line == BEAT => inbox.has_beat = true,
+                Some(line) if line == STOPPING => inbox.is_stopping = true,
                 Some(line) => inbox.outcome = Outcome::from_line(&line),
                 None => self.0 = None,
             }

@@ -83,7 +83,7 @@ impl Checker<'_> {
         let until = end.min(told + pod.grace.min(CAPPED_GRACE));
         let costs_time = |frozen: &&Span| frozen.end.min(until) - frozen.start.max(told) > NOTICE;
         for frozen in run.frozen.iter().filter(costs_time) {
-            if frozen.start > told && sender == Sender::Kubelet {
+            if frozen.start > told && sender == Sender::Kubelet && self.timeline.had(frozen, |_| true) {
                 self.verdict.limits.push(Limit::FrozenWhileSaving);
             } else {
                 self.breach(4, format!("{name} is frozen after its SIGTERM at {told:.1} s"));

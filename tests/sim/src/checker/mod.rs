@@ -48,7 +48,7 @@ pub enum Limit {
     GangDelay,
     /// A runtime without NRI started a container after its job's end, and the agent killed it at its next look.
     NoNri,
-    /// A job was suspended after its app had taken the kubelet's SIGTERM, so the app was frozen in its grace period.
+    /// A job was suspended after its app had taken the kubelet's SIGTERM, and a fault kept its shim from learning that.
     FrozenWhileSaving,
     /// Slurm did not wait for a job, so the leader did not wait for the agent, and the app had a second SIGTERM.
     HurriedStop,

@@ -128,7 +128,7 @@ fn a_suspended_pod_waits_for_an_agent_that_is_soon_back_and_is_stopped_if_none_c
 }
 
 #[test]
-fn a_pod_whose_job_is_suspended_while_it_saves_for_the_kubelet_loses_that_time() {
+fn a_pod_whose_job_is_suspended_while_it_saves_for_the_kubelet_keeps_that_time() {
     simulate(async {
         let cluster = with_agents(1, &[0]).await;
         let saver = pod("pod").spec(&json!({ "terminationGracePeriodSeconds": 20 }));
@@ -137,6 +137,6 @@ fn a_pod_whose_job_is_suspended_while_it_saves_for_the_kubelet_loses_that_time()
         saver.delete();
         pause(5).await;
         scontrol("suspend", &cluster, &saver).await;
-        judge(&cluster, &[Limit::FrozenWhileSaving]).await;
+        judge(&cluster, &[]).await;
     });
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use common::api::protocol::{CREDENTIALS_PATH, OUTCOME_PATH, REPORT_PATH};
+use common::api::protocol::{CREDENTIALS_PATH, OUTCOME_PATH, REPORT_PATH, STOPPING_PATH};
 use hyper::StatusCode;
 use hyper::header::AUTHORIZATION;
 use serde::de::DeserializeOwned;
@@ -27,7 +27,7 @@ impl Shims {
 
     pub async fn answer(&self, request: Request) -> Result<Response, Rejection> {
         let path = request.uri().path().to_owned();
-        if ![CREDENTIALS_PATH, OUTCOME_PATH, REPORT_PATH].contains(&path.as_str()) {
+        if ![CREDENTIALS_PATH, OUTCOME_PATH, REPORT_PATH, STOPPING_PATH].contains(&path.as_str()) {
             return Err(Rejection::not_found());
         }
         let header = request
@@ -54,6 +54,7 @@ impl Shims {
         Ok(match path {
             CREDENTIALS_PATH => respond_json(&credentials::issue(&self.context, &pod, parse(body)?).await?),
             OUTCOME_PATH => respond_json(&outcome::find(&self.context, &caller, pod).await?),
+            STOPPING_PATH => respond_json(&!pod.is_active()),
             _ => respond_json(&reports::handle(&self.context, &pod, parse(body)?).await?),
         })
     }
