@@ -175,7 +175,7 @@ impl Node {
         let printed = |key| Gres::parse_printed(field(line, key).unwrap_or_default());
         let gres = |key| printed(key).map(|(gres, _)| gres).collect();
         let mut flags = field(line, "State")?.split('+').map(|flag| flag.trim_end_matches('*'));
-        // Such as `shard:2(2/4,0/4)`: what is used of each GPU.
+        // Such as `shard:2(2/4,0/4)`: what is used of each GPU. From 26.05, `-/4` is a GPU that a job has whole.
         let shards = printed("GresUsed")
             .filter(|(gres, _)| gres.name == "shard")
             .flat_map(|(_, detail)| detail.split(',').filter_map(|part| part.split_once('/')));
@@ -190,7 +190,7 @@ impl Node {
             used_memory_mib: number(line, "AllocMem").unwrap_or(0),
             gres: gres("Gres"),
             used_gres: gres("GresUsed"),
-            shared_gpus: shards.filter(|(used, _)| *used != "0").count() as u64,
+            shared_gpus: shards.filter(|(used, _)| !matches!(*used, "0" | "-")).count() as u64,
             features: list(line, "AvailableFeatures"),
             is_reserved: flags.any(|flag| flag == "RESERVED"),
             reservation: field(line, "ReservationName").map(str::to_owned),
@@ -243,6 +243,13 @@ mod tests {
         let line =
             "NodeName=n CPUTot=1 RealMemory=1 State=MIXED GresUsed=gpu:a100:0(IDX:N/A),shard:a100:3(2/4,0/4,1/4)";
         assert_eq!(Node::parse(line).unwrap().shared_gpus, 2);
+    }
+
+    #[test]
+    fn a_whole_gpu_on_a_node_with_shards_is_counted_once() {
+        let line = "NodeName=n CPUTot=1 RealMemory=1 State=MIXED GresUsed=gpu:a100:1(IDX:0),shard:a100:1(-/4,1/4,0/4)";
+        let node = Node::parse(line).unwrap();
+        assert_eq!((node.used_gres[0].count, node.shared_gpus), (1, 1));
     }
 
     #[test]
