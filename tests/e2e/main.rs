@@ -30,6 +30,7 @@ mod renewal;
 mod rules;
 mod runtimes;
 mod saving;
+mod site_rules;
 mod sites;
 mod soak;
 mod support;

@@ -135,6 +135,10 @@ pub fn refusal(answer: &Answer) -> Option<String> {
         "failed: no error",
     ];
     let text = answer.text.to_ascii_lowercase();
+    // A `cli_filter` judges before sbatch calls anyone, so none of its words tell of an outage.
+    if text.contains("cli_filter plugin terminated with error") {
+        return answer.result().err().filter(|words| limit(words).is_none());
+    }
     // sbatch stops at an option that it cannot take, so an "invalid" on an earlier line is only a warning.
     let judged = text.contains("submission failed")
         || text.contains("allocation failure")
@@ -183,6 +187,17 @@ mod tests {
         ));
         assert!(!refused(127, "sh: sbatch: not found"));
         assert!(!refused(0, "sbatch: warning: invalid hint ignored\n42;alpha"));
+    }
+
+    #[test]
+    fn a_cli_filters_no_is_final_unless_it_says_to_try_again() {
+        let filtered = |words: &str| {
+            let end = "sbatch: error: cli_filter plugin terminated with error";
+            refused(1, &format!("sbatch: error: lua: {words}\n{end}"))
+        };
+        assert!(filtered("name a project") && filtered("the communication group has no GPU hours"));
+        assert!(!filtered("the allocation database is busy, try again"));
+        assert!(!refused(1, "sbatch: fatal: failed to initialize cli_filter plugin"));
     }
 
     #[test]
