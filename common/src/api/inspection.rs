@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::request::GpuOption;
 use crate::ssh;
 
 /// The proxy removes `Authorization`.
@@ -117,6 +118,16 @@ pub struct SlurmFacts {
     pub gpu_nodes: Vec<String>,
     /// Those of Kubernetes' nodes that have an agent which is Ready.
     pub agent_nodes: Vec<String>,
+    /// The option that `--gpu-option` names, and the others if Slurm did not take that. None if it has no GPU.
+    pub gpu_options: Vec<GpuOptionTrial>,
+}
+
+/// What `sbatch --test-only` said to a job of one GPU.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GpuOptionTrial {
+    pub option: GpuOption,
+    pub failure: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -34,6 +34,25 @@ impl std::str::FromStr for Mode {
     }
 }
 
+/// The option of `sbatch` that asks for GPUs. A site's filter may take only one of them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum GpuOption {
+    #[default]
+    Gres,
+    Gpus,
+    GpusPerNode,
+}
+
+impl GpuOption {
+    pub const ALL: [Self; 3] = [Self::Gres, Self::Gpus, Self::GpusPerNode];
+
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// Running pods carry this as JSON, so a field may be added with a default, and never renamed.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -47,6 +66,8 @@ pub struct Request {
     pub minutes: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpus: Option<Gpus>,
+    #[serde(skip_serializing_if = "GpuOption::is_default")]
+    pub gpu_option: GpuOption,
     /// Generic resources other than the GPUs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gres: Vec<Gres>,

@@ -2,8 +2,8 @@
 
 use super::reply::{Answer, Answers};
 use super::{JobName, keeper};
-use crate::api::request::Request;
-use crate::units::hostlist;
+use crate::api::request::{GpuOption, Request};
+use crate::units::{Gres, hostlist};
 
 /// The nodes that the job may have.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,7 +28,6 @@ impl Submission {
     /// Each option is one word with its value, so no value can be read as another option.
     pub fn arguments(&self) -> Vec<String> {
         let request = &self.request;
-        let gres: Vec<_> = request.all_gres().map(ToString::to_string).collect();
         // To Slurm a memory of 0 is the whole node, and a time of 0 is no limit.
         let memory = request.memory_mib.filter(|mib| *mib > 0);
         let time = request.minutes.filter(|minutes| *minutes > 0);
@@ -41,7 +40,7 @@ impl Submission {
         ];
         arguments.extend(memory.map(|mib| format!("--mem={mib}M")));
         arguments.extend(time.map(|minutes| format!("--time={minutes}")));
-        arguments.extend((!gres.is_empty()).then(|| format!("--gres={}", gres.join(","))));
+        arguments.extend(device_arguments(request));
         arguments.extend(request.partition.iter().map(|names| format!("--partition={names}")));
         arguments.extend(request.exclusive.then(|| "--exclusive".to_owned()));
         for (option, value) in &request.options {
@@ -65,6 +64,28 @@ impl Submission {
         arguments.extend(fixed.map(str::to_owned));
         arguments
     }
+}
+
+/// The options that ask for a request's GPUs and other generic resources.
+pub fn device_arguments(request: &Request) -> Vec<String> {
+    let own_option = match request.gpu_option {
+        GpuOption::Gres => None,
+        GpuOption::Gpus if request.nodes() == 1 => Some("gpus"),
+        // `--gpus` counts for the whole job, and Slurm would spread them unevenly. To a submit filter, the other way
+        // to count for each node looks like `--gres`.
+        GpuOption::Gpus if request.tasks == 1 => Some("gpus-per-task"),
+        GpuOption::Gpus | GpuOption::GpusPerNode => Some("gpus-per-node"),
+    };
+    let (mut arguments, mut others) = (Vec::new(), Vec::new());
+    for gres in request.all_gres() {
+        match (own_option.filter(|_| gres.name == Gres::GPU), &gres.kind) {
+            (Some(option), Some(kind)) => arguments.push(format!("--{option}={kind}:{}", gres.count)),
+            (Some(option), None) => arguments.push(format!("--{option}={}", gres.count)),
+            (None, _) => others.push(gres.to_string()),
+        }
+    }
+    arguments.extend((!others.is_empty()).then(|| format!("--gres={}", others.join(","))));
+    arguments
 }
 
 /// Slurm's word for the limit, if a failure of `sbatch` says that it takes no more such jobs for now.
@@ -232,6 +253,25 @@ mod tests {
                     .find(|word| word.starts_with("--mem")),
                 expected
             );
+        }
+    }
+
+    #[test]
+    fn gpus_go_by_the_sites_option_and_every_node_of_a_gang_gets_its_own() {
+        let asked = |option: &str, nodes: u32, tasks: u32| {
+            let gres = serde_json::json!({ "name": "gpu", "type": "a100", "count": 2 });
+            let request = serde_json::json!({
+                "gpuOption": option, "tasks": tasks, "gang": { "name": "g", "size": nodes },
+                "gpus": { "gres": gres, "resource": "", "variable": "", "shares": {} },
+                "gres": [{ "name": "nvme", "count": 1 }],
+            });
+            device_arguments(&serde_json::from_value(request).unwrap()).join(" ")
+        };
+        assert_eq!(asked("gres", 1, 1), "--gres=gpu:a100:2,nvme:1");
+        assert_eq!(asked("gpus", 1, 3), "--gpus=a100:2 --gres=nvme:1");
+        assert_eq!(asked("gpus", 2, 1), "--gpus-per-task=a100:2 --gres=nvme:1");
+        for per_node in [asked("gpus", 2, 3), asked("gpus-per-node", 1, 1)] {
+            assert_eq!(per_node, "--gpus-per-node=a100:2 --gres=nvme:1");
         }
     }
 }

@@ -41,7 +41,7 @@ const UNASKED: &str = "the webhook cannot be asked";
 
 type Judge = fn(&Checkup) -> Finding;
 
-const OF_THE_CHECKUP: [(&str, Judge); 7] = [
+const OF_THE_CHECKUP: [(&str, Judge); 8] = [
     ("ssh", login::ssh),
     ("host-key", login::host_key),
     ("certificate", login::certificate),
@@ -49,6 +49,7 @@ const OF_THE_CHECKUP: [(&str, Judge); 7] = [
     ("slurm-version", slurm::version),
     ("node-names", slurm::node_names),
     ("kill-wait", slurm::kill_wait),
+    ("gpu-option", slurm::gpu_option),
 ];
 
 /// Prints each finding as it comes, since the trial takes a while.

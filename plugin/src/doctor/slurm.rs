@@ -116,8 +116,29 @@ pub fn kill_wait(checkup: &Checkup) -> Finding {
     })
 }
 
+pub fn gpu_option(checkup: &Checkup) -> Finding {
+    with_facts(checkup, |facts| {
+        let Some((in_use, others)) = facts.gpu_options.split_first() else {
+            return Finding::skip("no job with a GPU could be tried");
+        };
+        let option = in_use.option;
+        match (&in_use.failure, others.iter().find(|it| it.failure.is_none())) {
+            (None, _) => Finding::pass(format!("Slurm takes --{option}")),
+            (Some(why), Some(taken)) => Finding::fail(
+                format!("Slurm takes --{} and refuses --{option}: {why}", taken.option),
+                format!("Set --gpu-option={}.", taken.option),
+            ),
+            // The site may want an account or a QOS, which the trial pod can name.
+            (Some(why), None) => Finding::skip(format!("Slurm takes a plain job with a GPU by no option: {why}")),
+        }
+    })
+}
+
 #[cfg(test)]
 mod tests {
+    use common::api::inspection::GpuOptionTrial;
+    use common::api::request::GpuOption;
+
     use super::super::finding::Verdict::*;
     use super::*;
 
@@ -141,6 +162,28 @@ mod tests {
         assert_eq!(
             ["20.02.7", "20.11.9", "21.08.5", "22.05.8", "25.05.0-0rc1"].map(judge),
             [Fail, Warn, Warn, Pass, Pass]
+        );
+    }
+
+    #[test]
+    fn the_gpu_option_is_blamed_only_if_another_works() {
+        let judge = |taken: &[bool]| {
+            let trial = |(option, is_taken): (_, &bool)| GpuOptionTrial {
+                option,
+                failure: (!is_taken).then(|| "no".into()),
+            };
+            gpu_option(&checkup(SlurmFacts {
+                gpu_options: GpuOption::ALL.into_iter().zip(taken).map(trial).collect(),
+                ..SlurmFacts::default()
+            }))
+        };
+        assert_eq!(
+            [&[true][..], &[false; 3], &[]].map(|it| judge(it).outcome),
+            [Pass, Skip, Skip]
+        );
+        assert_eq!(
+            judge(&[false, false, true]).fix.unwrap(),
+            "Set --gpu-option=gpus-per-node."
         );
     }
 

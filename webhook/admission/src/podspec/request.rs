@@ -61,6 +61,7 @@ pub(crate) fn build(
                 .unwrap_or(u32::MAX)
                 .min(LONGEST_MINUTES)
         }),
+        gpu_option: settings.gpu_option,
         gpus,
         gres,
         partition: reader.read(Key::Partition, |names| comma_list(names, is_record_name)),

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use clap::{ArgAction, Args};
-use common::api::request::{Mode, Share};
+use common::api::request::{GpuOption, Mode, Share};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
 pub(crate) use rules::RuleFlags;
 pub use values::{GpuResource, Patterns};
@@ -28,6 +28,9 @@ pub struct Settings {
         value_delimiter = ','
     )]
     pub gpu_resources: Vec<GpuResource>,
+    /// How `sbatch` asks for GPUs: `gres`, `gpus` or `gpus-per-node`. `kubectl slurm doctor` finds which the site takes.
+    #[arg(long, value_name = "OPTION", default_value = "gres", value_parser = values::gpu_option)]
+    pub gpu_option: GpuOption,
     /// The `runtimeClassName` for pods with GPUs that name none. NVIDIA's GPU Operator needs `nvidia` from 25.10, and the next flag too.
     #[arg(long, value_name = "NAME")]
     pub runtime_class: Option<String>,

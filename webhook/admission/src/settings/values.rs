@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use common::api::request::Mode;
+use common::api::request::{GpuOption, Mode};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
 use common::units::quantity::Quantity;
 use common::units::{Gres, is_name};
@@ -78,6 +78,10 @@ pub(crate) fn mebibytes(text: &str) -> Result<u64, &'static str> {
         .map(Quantity::mebibytes)
         .filter(|mib| *mib > 0)
         .ok_or("use a size such as 4Gi")
+}
+
+pub(super) fn gpu_option(text: &str) -> Result<GpuOption, &'static str> {
+    text.parse().map_err(|_| "use gres, gpus or gpus-per-node")
 }
 
 pub(crate) fn default_mode(text: &str) -> Result<Mode, &'static str> {

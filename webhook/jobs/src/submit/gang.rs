@@ -101,6 +101,7 @@ fn difference(a: &Pod, b: &Pod) -> Option<Reason> {
         cpus_per_task: 0,
         memory_mib: None,
         gpus: None,
+        gpu_option: Default::default(),
         gres: Vec::new(),
         gang: request.gang.clone().filter(|_| !may_grow),
         membership: Default::default(),

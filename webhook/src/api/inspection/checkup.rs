@@ -126,6 +126,7 @@ async fn ask_slurm(context: &Context, connection: &Connection) -> Result<SlurmFa
     };
     let config = Config::parse(answers.get("config")?).ok_or("cannot read the output of `scontrol show config`")?;
     let info = ClusterInfo::parse(answers.get("nodes")?, "");
+    let gpu_options = super::gpu_option::try_each(context, connection).await;
     let nodes = context
         .nodes
         .now()
@@ -140,6 +141,7 @@ async fn ask_slurm(context: &Context, connection: &Connection) -> Result<SlurmFa
     let has_gpus = |slurm_node: &common::slurm::Node| gpu.is_some_and(|gpu| gpu.count_in(&slurm_node.gres) > 0);
     let gpu_nodes = nodes.values().filter(|node| node.in_slurm(&info).is_some_and(has_gpus));
     Ok(SlurmFacts {
+        gpu_options,
         agent_nodes: nodes
             .values()
             .filter(|node| node.has_agent())

@@ -5,6 +5,7 @@
 //! caller's own credentials never come here.
 
 pub mod checkup;
+mod gpu_option;
 mod history;
 pub mod nodes;
 mod throttle;
