@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::Epoch;
 use crate::api::StopReason;
+use crate::units::duration;
 
 /// `LABEL.k8s-INSTALLATION.OWNER`: for people, for the reaper, and for the pod.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -62,6 +63,12 @@ pub struct Job {
     pub preempted: bool,
     /// Its priority is 0, as after `scontrol hold` or `scontrol suspend`.
     pub is_held: bool,
+    /// How often Slurm has put it back in the queue.
+    pub restarts: u32,
+    /// Its time limit, as `1h30m` or `unlimited`.
+    pub limit: Option<String>,
+    /// Several, with commas, while it waits in all of them.
+    pub partition: Option<String>,
 }
 
 /// Slurm's word for a job's state. It reads and prints as `squeue` writes it.
@@ -121,8 +128,10 @@ impl Job {
         let [state, user, start, end, preempted, nodes, rest] = [(); 7].map(|()| next());
         // A name that someone else gave may hold a `|`.
         let (names, reason) = rest?.strip_suffix('|').unwrap_or(rest?).rsplit_once('|')?;
-        // The priority, the script's path, then the job's name.
+        // The priority, `RESTARTS;LIMIT;PARTITION`, the script's path, then the job's name.
         let name = names.split('/').find_map(JobName::parse)?;
+        let mut terms = names.split('/').nth(1).unwrap_or_default().splitn(3, ';');
+        let [restarts, limit, partition] = [(); 3].map(|()| terms.next());
         Some(Self {
             id,
             state: state?.into(),
@@ -131,6 +140,12 @@ impl Job {
             end: end?.parse().ok(),
             preempted: preempted?.parse::<Epoch>().is_ok(),
             is_held: names.starts_with("0/"),
+            restarts: restarts.and_then(|count| count.parse().ok()).unwrap_or(0),
+            limit: limit.and_then(|limit| match limit {
+                "UNLIMITED" => Some("unlimited".to_owned()),
+                _ => duration::parse(limit).map(duration::display),
+            }),
+            partition: partition.map(str::to_owned),
             nodes: nodes?.to_owned(),
             renamed: names.rsplit('/').next().and_then(JobName::parse).as_ref() != Some(&name),
             name,
@@ -230,6 +245,22 @@ mod tests {
         assert_eq!(jobs.iter().map(|job| job.id).collect::<Vec<_>>(), [3, 9]);
         assert_eq!(jobs[0].reason.as_deref(), Some("ReqNodeNotAvail, Unavailable:n1"));
         assert_eq!((jobs[1].reason.as_deref(), jobs[1].end), (None, Some(2)));
+    }
+
+    #[test]
+    fn a_row_tells_the_restarts_the_limit_and_the_partition_unless_an_older_script_printed_it() {
+        let read = |terms: &str| {
+            let list = format!("x\n7x|PENDING|k8s|1|2|N/A||9/{terms}/tmp/a/a.k8s-i.uid/a.k8s-i.uid|None|");
+            let job = Job::parse_list(&list).remove(0);
+            (
+                job.restarts,
+                job.limit.unwrap_or_default(),
+                job.partition.unwrap_or_default(),
+            )
+        };
+        assert_eq!(read("2;1-00:30:00;main,long/"), (2, "1d30m".into(), "main,long".into()));
+        assert_eq!(read("0;UNLIMITED;main/").1, "unlimited");
+        assert_eq!(read(""), Default::default());
     }
 
     #[test]

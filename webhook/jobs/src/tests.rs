@@ -35,6 +35,9 @@ fn job(id: u32, state: &str) -> Job {
         end: None,
         preempted: false,
         is_held: false,
+        restarts: 0,
+        limit: None,
+        partition: None,
     }
 }
 

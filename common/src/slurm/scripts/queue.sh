@@ -37,7 +37,9 @@ print_rows() {
 list_jobs() {
   user=$1
   shift
-  list_rows 'State:|,UserName:|,StartTime:|,EndTime:|,PreemptTime:|,NodeList:|,PriorityLong:/,Command:/,Name:|,Reason:|' \
+  # An old shim counts the `|`, and passes over what else is before the script's path.
+  rest='PriorityLong:/,RestartCnt:;,TimeLimit:;,Partition:/,Command:/,Name:|,Reason:|'
+  list_rows "State:|,UserName:|,StartTime:|,EndTime:|,PreemptTime:|,NodeList:|,$rest" \
     --states=all --user="$user" "$@"
 }
 

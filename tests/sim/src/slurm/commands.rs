@@ -222,8 +222,10 @@ impl Slurm {
                 _ => format!("node[{}]", numbers.join(",")),
             };
             let priority = u8::from(!job.is_held && job.state != State::Suspended);
+            let minutes = job.options.get("time").map_or("UNLIMITED", String::as_str);
+            let terms = format!("0;{minutes};{}", job.option("partition"));
             format!(
-                "{id}xnonce|{state}|{user}|{start}|{end}|{preempted}|{nodes}|{priority}//tmp/tmp.x/{}/{}|{}|\n",
+                "{id}xnonce|{state}|{user}|{start}|{end}|{preempted}|{nodes}|{priority}/{terms}//tmp/tmp.x/{}/{}|{}|\n",
                 job.script,
                 job.option("job-name"),
                 job.reason
