@@ -125,6 +125,8 @@ pub mod annotation {
     pub const GRANTED: &str = "k8s-slurm-injector/granted";
     /// The same for the node's agent: a [`SignedGrant`](crate::api::agent::SignedGrant).
     pub const SIGNED_GRANT: &str = "k8s-slurm-injector/signed-grant";
+    /// How often Slurm had requeued the job when it was granted.
+    pub const RESTARTS: &str = "k8s-slurm-injector/restarts";
     /// `true` while the node's agent holds the pod. The grant says what is expected, and the shim corrects that.
     pub const AGENT: &str = "k8s-slurm-injector/agent";
     /// That the job is about to be preempted or to reach its time limit, in words.
@@ -166,6 +168,7 @@ pub mod annotation {
             END,
             GRANTED,
             SIGNED_GRANT,
+            RESTARTS,
             AGENT,
             WARNING,
             RENEWAL,

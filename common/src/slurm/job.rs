@@ -158,7 +158,7 @@ impl Job {
     pub fn phase(&self) -> JobPhase {
         use JobState::*;
         let ending = match self.state {
-            Pending | Configuring => return JobPhase::Waiting,
+            Pending | Configuring | Requeued | RequeueHold | SpecialExit => return JobPhase::Waiting,
             Running => return JobPhase::Running,
             Suspended => return JobPhase::Suspended,
             Preempted => StopReason::Preempted,
@@ -167,7 +167,6 @@ impl Job {
             Timeout | Deadline => StopReason::TimeLimit,
             Cancelled => StopReason::Cancelled,
             NodeFail | BootFail => StopReason::NodeFailure,
-            Requeued | RequeueHold | SpecialExit => StopReason::Requeued,
             Completing | Completed | Failed | OutOfMemory | StageOut | Revoked => StopReason::Ended,
             Unknown(_) => return JobPhase::Other,
         };
@@ -216,10 +215,12 @@ impl Job {
     /// Why the job's pod must stop, if it must. The shim and the webhook both go by this.
     pub fn ending(&self, granted: bool, stop_on_suspend: bool) -> Option<StopReason> {
         match self.phase() {
+            // A job completes on its way back to the queue too. Its next state tells.
+            JobPhase::Over(_) if !granted && self.is_completing() && self.restarts > 0 => None,
             JobPhase::Over(ending) => Some(ending),
             // Under gang scheduling a job can start suspended, and has only to wait.
             JobPhase::Suspended if granted && stop_on_suspend => Some(StopReason::Suspended),
-            JobPhase::Waiting if granted && self.state == JobState::Pending => Some(StopReason::Requeued),
+            JobPhase::Waiting if granted && self.state != JobState::Configuring => Some(StopReason::Requeued),
             _ => None,
         }
     }

@@ -56,7 +56,8 @@ impl Submission {
         // A retry after a time-out can make a second job of the same name. As a singleton it never starts.
         let fixed = [
             "--dependency=singleton",
-            "--no-requeue",
+            // For a launch that fails. The keeper turns it off once it runs.
+            "--requeue",
             "--chdir=/tmp",
             "--output=/dev/null",
             "--export=ALL",

@@ -377,7 +377,9 @@ impl Case<'_> {
             Explanation::new(format!("Pod {name} waits for its shim"))
                 .with([why])
                 .advise(DOCTOR)
-        } else if let (Some(job), Some(JobState::Pending)) = (annotations.job, &annotations.state) {
+        } else if let (Some(job), Some(JobState::Pending | JobState::RequeueHold | JobState::SpecialExit)) =
+            (annotations.job, &annotations.state)
+        {
             self.in_the_queue(job)
         } else if let Some(problem) = self.shim_problem() {
             Explanation::new(format!("Pod {name} waits for its shim to get through to Slurm"))

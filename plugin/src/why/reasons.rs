@@ -35,7 +35,18 @@ pub fn of_waiting(reason: &str) -> (String, Option<&'static str>) {
             "it is on hold",
             Some("`scontrol release JOB`, as the job's user, lets it go on."),
         ),
-        "BeginTime" => ("its earliest start has not come", None),
+        "BeginTime" => (
+            "its earliest start has not come, as for two minutes after a requeue",
+            None,
+        ),
+        _ if word.starts_with("launch") => (
+            "it could not be launched, as when a node's Prolog fails, and Slurm has requeued and held it",
+            Some("Once the cause is mended, `scontrol release JOB` lets it go on."),
+        ),
+        _ if reason.contains("requeued") => (
+            "it was put back in the queue, on hold",
+            Some("`scontrol release JOB` lets it go on."),
+        ),
         "Dependency" => ("an earlier job of the same pod has not left the queue", None),
         "Prolog" | "Cleaning" => ("its node is being made ready", None),
         "InvalidAccount" | "InvalidQOS" | "AccountNotAllowed" | "QOSNotAllowed" => (
@@ -103,7 +114,8 @@ pub fn after_stop(reason: StopReason) -> &'static str {
              long as no liveness probe by the network would fail. Probe by a command, or raise failureThreshold."
         }
         Cancelled | Ended => "Someone probably ran scancel. `sacct -j JOB` on the login host says who.",
-        NodeFailure | Requeued | Gone => "The cause is on Slurm's side. A new pod gets a new job.",
+        Requeued => "An administrator or Slurm requeued it, and a pod cannot start twice. A new pod gets a new job.",
+        NodeFailure | Gone => "The cause is on Slurm's side. A new pod gets a new job.",
         Refused => {
             "Mend that, and make a new pod. If it is the request, `kubectl slurm render -f FILE` shows its sbatch line."
         }
@@ -142,6 +154,7 @@ mod tests {
             ("QOSMinGRES", "it asks for fewer GPUs"),
             ("ReqNodeNotAvail, UnavailableNodes:n1", "a node that it needs is down"),
             ("ReqNodeNotAvail, Reserved for maintenance", "it would not end before"),
+            ("launch failed requeued held", "it could not be launched"),
             ("Levitating", "Slurm says"),
         ] {
             let (because, _) = of_waiting(reason);

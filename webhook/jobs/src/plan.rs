@@ -17,7 +17,7 @@ use super::notice;
 use super::poll::PollRate;
 use super::status::StatusUpdate;
 use super::step::Step;
-use super::stop::{Action, Decision, Stop};
+use super::stop::{self, Action, Decision, Stop};
 use super::submit::gang;
 
 /// For how long after one of our jobs has ended Slurm is likely to start the next.
@@ -151,7 +151,13 @@ impl JobPods<'_> {
             }
         }
         let Some(first) = self.active().next() else { return };
-        if let Some(ending) = job.ending(self.has_started(), self.inputs.stops_on_suspend(self.active())) {
+        let stops_on_suspend = self.inputs.stops_on_suspend(self.active());
+        let witness = self
+            .members
+            .iter()
+            .find(|pod| pod.annotations.granted)
+            .unwrap_or(&first);
+        if let Some(ending) = stop::ending(witness, job, self.has_started(), stops_on_suspend) {
             let why = match job.failure() {
                 // The next job would fail in the same way.
                 Some(failure) if self.members.iter().all(|pod| pod.progress == Progress::Waiting) => {

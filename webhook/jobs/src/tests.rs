@@ -228,6 +228,26 @@ fn a_job_in_its_prolog_is_not_granted_yet_and_its_pod_says_so() {
 }
 
 #[test]
+fn a_requeue_stops_only_a_pod_that_had_its_grant_and_is_named_as_the_cause() {
+    let mut started = granted();
+    started.annotations.restarts = Some(0);
+    let after = |pod: &Pod, state| {
+        let requeued = Job {
+            restarts: 1,
+            ..job(7, state)
+        };
+        steps(slice::from_ref(pod), Ok(&[requeued]), 0)
+    };
+    for state in ["COMPLETING", "PENDING", "REQUEUE_HOLD"] {
+        assert_eq!(after(&bound(), state), [""; 0], "{state}");
+        assert_eq!(after(&started, state), ["stop a Requeued"], "{state}");
+    }
+    assert_eq!(after(&started, "RUNNING"), ["stop a Requeued"]);
+    assert_eq!(after(&bound(), "CANCELLED"), ["stop a Cancelled"]);
+    assert_eq!(orphans(&[], &queue(Ok(&[job(7, "REQUEUE_HOLD")]))).len(), 1);
+}
+
+#[test]
 fn a_second_job_never_stands_in_for_the_first() {
     let jobs = [job(7, "TIMEOUT"), job(8, "RUNNING")];
     assert_eq!(steps(&[bound()], Ok(&jobs), 0), ["stop a TimeLimit"]);

@@ -118,7 +118,8 @@ async fn ended(context: &Context, pod: &Pod, reported: u32) -> Option<Stop> {
     let Some(job) = jobs.iter().find(|job| recorded.is_none_or(|id| id == job.id)) else {
         return Some(Stop::ended(StopReason::Gone, recorded.unwrap_or(reported)));
     };
-    let ending = job.ending(pod.annotations.granted, context.flags.on_suspend != OnSuspend::Keep)?;
+    let stop_on_suspend = context.flags.on_suspend != OnSuspend::Keep;
+    let ending = stop::ending(pod, job, pod.annotations.granted, stop_on_suspend)?;
     Some(Stop::after(job, ending))
 }
 

@@ -83,6 +83,7 @@ impl Grant {
         let variables = variables::values(&granted).into_iter();
         annotations.extend(variables.map(|(name, value)| (format!("{}{name}", annotation::ENV), value.into())));
         annotations.insert(annotation::GRANTED.into(), words.into());
+        annotations.insert(annotation::RESTARTS.into(), job.restarts.to_string().into());
         annotations.insert(annotation::AGENT.into(), self.expects_agent.to_string().into());
         if let Some(signer) = signer {
             let grant = SignedGrant {

@@ -8,4 +8,4 @@ mod why;
 
 pub use self::apply::{announce, apply, apply_unannounced, delete, explain};
 pub use self::decide::{Action, Decision, Evidence, Method, Row, decide};
-pub use self::why::Stop;
+pub use self::why::{Stop, ending};

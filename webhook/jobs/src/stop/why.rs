@@ -12,6 +12,17 @@ pub struct Stop {
     pub job: Option<(u32, JobState)>,
 }
 
+/// As [`Job::ending`], and with what only the pod's record tells: that the job has been requeued since its grant.
+/// Slurm then shows it as completing like any other, and may even run it again.
+pub fn ending(pod: &Pod, job: &Job, granted: bool, stop_on_suspend: bool) -> Option<StopReason> {
+    let is_requeued = pod.annotations.restarts.is_some_and(|then| job.restarts > then);
+    match job.ending(granted, stop_on_suspend) {
+        _ if is_requeued && job.preempted => Some(StopReason::Preempted),
+        _ if is_requeued => Some(StopReason::Requeued),
+        ending => ending,
+    }
+}
+
 impl Stop {
     pub fn new(reason: StopReason, message: impl AsRef<str>) -> Self {
         let detail = Reason::new(ReasonCode::Stopped, message);
@@ -78,7 +89,7 @@ impl Stop {
     /// What Slurm now says of a pod that was stopped before it had told why.
     pub fn explained(pod: &Pod, job: &Job) -> Option<Self> {
         Self::recorded(pod).filter(Self::is_unexplained)?;
-        Some(Self::after(job, job.ending(false, false)?)).filter(|stop| !stop.is_unexplained())
+        Some(Self::after(job, ending(pod, job, pod.annotations.granted, false)?)).filter(|stop| !stop.is_unexplained())
     }
 
     pub fn is_unexplained(&self) -> bool {
