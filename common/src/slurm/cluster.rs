@@ -50,6 +50,8 @@ pub struct Config {
     pub can_preempt: bool,
     /// Whether accounting keeps a job's comment.
     pub stores_comments: bool,
+    /// Whether nodes run a Prolog that the queue does not show. It shows one only under `PrologFlags=Alloc`.
+    pub hides_prolog: bool,
     /// The UID of `SlurmUser`.
     pub slurm_uid: Option<u32>,
     pub default_memory: DefaultMemory,
@@ -72,7 +74,10 @@ impl Config {
                 .split_whitespace()
                 .next()
         };
+        let prolog = setting("Prolog").or(setting("Prolog[0]"));
+        let has_flag = |flag| setting("PrologFlags").is_some_and(|flags| flags.split(',').any(|it| it == flag));
         Some(Self {
+            hides_prolog: prolog.is_some_and(|path| path != "(null)") && (!has_flag("Alloc") || has_flag("NoHold")),
             cluster: setting("ClusterName")?.to_owned(),
             version: setting("SLURM_VERSION")?.to_owned(),
             path: setting("SLURM_CONF").unwrap_or_default().to_owned(),
@@ -230,6 +235,16 @@ mod tests {
             "PartitionName=urgent Default=NO PriorityTier=10 State=UP\nPartitionName=main Default=YES State=UP\n\
              PartitionName=slow Default=NO PriorityTier=1 State=UP",
         )
+    }
+
+    #[test]
+    fn a_prolog_is_hidden_unless_the_job_is_held_for_it() {
+        let hides = |lines: &str| {
+            let config = format!("ClusterName = a\nSLURM_VERSION = 1\nKillWait = 30 sec\n{lines}");
+            Config::parse(&config).unwrap().hides_prolog
+        };
+        assert!(hides("Prolog = /p\nPrologFlags = (null)") && hides("Prolog[0] = /p\nPrologFlags = Alloc,NoHold"));
+        assert!(!hides("Prolog = (null)") && !hides("Prolog[0] = /p\nPrologFlags = Alloc,Contain"));
     }
 
     #[test]

@@ -381,6 +381,10 @@ impl Case<'_> {
             (annotations.job, &annotations.state)
         {
             self.in_the_queue(job)
+        } else if let Some(job) = annotations.job.filter(|_| self.awaits_its_nodes()) {
+            Explanation::new(format!(
+                "Pod {name} has job {job}, and waits for Slurm to make its node ready (Prolog)"
+            ))
         } else if let Some(problem) = self.shim_problem() {
             Explanation::new(format!("Pod {name} waits for its shim to get through to Slurm"))
                 .with([problem])
@@ -422,6 +426,13 @@ impl Case<'_> {
         };
         let age = span(self.inputs.now - pod.created);
         explanation.with([format!("It asks for {}, and has waited {age}", pod.request)])
+    }
+
+    /// Slurm runs the site's Prolog, or boots the nodes.
+    fn awaits_its_nodes(&self) -> bool {
+        let annotations = &self.pod.annotations;
+        let is_prolog = |why: &Reason| why.code == ReasonCode::Slurm && why.message == "Prolog";
+        annotations.state == Some(JobState::Configuring) || annotations.reason.as_ref().is_some_and(is_prolog)
     }
 
     fn in_the_queue(&self, job: u32) -> Explanation {

@@ -1,6 +1,7 @@
 //! What a site's filters, partitions and scripts make of a job, whether a shim submits it or the leader.
 
 mod filters;
+mod prologs;
 mod requeues;
 
 use slurm_injector_tests::*;

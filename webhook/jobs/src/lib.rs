@@ -10,6 +10,7 @@ mod leader;
 mod notice;
 mod plan;
 mod poll;
+mod prolog;
 mod queue;
 mod quota;
 mod reaper;

@@ -219,8 +219,8 @@ impl JobPods<'_> {
                 continue;
             }
             self.poll_at(PollRate::Imminent);
-            // No step can run yet. A gated pod can be on its way to its node meanwhile.
-            if job.is_in_prolog() && pod.node.is_some() {
+            // No step can run yet. A gated pod stays so, since a job whose Prolog fails may get another node.
+            if job.is_in_prolog() {
                 self.update(pod, StatusUpdate::of(job));
                 continue;
             }

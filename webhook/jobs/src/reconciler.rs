@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Notify, Semaphore};
 
 use super::notice::Warning;
+use super::prolog::Prologs;
 use super::status::StatusUpdate;
 use super::stop::{self, Action, Stop};
 use super::submit;
@@ -37,6 +38,7 @@ pub struct Reconciler {
     /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
     pub own_accounts: Mutex<Vec<SshLogin>>,
     pub checks: Mutex<submit::Checks>,
+    pub(super) prologs: Mutex<Prologs>,
     /// The queue or a quota has changed by our own doing, and no pod shows that yet.
     pub(super) submitted: Notify,
     /// Limits how many grants are read at once, so that other work still gets a connection.
@@ -52,6 +54,7 @@ impl Reconciler {
             reaped: Mutex::default(),
             own_accounts: Mutex::default(),
             checks: Mutex::default(),
+            prologs: Mutex::default(),
             submitted: Notify::new(),
             grant_turns: Semaphore::new(2),
             grant_retry_turn: Semaphore::new(1),

@@ -40,6 +40,8 @@ enum Claim {
     /// A tenant's login can hang, and must then hold up only its own jobs.
     Submitter(String),
     Reaper(String),
+    /// Waiting for the Prologs of one user's jobs.
+    Prologs(String),
 }
 
 pub struct Tasks {
@@ -110,7 +112,22 @@ impl Tasks {
         }
     }
 
-    pub fn apply(&mut self, steps: Vec<Step>, pods: &[Arc<Pod>], live_jobs: usize) {
+    fn await_prologs(&mut self, steps: &mut Vec<Step>) {
+        let snapshot = self.reconciler.context.slurm.cache.last();
+        if !snapshot.is_some_and(|it| it.config.hides_prolog) {
+            return;
+        }
+        let by_user = self.reconciler.prologs.lock().hold_back(steps, common::now());
+        for (user, batch) in by_user {
+            let reconciler = self.reconciler.clone();
+            self.start(vec![Claim::Prologs(user.clone())], async move {
+                grant::prolog::await_prologs(&reconciler, &user, batch).await
+            });
+        }
+    }
+
+    pub fn apply(&mut self, mut steps: Vec<Step>, pods: &[Arc<Pod>], live_jobs: usize) {
+        self.await_prologs(&mut steps);
         let (mut updates, mut grants, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
         for step in steps {
             let reconciler = self.reconciler.clone();

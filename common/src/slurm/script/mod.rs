@@ -26,6 +26,7 @@ const SESSION: &str = include_str!("../scripts/session.sh");
 const INSPECT: &str = include_str!("../scripts/inspect.sh");
 const GRES: &str = include_str!("../scripts/gres.sh");
 const PROBE: &str = include_str!("../scripts/probe.sh");
+const PROLOG: &str = include_str!("../scripts/prolog.sh");
 const OWNERS: &str = include_str!("../scripts/owners.sh");
 const ENROLL: &str = include_str!("../scripts/enroll.sh");
 
@@ -133,6 +134,14 @@ impl Script {
             &format!("probe {job}"),
             ["probe", &job.to_string(), nodes, &count.to_string(), &probe],
         )
+    }
+
+    /// Runs an empty step on all nodes of each job, given with their number, under the tag `prolog JOB`. A job that
+    /// times out is the last to be answered.
+    pub fn await_prologs(self, jobs: impl IntoIterator<Item = (u32, u32)>) -> Self {
+        jobs.into_iter().fold(self.include(PROLOG), |script, (job, nodes)| {
+            script.call(["await_prolog", &job.to_string(), &nodes.to_string()])
+        })
     }
 
     /// Asks for the login host's `gres.conf`, under the tag `gres`. It may be beside the controller's `slurm.conf`.

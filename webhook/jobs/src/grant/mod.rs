@@ -3,6 +3,7 @@
 mod annotations;
 mod facts;
 mod plan;
+pub mod prolog;
 
 use common::api::keys::annotation;
 use runtime::k8s::EventType;
