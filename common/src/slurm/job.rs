@@ -187,6 +187,28 @@ impl Job {
         self.reason.as_deref() == Some("Prolog")
     }
 
+    /// Slurm keeps it waiting for what it asks of its partition, and no other job's end will change that.
+    pub fn is_stuck(&self) -> bool {
+        const UNFIT: [&str; 9] = [
+            "PartitionConfig",
+            "PartitionNodeLimit",
+            "PartitionTimeLimit",
+            "PartitionInactive",
+            "MaxMemPerLimit",
+            "AccountNotAllowed",
+            "QOSNotAllowed",
+            "InvalidAccount",
+            "InvalidQOS",
+        ];
+        let reason = self.reason.as_deref().unwrap_or_default();
+        let is_limit = ["QOSMax", "AssocMax"].iter().any(|whose| reason.starts_with(whose));
+        let is_too_large = is_limit && ["PerJob", "PerNode"].iter().any(|scope| reason.contains(scope));
+        // With a list of the names that the partition allows, Slurm has a sentence in place of the word.
+        let is_barred = reason.contains("not permitted");
+        self.state == JobState::Pending
+            && (UNFIT.contains(&reason) || reason.starts_with("QOSMin") || is_too_large || is_barred)
+    }
+
     /// What went wrong, if it was the job itself that failed.
     pub fn failure(&self) -> Option<String> {
         use JobState::{Completing, Failed, OutOfMemory};
@@ -290,6 +312,22 @@ mod tests {
         assert_eq!(
             job("TIMEOUT", "N/A", "None").phase(),
             JobPhase::Over(StopReason::TimeLimit)
+        );
+    }
+
+    #[test]
+    fn a_job_is_stuck_only_if_no_other_jobs_end_can_help_it() {
+        let is_stuck = |reason| job("PENDING", "N/A", reason).is_stuck();
+        let barred = "Job's account not permitted to use this partition (main allows a not b)";
+        assert!(
+            ["QOSMinGRES", "QOSMaxCpuPerJobLimit", "PartitionTimeLimit", barred]
+                .into_iter()
+                .all(is_stuck)
+        );
+        assert!(
+            !["Resources", "QOSMaxGRESPerUser", "AssocGrpGRES", "JobHeldAdmin"]
+                .into_iter()
+                .any(is_stuck)
         );
     }
 

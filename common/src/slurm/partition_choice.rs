@@ -10,6 +10,17 @@ impl ClusterInfo {
     ///
     /// One whose limits do not fit comes last and is not ruled out: a QOS or a parent account can lift them.
     pub fn partition_for_request(&self, request: &Request, nodes: &[&Node]) -> Option<&Partition> {
+        self.ranked_partitions(request, nodes).into_iter().next()
+    }
+
+    /// Those to try, best first, where Slurm does not take the job or never starts it in the one that we picked.
+    pub fn fallback_partitions(&self, request: &Request, nodes: &[&Node]) -> Vec<&Partition> {
+        let mut ranked = self.ranked_partitions(request, nodes);
+        ranked.retain(|it| it.is_up && it.allows(request) != Some(false));
+        ranked
+    }
+
+    fn ranked_partitions(&self, request: &Request, nodes: &[&Node]) -> Vec<&Partition> {
         let needed = request.nodes() as usize;
         let held = |partition: &Partition| {
             nodes
@@ -38,7 +49,8 @@ impl ClusterInfo {
         let able = present
             .iter()
             .filter(|(it, held)| *held == needed && (it.default || !preempts(it)));
-        able.map(|(it, _)| *it).min_by_key(|it| {
+        let mut ranked = Vec::from_iter(able.map(|(it, _)| *it));
+        ranked.sort_by_key(|it| {
             let allows = it.allows(request);
             let unfit = (allows == Some(false), !it.is_up);
             (
@@ -50,7 +62,8 @@ impl ClusterInfo {
                 it.tier,
                 Reverse(it.most_minutes),
             )
-        })
+        });
+        ranked
     }
 
     /// Whether a partition that the job could get on this node allows it.
@@ -115,5 +128,20 @@ PartitionName=main Default=YES MaxTime=02:00:00 PreemptMode=CANCEL";
                 "{of_node} for {hours} h"
             );
         }
+    }
+
+    #[test]
+    fn a_fallback_is_up_fits_and_preempts_nothing() {
+        let node = "NodeName=n CPUTot=1 RealMemory=1 State=IDLE Partitions=urgent,scavenger,debug,gold,long,main";
+        let info = ClusterInfo::parse(node, PARTITIONS);
+        let request = Request {
+            minutes: Some(60),
+            ..Request::default()
+        };
+        let fallbacks = info.fallback_partitions(&request, &[&info.nodes["n"]]);
+        assert_eq!(
+            Vec::from_iter(fallbacks.iter().map(|it| &it.name)),
+            ["main", "long", "scavenger"]
+        );
     }
 }

@@ -129,23 +129,20 @@ impl SubmitOutcome {
     }
 }
 
-/// Slurm's words, if it will refuse this request however often we ask.
-pub fn refusal(answer: &Answer) -> Option<String> {
-    const TRANSIENT: &[&str] = &[
+/// Whether a command failed for want of an answer, and so says nothing of what it asked for.
+pub fn is_outage(failure: &str) -> bool {
+    const OUTAGE: &[&str] = &[
         "unable to contact",
         "unable to resolve",
         "unable to establish",
         "timed out",
         "temporarily",
         "try again",
+        "rate limit",
         "zero bytes",
         "connection",
         "standby",
         "authentication",
-        "submitjob",
-        "partition not available",
-        "node not available",
-        "submissions disabled",
         "i/o error",
         "unexpected message",
         "message send failure",
@@ -155,6 +152,18 @@ pub fn refusal(answer: &Answer) -> Option<String> {
         "header lengths",
         "invalid user id",
         "failed: no error",
+    ];
+    let text = failure.to_ascii_lowercase();
+    OUTAGE.iter().any(|words| text.contains(words))
+}
+
+/// Slurm's words, if it will refuse this request however often we ask.
+pub fn refusal(answer: &Answer) -> Option<String> {
+    const FOR_NOW: [&str; 4] = [
+        "submitjob",
+        "partition not available",
+        "node not available",
+        "submissions disabled",
     ];
     let text = answer.text.to_ascii_lowercase();
     // A `cli_filter` judges before sbatch calls anyone, so none of its words tell of an outage.
@@ -168,7 +177,7 @@ pub fn refusal(answer: &Answer) -> Option<String> {
     answer
         .result()
         .err()
-        .filter(|_| judged && !TRANSIENT.iter().any(|words| text.contains(words)))
+        .filter(|_| judged && !is_outage(&text) && !FOR_NOW.iter().any(|words| text.contains(words)))
 }
 
 #[cfg(test)]

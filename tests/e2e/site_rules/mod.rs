@@ -1,6 +1,7 @@
 //! What a site's filters, partitions and scripts make of a job, whether a shim submits it or the leader.
 
 mod filters;
+mod partitions;
 mod prologs;
 mod requeues;
 

@@ -34,6 +34,8 @@ pub enum Step {
     SetMaster(Arc<Pod>, String),
     /// These pods are ready for their one job, which is waiting if it is given.
     Queue(Vec<Arc<Pod>>, Option<Job>),
+    /// The job of these pods waits, and must be changed.
+    Amend(Vec<Arc<Pod>>, Job),
     /// Keeps a job from starting, or lets it again.
     Hold(Job, bool),
     /// As a singleton, a job that was renamed would wait for every other of its new name.

@@ -32,8 +32,8 @@ enum Claim {
     Pod(String),
     Job(u32),
     UpdateLane(usize),
-    /// Changing the nodes that jobs exclude.
-    Exclusions,
+    /// Changing jobs that wait. Their excluded nodes depend on their partitions, so one task does both.
+    WaitingJobs,
     Holds,
     /// Writing to a namespace's ResourceQuotas.
     Quotas(String),
@@ -129,12 +129,17 @@ impl Tasks {
     pub fn apply(&mut self, mut steps: Vec<Step>, pods: &[Arc<Pod>], live_jobs: usize) {
         self.await_prologs(&mut steps);
         let (mut updates, mut grants, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
+        let mut to_amend = Vec::new();
         for step in steps {
             let reconciler = self.reconciler.clone();
             match step {
                 Step::Update(pod, update) => updates.push((pod, update)),
                 Step::Grant(grant) => grants.push(grant),
                 Step::Queue(members, job) => candidates.push(Candidate { members, job }),
+                Step::Amend(members, job) => to_amend.push(Candidate {
+                    members,
+                    job: Some(job),
+                }),
                 Step::Stop(pod, stop) => self.start(claim([&pod]), async move { reconciler.take(&pod, stop).await }),
                 Step::Warn(pod, warning) => {
                     self.start(claim([&pod]), async move { reconciler.warn(&pod, warning).await })
@@ -182,7 +187,7 @@ impl Tasks {
             }
         }
         self.grant(grants);
-        updates.extend(self.queue(candidates, pods, live_jobs));
+        updates.extend(self.queue(candidates, to_amend, pods, live_jobs));
         updates.retain(|(pod, _)| self.is_free(pod));
         let lanes = (0..UPDATES_AT_ONCE).map(Claim::UpdateLane);
         let lanes = Vec::from_iter(lanes.filter(|lane| !self.taken.contains(lane)));
@@ -245,12 +250,16 @@ impl Tasks {
     fn queue(
         &mut self,
         mut candidates: Vec<Candidate>,
+        to_amend: Vec<Candidate>,
         pods: &[Arc<Pod>],
         live_jobs: usize,
     ) -> Vec<(Arc<Pod>, StatusUpdate)> {
         candidates.retain(|candidate| candidate.job.is_some() || candidate.members.iter().all(|pod| self.is_free(pod)));
         let Reconciler { context, checks, .. } = &*self.reconciler;
-        let due = submit::due(context, &mut checks.lock(), candidates, pods, live_jobs);
+        let mut due = submit::due(context, &mut checks.lock(), candidates, pods, live_jobs);
+        let to_amend = submit::amend::due(&checks.lock(), to_amend, common::now());
+        due.exclusions
+            .retain(|it| to_amend.iter().all(|other| other.job != it.job));
         for (submitter, queues) in due.submissions {
             let members = queues
                 .iter()
@@ -260,9 +269,10 @@ impl Tasks {
             let reconciler = self.reconciler.clone();
             self.start(claims, async move { submit::submit(&reconciler, queues).await });
         }
-        if !due.exclusions.is_empty() {
+        if !due.exclusions.is_empty() || !to_amend.is_empty() {
             let reconciler = self.reconciler.clone();
-            self.start(vec![Claim::Exclusions], async move {
+            self.start(vec![Claim::WaitingJobs], async move {
+                submit::amend::amend(&reconciler, to_amend).await;
                 submit::update_exclusions(&reconciler, due.exclusions).await
             });
         }

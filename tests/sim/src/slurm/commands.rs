@@ -87,6 +87,9 @@ impl Slurm {
                 is_webhook && self.lacks(Safeguard::QueueWatch),
             )),
             ["scontrol", .., "show", "node"] => Ok(self.show_nodes()),
+            ["scontrol", .., "show", "partition"] if self.bars_main => {
+                Ok(format!("{PARTITIONS}\nPartitionName=cpu State=UP"))
+            }
             ["scontrol", .., "show", "partition"] => Ok(PARTITIONS.to_owned()),
             ["scontrol", "show", "config"] => Ok(format!(
                 "ClusterName = lab\nKillWait = {} sec\nPreemptType = preempt/partition_prio\nSLURM_VERSION = 24.11.0",
@@ -161,6 +164,10 @@ impl Slurm {
         self.call_controller()?;
         let options = parse_options(options);
         check(&options)?;
+        if self.bars_main && options["partition"] == "main" {
+            self.refusals += 1;
+            return Err("sbatch: error: Batch job submission failed: Invalid qos specification".to_owned());
+        }
         if self.put_off.is_some_and(|start| options["job-name"].starts_with(start)) {
             return Err("sbatch: error: try again later".to_owned());
         }
@@ -239,11 +246,12 @@ impl Slurm {
     }
 
     fn show_nodes(&self) -> String {
+        let cpu = if self.bars_main { ",cpu" } else { "" };
         let line = |(index, holders): (usize, &[Option<u32>; _])| {
             let (name, used) = (node_name(index), holders.iter().flatten().count());
             let state = if self.down.contains(&index) { "DOWN" } else { "MIXED" };
             format!(
-                "NodeName={name} CPUTot=64 Gres=gpu:a100:{GPUS} GresUsed=gpu:a100:{used} RealMemory=64000 State={state} Partitions=main,urgent\n"
+                "NodeName={name} CPUTot=64 Gres=gpu:a100:{GPUS} GresUsed=gpu:a100:{used} RealMemory=64000 State={state} Partitions=main,urgent{cpu}\n"
             )
         };
         self.holders.iter().enumerate().map(line).collect()

@@ -39,6 +39,8 @@ pub struct Slurm {
     pub most_jobs: usize,
     /// A submit filter says "try again" to the jobs whose names start so.
     pub put_off: Option<&'static str>,
+    /// The default partition refuses every job, and a further one, `cpu`, holds the same nodes.
+    pub bars_main: bool,
     /// `PrivateData=jobs`: a user sees no other's.
     pub hides_jobs: bool,
     /// `hides_jobs` ends once this user lists the queue, as if the jobs had arrived just then.
@@ -48,6 +50,8 @@ pub struct Slurm {
     /// The RPCs that the controller has had.
     pub calls: u64,
     pub squeues: u64,
+    /// The jobs that `bars_main` has refused.
+    pub refusals: u64,
     pub logins: u64,
     /// The UIDs of the pods that have processes, which is what a keeper looks for.
     pub sandboxes: BTreeSet<String>,
@@ -149,11 +153,13 @@ impl Slurm {
             script_delay: Duration::ZERO,
             most_jobs: usize::MAX,
             put_off: None,
+            bars_main: false,
             hides_jobs: false,
             hides_until_listed_by: None,
             blocks_steps: false,
             calls: 0,
             squeues: 0,
+            refusals: 0,
             logins: 0,
             sandboxes: BTreeSet::new(),
             timeline: Timeline::new(),

@@ -123,3 +123,21 @@ fn a_pod_that_a_filter_puts_off_keeps_no_other_from_its_turn() {
         cluster.finish().await;
     });
 }
+
+#[test]
+fn pods_that_the_default_partition_refuses_use_another_and_cost_few_refusals() {
+    simulate(async {
+        let cluster = Cluster::start(1, &[]).await;
+        cluster.slurm().bars_main = true;
+        // Until the partitions are read again.
+        sleep(Duration::from_secs(180)).await;
+        cluster.slurm().sbatch("--gres=gpu:4");
+        for number in 0..100 {
+            cluster.create(pod(&format!("p{number:02}")).by_slurm()).await;
+        }
+        until(60, "all are queued", || cluster.slurm().jobs_of_pods().len() == 100).await;
+        let refusals = cluster.slurm().refusals;
+        assert!((1..=3).contains(&refusals), "{refusals} refusals");
+        cluster.finish().await;
+    });
+}

@@ -15,6 +15,7 @@ use common::k8s::Pod;
 use common::slurm::Job;
 
 use super::room::Taken;
+use super::tried::Tried;
 use crate::context::Context;
 use crate::status::StatusUpdate;
 
@@ -26,7 +27,7 @@ const RETRY_SECONDS: Epoch = 3;
 const RETRY_BLOCKED_SECONDS: Epoch = 10;
 
 /// The pods of one job, and the job if it is in the queue.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Candidate {
     pub members: Vec<Arc<Pod>>,
     pub job: Option<Job>,
@@ -39,6 +40,30 @@ impl Candidate {
 
     pub(super) fn pods(&self) -> Vec<&Pod> {
         self.members.iter().map(AsRef::as_ref).collect()
+    }
+
+    /// The node of a single pod that was bound before its job ran.
+    pub(super) fn node(&self) -> Option<&str> {
+        self.members.first()?.node.as_deref()
+    }
+
+    pub(super) fn names_a_partition(&self) -> bool {
+        self.members.iter().any(|pod| pod.request.partition.is_some())
+    }
+
+    /// As if its pods had named this partition.
+    pub(super) fn in_partition(&self, partition: &str) -> Self {
+        let mut copy = self.clone();
+        for pod in &mut copy.members {
+            Arc::make_mut(pod).request.partition = Some(partition.to_owned());
+        }
+        copy
+    }
+
+    /// In the partition in which its job waits, which need not be our first choice.
+    pub(super) fn as_queued(&self) -> Self {
+        let partition = self.job.as_ref().and_then(|job| job.partition.as_deref());
+        partition.map_or_else(|| self.clone(), |partition| self.in_partition(partition))
     }
 }
 
@@ -77,6 +102,8 @@ pub struct Checks {
     pub taken: Arc<Taken>,
     /// Changes when a node could have opened or closed to some pod.
     pub nodes: u64,
+    /// For each kind of job, the partition that took one which another had refused, and when.
+    pub likely: HashMap<u64, (String, Epoch)>,
     live_jobs: usize,
 }
 
@@ -90,6 +117,9 @@ pub struct LastCheck {
     pub lacks_room: bool,
     /// Another user's login has submitted the job or found it queued. If it is due again, the site's login cannot see it.
     pub was_submitted: bool,
+    pub tried: Tried,
+    /// Until then the job is not changed again.
+    pub amend_at: Epoch,
 }
 
 #[derive(Debug, Clone)]

@@ -39,7 +39,7 @@ pub async fn update_exclusions(reconciler: &Reconciler, candidates: Vec<Candidat
     let (mut updates, mut searches) = (0, Searches::default());
     for candidate in &candidates {
         let is_inherited = !reconciler.checks.lock().by_job.contains_key(candidate.job_key());
-        let found = searches.find(reconciler, candidate).await;
+        let found = searches.find(reconciler, &candidate.as_queued()).await;
         if is_inherited && let Ok((placement, _)) = &found {
             resize(reconciler, candidate, &placement.partition).await;
         }

@@ -1,7 +1,9 @@
 //! The jobs that the leader submits: those of gated pods and gangs, and those that a shim could not or may not submit.
 
+pub mod amend;
 mod due;
 mod exclusions;
+mod fallback;
 mod fit;
 pub mod gang;
 mod hidden;
@@ -11,6 +13,7 @@ mod pin;
 mod room;
 mod search;
 mod send;
+mod tried;
 mod volumes;
 mod waiting;
 

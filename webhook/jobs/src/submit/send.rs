@@ -13,7 +13,7 @@ use common::slurm::sbatch::{self, Nodes, Submission, SubmitOutcome};
 use super::due::{Blocked, Candidate, SubmitQueue};
 use super::room::NoRoom;
 use super::search::Searches;
-use super::{hidden, memory};
+use super::{fallback, hidden, memory};
 use crate::Reconciler;
 use crate::status::StatusUpdate;
 use crate::stop::Stop;
@@ -72,6 +72,9 @@ async fn describe(
     candidate: &Candidate,
     searches: &mut Searches,
 ) -> anyhow::Result<Submission> {
+    let partition = fallback::for_submission(reconciler, candidate, searches).await;
+    let moved = partition.map(|partition| candidate.in_partition(&partition));
+    let candidate = moved.as_ref().unwrap_or(candidate);
     let (context, pods) = (&*reconciler.context, candidate.pods());
     let submission = match pods.first().and_then(|pod| Some((pod, pod.node.as_deref()?))) {
         Some((pod, node)) => {
@@ -139,21 +142,19 @@ async fn submit_in_order(
             Ok(answers) => SubmitOutcome::read(answers, &submission.name),
             Err(why) => SubmitOutcome::Failed(why.clone()),
         };
+        let partition = submission.request.partition.as_deref().unwrap_or_default();
         let failure = match outcome {
             SubmitOutcome::Submitted | SubmitOutcome::AlreadyQueued => {
                 reconciler.checks.lock().of(candidate).was_submitted = other_user.is_some();
                 if outcome == SubmitOutcome::Submitted {
+                    fallback::taken(reconciler, candidate, partition);
                     before = None;
                     reconciler.submitted.notify_one();
                 }
                 continue;
             }
             SubmitOutcome::Refused(words) => {
-                for pod in &candidate.members {
-                    reconciler
-                        .stop(pod, Stop::refused(format!("Slurm refused the job: {words}")))
-                        .await?;
-                }
+                after_a_refusal(reconciler, candidate, partition, &words).await?;
                 continue;
             }
             SubmitOutcome::NotTried => continue,
@@ -177,6 +178,33 @@ async fn submit_in_order(
         };
         reconciler.checks.lock().blocked.insert(queue.clone(), blocked);
         tell(reconciler, candidate, &StatusUpdate::not_submitted(&failure)).await?;
+    }
+    Ok(())
+}
+
+/// The next partition waits for the next round, as the jobs behind do. So a queue has one refusal a round at most.
+async fn after_a_refusal(
+    reconciler: &Reconciler,
+    candidate: &Candidate,
+    partition: &str,
+    words: &str,
+) -> anyhow::Result<()> {
+    let verdict = {
+        let mut checks = reconciler.checks.lock();
+        let tried = &mut checks.of(candidate).tried;
+        if candidate.names_a_partition() {
+            *tried = Default::default();
+        }
+        tried.refused(partition, words);
+        tried.verdict().unwrap_or_default()
+    };
+    if let Some(next) = fallback::next(reconciler, candidate, &mut Searches::default()).await {
+        let why = format!("partition {next} is tried next, since {partition} does not take the job: {words}");
+        let update = StatusUpdate::waiting(Reason::new(ReasonCode::NotSubmitted, why));
+        return tell(reconciler, candidate, &update).await;
+    }
+    for pod in &candidate.members {
+        reconciler.stop(pod, Stop::refused(&verdict)).await?;
     }
     Ok(())
 }

@@ -62,6 +62,12 @@ impl JobPods<'_> {
         if job.renamed && job.reason.as_deref() == Some("Dependency") {
             self.plan.steps.push(Step::DropDependency(job.clone()));
         }
+        let must_move = job.is_stuck() && self.active().all(|pod| pod.request.partition.is_none());
+        if missing == 0 && must_move {
+            self.plan
+                .steps
+                .push(Step::Amend(self.active().cloned().collect(), job.clone()));
+        }
         if missing == 0 && first.gated.is_some() {
             self.plan
                 .steps
