@@ -121,6 +121,12 @@ pub mod annotation {
     pub const START: &str = "k8s-slurm-injector/start";
     /// When the time limit runs out.
     pub const END: &str = "k8s-slurm-injector/end";
+    /// The job's time limit, as Slurm has it.
+    pub const TIME_LIMIT: &str = "k8s-slurm-injector/time-limit";
+    /// Admission's record of the pod's edits: an [`Edit`](crate::api::Edit).
+    pub const EDIT: &str = "k8s-slurm-injector/edit";
+    /// The number of the last edit that Slurm has taken or refused.
+    pub const EDIT_SENT: &str = "k8s-slurm-injector/edit-sent";
     /// What Slurm granted, in words. It is written together with the variables, and so vouches for them.
     pub const GRANTED: &str = "k8s-slurm-injector/granted";
     /// The same for the node's agent: a [`SignedGrant`](crate::api::agent::SignedGrant).
@@ -129,7 +135,7 @@ pub mod annotation {
     pub const RESTARTS: &str = "k8s-slurm-injector/restarts";
     /// `true` while the node's agent holds the pod. The grant says what is expected, and the shim corrects that.
     pub const AGENT: &str = "k8s-slurm-injector/agent";
-    /// That the job is about to be preempted or to reach its time limit, in words.
+    /// That the job is about to be preempted or to reach its time limit, or has not taken an edit, in words.
     pub const WARNING: &str = "k8s-slurm-injector/warning";
     /// Whether a replica is renewed before its time limit, in words.
     pub const RENEWAL: &str = "k8s-slurm-injector/renewal";
@@ -166,6 +172,9 @@ pub mod annotation {
             USER,
             START,
             END,
+            TIME_LIMIT,
+            EDIT,
+            EDIT_SENT,
             GRANTED,
             SIGNED_GRANT,
             RESTARTS,

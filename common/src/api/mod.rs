@@ -1,6 +1,7 @@
 //! The names and messages that users and our other programs rely on.
 
 pub mod agent;
+mod edit;
 pub mod history;
 pub mod inspection;
 pub mod keys;
@@ -13,6 +14,7 @@ pub mod request;
 pub mod stop_note;
 mod stop_reason;
 
+pub use edit::Edit;
 pub use outcome::{Cause, Outcome};
 pub use reason::{Reason, ReasonCode};
 pub use stop_reason::StopReason;

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::Epoch;
-use crate::api::Reason;
 use crate::api::keys::annotation;
 use crate::api::layout::Layout;
+use crate::api::request::Request;
+use crate::api::{Edit, Reason};
 use crate::slurm::JobState;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -16,6 +17,9 @@ pub struct Annotations {
     pub reason: Option<Reason>,
     pub start: Option<Epoch>,
     pub end: Option<Epoch>,
+    pub time_limit: Option<String>,
+    pub edit: Option<Edit>,
+    pub edit_sent: Option<u32>,
     pub granted: bool,
     pub restarts: Option<u32>,
     pub agent: Option<bool>,
@@ -33,7 +37,12 @@ pub struct Annotations {
 }
 
 impl Annotations {
-    pub(super) fn read(annotations: &BTreeMap<String, String>) -> Self {
+    /// An edit on which Slurm has yet to be heard.
+    pub fn unsent_edit(&self) -> Option<&Edit> {
+        self.edit.as_ref().filter(|edit| Some(edit.number) != self.edit_sent)
+    }
+
+    pub(super) fn read(annotations: &BTreeMap<String, String>, request: &Request) -> Self {
         let text = |name: &str| annotations.get(name).cloned();
         let number = |name: &str| annotations.get(name)?.parse().ok();
         let time = |name: &str| annotations.get(name)?.parse().ok().map(jiff::Timestamp::as_second);
@@ -44,6 +53,11 @@ impl Annotations {
             reason: Reason::read(annotations),
             start: time(annotation::START),
             end: time(annotation::END),
+            time_limit: text(annotation::TIME_LIMIT),
+            edit: annotations
+                .get(annotation::EDIT)
+                .and_then(|json| Edit::read(json, request)),
+            edit_sent: number(annotation::EDIT_SENT),
             granted: annotations.contains_key(annotation::GRANTED),
             restarts: number(annotation::RESTARTS),
             agent: text(annotation::AGENT).and_then(|holds| holds.parse().ok()),

@@ -30,6 +30,7 @@ pub struct Pod {
     pub name: String,
     pub uid: String,
     pub created: Epoch,
+    /// With its edits.
     pub request: Request,
     pub annotations: Annotations,
     pub life: PodState,
@@ -89,7 +90,7 @@ impl Pod {
                 .get(annotation::STATUS)
                 .is_some_and(|v| v == annotation::INJECTED)
         })?;
-        let request: Request = serde_json::from_str(shim_variable(&spec, env::REQUEST)?).ok()?;
+        let mut request: Request = serde_json::from_str(shim_variable(&spec, env::REQUEST)?).ok()?;
         let name = meta.name?;
         let outcome = outcome::read(&spec, &status, &request);
         let life = match status.phase.as_deref() {
@@ -106,6 +107,8 @@ impl Pod {
             .flatten()
             .find(|owner| owner.controller == Some(true));
         let annotations = meta.annotations.unwrap_or_default();
+        let ours = Annotations::read(&annotations, &request);
+        ours.edit.iter().for_each(|edit| edit.apply_to(&mut request));
         let init_names = spec.init_containers.iter().flatten().map(|init| &init.name);
         let after_ours = init_names.skip_while(|name| *name != WAIT_CONTAINER);
         Some(Self {
@@ -125,7 +128,7 @@ impl Pod {
                 .rank
                 .or_else(|| INDEX_LABELS.iter().find_map(|label| labels.get(*label)?.parse().ok())),
             request,
-            annotations: Annotations::read(&annotations),
+            annotations: ours,
             apps: spec.containers.iter().map(|app| app.name.clone()).collect(),
             init_containers: after_ours.skip(1).cloned().collect(),
             grace_seconds: spec.termination_grace_period_seconds.unwrap_or_default().max(0),

@@ -24,6 +24,11 @@ spec:
       expression: >-
         [[object.metadata.?labels.orValue({}), oldObject.metadata.?labels.orValue({})],
          [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})]]
+    # The webhook's entry `edits` judges each change to these, and fails closed. It does not see subresources.
+    - name: editable
+      expression: >-
+        ['k8s-slurm-injector/time', 'k8s-slurm-injector/partition', 'k8s-slurm-injector/edit'].filter(name,
+          request.?subResource.orValue('') == '')
     - name: images
       expression: >-
         [object, oldObject].map(pod,
@@ -34,9 +39,12 @@ spec:
           pod.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'k8s-slurm-injector/placement'))
   validations:
     - expression: >-
-        variables.names.all(pair, pair.all(side, side.all(name,
-          !name.startsWith('k8s-slurm-injector/') || pair[0][?name] == pair[1][?name])))
-      message: the k8s-slurm-injector/ labels and annotations of a pod are its Slurm request and grant, and cannot change
+        [0, 1].all(kind, [variables.names[kind]].all(pair, pair.all(side, side.all(name,
+          !name.startsWith('k8s-slurm-injector/') || pair[0][?name] == pair[1][?name] ||
+          kind == 1 && name in variables.editable))))
+      message: >-
+        the k8s-slurm-injector/ labels and annotations of a pod are its Slurm request and grant, and cannot change,
+        but for the annotations time and partition of a pod that waits
     - expression: variables.images[0] == variables.images[1]
       message: the images of slurm-shim and slurm-wait cannot change
     - expression: variables.gated[0] == variables.gated[1]

@@ -71,6 +71,23 @@ webhooks:
             object.status.?initContainerStatuses.orValue([]).exists(init, init.name == 'slurm-shim' &&
               [init.?state.?terminated.?message, init.?lastState.?terminated.?message].exists(message,
                 message.orValue('').contains('Slurm stopped the pod at '))))
+  # Checks an edit of a waiting pod. The policy leaves these annotations to us, so without an answer they cannot change.
+  - name: edits.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: {{ .Release.Namespace }}, path: /wh/mutating/injectsidecar }
+    objectSelector:
+      matchExpressions: [{ key: k8s-slurm-injector/status, operator: Exists }]
+    rules:
+      - { apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE] }
+    matchConditions:
+      - name: edited
+        expression: >-
+          ['k8s-slurm-injector/time', 'k8s-slurm-injector/partition', 'k8s-slurm-injector/edit'].exists(name,
+            object.metadata.?annotations[?name] != oldObject.metadata.?annotations[?name])
   # Lets a pod's manifest be applied again. Without an answer the API server refuses the change, as it would any other.
   - name: reapply.k8s-slurm-injector.io
     admissionReviewVersions: [v1]

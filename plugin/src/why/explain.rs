@@ -216,6 +216,14 @@ impl Case<'_> {
         pods::annotation(self.whole, annotation::GRANTED).map(|words| format!("Slurm granted {words}"))
     }
 
+    /// As Slurm has it, which need not be what the pod asks for.
+    fn time_limit(&self) -> Option<String> {
+        Some(match self.pod.annotations.time_limit.as_deref()? {
+            "unlimited" => "Its job has no time limit".to_owned(),
+            limit => format!("Its job's time limit is {limit}"),
+        })
+    }
+
     fn renewal_event(&self) -> Option<&str> {
         let is_renewal = |event: &&Event| event.reason.as_deref() == Some(RENEWAL_EVENT);
         self.inputs.events.iter().find(is_renewal).map(message)
@@ -352,6 +360,10 @@ impl Case<'_> {
             .with(stuck)
             .with(self.grant())
             .with(
+                self.time_limit()
+                    .filter(|_| annotations.edit.is_some() || left.is_some()),
+            )
+            .with(
                 annotations
                     .warning
                     .clone()
@@ -462,6 +474,11 @@ impl Case<'_> {
         };
         Explanation::new(summary)
             .with([estimate])
+            .with(self.time_limit())
+            .with(match annotations.unsent_edit() {
+                Some(_) => Some("Its last edit has not reached the job yet"),
+                None => annotations.warning.as_deref(),
+            })
             .with(
                 self.shim_problem()
                     .map(|problem| format!("This may be out of date. Its shim says: {problem}")),

@@ -17,14 +17,17 @@ pub fn of_waiting(reason: &str) -> (String, Option<&'static str>) {
         ),
         "ReqNodeNotAvail" if reason.contains("maintenance") => (
             "it would not end before its node's maintenance begins",
-            Some("A pod with a shorter k8s-slurm-injector/time may start before it."),
+            Some("With a shorter k8s-slurm-injector/time it may start before that."),
         ),
         "ReqNodeNotAvail" | "NodeDown" => (
             "a node that it needs is down, drained or reserved",
             Some("With k8s-slurm-injector/node-specification-mode: slurm, Slurm may pick another node."),
         ),
         "PartitionDown" | "PartitionInactive" => ("its partition starts no jobs for now", Some(ASK)),
-        "PartitionTimeLimit" => ("its time limit is above its partition's", Some(LESS)),
+        "PartitionTimeLimit" => (
+            "its time limit is above its partition's",
+            Some("Lower it, with `kubectl annotate --overwrite` of k8s-slurm-injector/time."),
+        ),
         "PartitionNodeLimit" | "PartitionConfig" | "BadConstraints" | "MaxMemPerLimit" => {
             ("its partition has no nodes that can serve the request", Some(LESS))
         }

@@ -1,5 +1,6 @@
 //! What a site's filters, partitions and scripts make of a job, whether a shim submits it or the leader.
 
+mod edits;
 mod filters;
 mod partitions;
 mod prologs;

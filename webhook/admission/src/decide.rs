@@ -4,7 +4,8 @@ use common::api::is_served;
 
 use crate::podspec::keys;
 use crate::{
-    AdmissionInputs, AdmissionRequest, Decision, NamespaceLimits, diff, gang, pod, policy, reapply, success, workload,
+    AdmissionInputs, AdmissionRequest, Decision, NamespaceLimits, diff, edit, gang, pod, policy, reapply, success,
+    workload,
 };
 
 pub fn decide(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
@@ -20,7 +21,7 @@ pub fn decide(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &Admi
             .and_then(|()| pod::admit_ephemeral_containers(&mut edited, &review.old_object, inputs)),
         ("Pod", "UPDATE", "") => {
             reapply::keep_our_edits(&mut edited, review, inputs);
-            policy::change(review, inputs)
+            policy::change(review, inputs).and_then(|()| edit::admit(&mut edited, review, inputs, &mut warnings))
         }
         ("Pod", "UPDATE", "status") => {
             success::correct(&mut edited, &review.old_object);

@@ -6,6 +6,7 @@ mod check;
 mod decide;
 mod decision;
 mod diff;
+mod edit;
 mod gang;
 mod inject;
 mod inputs;

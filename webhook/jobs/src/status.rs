@@ -19,6 +19,8 @@ pub struct StatusUpdate {
     pub reason: Option<Reason>,
     pub start: Option<Epoch>,
     pub end: Option<Epoch>,
+    /// Nothing leaves the pod's as it is.
+    pub time_limit: Option<String>,
     /// The job is on our hold, or is about to be.
     pub held: bool,
 }
@@ -34,6 +36,7 @@ impl StatusUpdate {
             reason: suspension.or_else(|| slurms.map(|why| Reason::new(ReasonCode::Slurm, why))),
             start: job.start,
             end: job.end.filter(|_| job.phase() == JobPhase::Running),
+            time_limit: job.limit.clone(),
             held: false,
         }
     }
@@ -58,9 +61,10 @@ impl StatusUpdate {
             (Some(new), Some(old)) => new.abs_diff(old) > ESTIMATE_TOLERANCE.unsigned_abs(),
             (new, old) => new != old,
         };
+        let has_new_limit = self.time_limit.is_some() && self.time_limit != annotations.time_limit;
         (self.job, &self.state, self.end, self.held)
             != (annotations.job, &annotations.state, annotations.end, annotations.held)
-            || (annotations.stopped.is_none() && (self.reason != annotations.reason || start_moved))
+            || (annotations.stopped.is_none() && (self.reason != annotations.reason || start_moved || has_new_limit))
     }
 
     pub fn annotations(&self) -> Map<String, Value> {
@@ -71,6 +75,7 @@ impl StatusUpdate {
             (annotation::HELD, self.held.then(|| "true".to_owned())),
             (annotation::START, self.start.and_then(timestamp)),
             (annotation::END, self.end.and_then(timestamp)),
+            (annotation::TIME_LIMIT, self.time_limit.clone()),
         ];
         // Never clear the job: this update may have been planned before the pod got one.
         let may_clear = |name: &str| {

@@ -46,6 +46,10 @@ impl<'a> MatchedRules<'a> {
         Ok(())
     }
 
+    pub(crate) fn enforcer_of(&self, key: Key) -> Option<&'a Rule> {
+        self.rules.iter().copied().find(|rule| rule.enforce.contains_key(&key))
+    }
+
     /// Each entry of the rules' maps, with the rule that decides it.
     pub(super) fn merged<K: Ord + 'a>(
         &self,

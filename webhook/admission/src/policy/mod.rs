@@ -215,11 +215,17 @@ pub(crate) fn change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) ->
         true => guard::check_injected(pod, old, namespace, inputs.settings)?,
         false => guard::check_uninjected_change(pod, old, namespace, inputs.settings)?,
     }
-    // The rules that it was made under, whoever changes it, and those that have come since.
-    let recorded = text(&old_annotations[annotation::RULES]).split(',');
-    let present = here.matching(old_labels, old_annotations, &review.user_info);
+    of_existing(review, inputs).check_spec(pod, old, inputs.settings)
+}
+
+/// The rules that a pod was made under, whoever changes it, and those that have come since.
+pub(crate) fn of_existing<'a>(review: &'a AdmissionRequest, inputs: &AdmissionInputs<'a>) -> MatchedRules<'a> {
+    let (here, old) = (inputs.rules.of_namespace(&review.namespace), &review.old_object);
+    let annotations = json::at(old, &ANNOTATIONS);
+    let recorded = text(&annotations[annotation::RULES]).split(',');
+    let present = here.matching(labels_of(old), annotations, &review.user_info);
     let rules = here.by_names(present.iter().map(|rule| rule.name.as_str()).chain(recorded));
-    MatchedRules::new(namespace, rules).check_spec(pod, old, inputs.settings)
+    MatchedRules::new(&review.namespace, rules)
 }
 
 /// Puts back the old pod's tolerations, where the new pod's differ only by what the rules and the guard gave it.

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use common::api::keys::Key;
 use common::k8s::Items;
 use serde_json::Value;
 
@@ -90,6 +91,14 @@ impl<'a> NamespaceRules<'a> {
     pub(crate) fn owner_of(&self, key: &str) -> Option<&'a Rule> {
         let key = self.all.owned_labels.get(key)?;
         self.covering.iter().copied().find(|rule| rule.labels.contains_key(key))
+    }
+
+    /// A rule that enforces this key here, for whichever pods.
+    pub(crate) fn enforcer_of(&self, key: Key) -> Option<&'a Rule> {
+        self.covering
+            .iter()
+            .copied()
+            .find(|rule| rule.enforce.contains_key(&key))
     }
 
     pub(crate) fn asks_who(&self) -> bool {

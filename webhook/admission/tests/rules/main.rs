@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod creators;
+mod edits;
 mod guard;
 mod limits;
 mod matching;

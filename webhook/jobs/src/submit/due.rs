@@ -10,7 +10,7 @@ use std::sync::Arc;
 use common::Epoch;
 use common::api::keys::node::LABEL_PREFIX;
 use common::api::request::SlurmOption;
-use common::api::{Reason, ReasonCode};
+use common::api::{Edit, Reason, ReasonCode};
 use common::k8s::Pod;
 use common::slurm::Job;
 
@@ -49,6 +49,13 @@ impl Candidate {
 
     pub(super) fn names_a_partition(&self) -> bool {
         self.members.iter().any(|pod| pod.request.partition.is_some())
+    }
+
+    /// A member whose edit has yet to reach the job.
+    pub(super) fn edited(&self) -> Option<(&Pod, &Edit)> {
+        self.members
+            .iter()
+            .find_map(|pod| Some((&**pod, pod.annotations.unsent_edit()?)))
     }
 
     /// As if its pods had named this partition.
@@ -118,8 +125,10 @@ pub struct LastCheck {
     /// Another user's login has submitted the job or found it queued. If it is due again, the site's login cannot see it.
     pub was_submitted: bool,
     pub tried: Tried,
-    /// Until then the job is not changed again.
+    /// Until then the job is not changed again, since Slurm could not be asked.
     pub amend_at: Epoch,
+    /// Until then no other partition is looked for, since none was left.
+    pub move_at: Epoch,
 }
 
 #[derive(Debug, Clone)]

@@ -70,7 +70,8 @@ pub(super) async fn next(reconciler: &Reconciler, candidate: &Candidate, searche
 }
 
 fn ranked(candidate: &Candidate, info: &ClusterInfo, map: &NodeMap<'_>) -> Option<Vec<String>> {
-    let request = candidate.members.first()?.job_request();
+    let edited = candidate.edited().map(|(pod, _)| pod);
+    let request = edited.or(candidate.pods().first().copied())?.job_request();
     let is_able = |node: &&slurm::Node| node.could_serve(&request) && map.in_kubernetes(&node.name).is_some();
     let nodes = match candidate.node() {
         Some(node) => vec![map.in_slurm(node)?],

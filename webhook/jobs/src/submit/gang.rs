@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use common::api::keys::Key;
 use common::api::layout::Layout;
 use common::api::request::Request;
 use common::api::{Reason, ReasonCode};
@@ -96,7 +97,12 @@ fn take_of_revision<'a>(members: &[&'a Arc<Pod>], pods: &mut Pods<'a>) -> Pods<'
 /// Members may differ in size, and in nothing that is the whole job's.
 fn difference(a: &Pod, b: &Pod) -> Option<Reason> {
     let may_grow = a.request.membership.is_elastic || b.request.membership.is_elastic;
+    // An edit of one member is for the whole job, and a replacement comes without it.
+    let is_edited = a.annotations.edit.is_some() || b.annotations.edit.is_some();
+    let may_differ = |key| is_edited && !a.request.is_enforced(key) && !b.request.is_enforced(key);
     let terms = |Pod { request, .. }: &Pod| Request {
+        minutes: request.minutes.filter(|_| !may_differ(Key::Time)),
+        partition: request.partition.clone().filter(|_| !may_differ(Key::Partition)),
         tasks: 0,
         cpus_per_task: 0,
         memory_mib: None,

@@ -3,7 +3,7 @@
 use common::Epoch;
 use common::api::request::Mode;
 use common::k8s::{Pod, Progress};
-use common::slurm::Job;
+use common::slurm::{Job, JobState};
 
 use super::gang;
 use super::hold::Hold;
@@ -63,7 +63,8 @@ impl JobPods<'_> {
             self.plan.steps.push(Step::DropDependency(job.clone()));
         }
         let must_move = job.is_stuck() && self.active().all(|pod| pod.request.partition.is_none());
-        if missing == 0 && must_move {
+        let is_edited = self.active().any(|pod| pod.annotations.unsent_edit().is_some());
+        if missing == 0 && job.state != JobState::Configuring && (must_move || is_edited) {
             self.plan
                 .steps
                 .push(Step::Amend(self.active().cloned().collect(), job.clone()));
