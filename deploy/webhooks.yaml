@@ -74,6 +74,23 @@ webhooks:
             object.status.?initContainerStatuses.orValue([]).exists(init, init.name == 'slurm-shim' &&
               [init.?state.?terminated.?message, init.?lastState.?terminated.?message].exists(message,
                 message.orValue('').contains('Slurm stopped the pod at '))))
+  # Checks an edit of a waiting pod. The policy leaves these annotations to us, so without an answer they cannot change.
+  - name: edits.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: k8s-slurm-injector, path: /wh/mutating/injectsidecar }
+    objectSelector:
+      matchExpressions: [{ key: k8s-slurm-injector/status, operator: Exists }]
+    rules:
+      - { apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE] }
+    matchConditions:
+      - name: edited
+        expression: >-
+          ['k8s-slurm-injector/time', 'k8s-slurm-injector/partition', 'k8s-slurm-injector/edit'].exists(name,
+            object.metadata.?annotations[?name] != oldObject.metadata.?annotations[?name])
   # Lets a pod's manifest be applied again. Without an answer the API server refuses the change, as it would any other.
   - name: reapply.k8s-slurm-injector.io
     admissionReviewVersions: [v1]
@@ -194,6 +211,11 @@ spec:
       expression: >-
         [[object.metadata.?labels.orValue({}), oldObject.metadata.?labels.orValue({})],
          [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})]]
+    # The webhook's entry `edits` judges each change to these, and fails closed. It does not see subresources.
+    - name: editable
+      expression: >-
+        ['k8s-slurm-injector/time', 'k8s-slurm-injector/partition', 'k8s-slurm-injector/edit'].filter(name,
+          request.?subResource.orValue('') == '')
     - name: images
       expression: >-
         [object, oldObject].map(pod,
@@ -204,9 +226,12 @@ spec:
           pod.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'k8s-slurm-injector/placement'))
   validations:
     - expression: >-
-        variables.names.all(pair, pair.all(side, side.all(name,
-          !name.startsWith('k8s-slurm-injector/') || pair[0][?name] == pair[1][?name])))
-      message: the k8s-slurm-injector/ labels and annotations of a pod are its Slurm request and grant, and cannot change
+        [0, 1].all(kind, [variables.names[kind]].all(pair, pair.all(side, side.all(name,
+          !name.startsWith('k8s-slurm-injector/') || pair[0][?name] == pair[1][?name] ||
+          kind == 1 && name in variables.editable))))
+      message: >-
+        the k8s-slurm-injector/ labels and annotations of a pod are its Slurm request and grant, and cannot change,
+        but for the annotations time and partition of a pod that waits
     - expression: variables.images[0] == variables.images[1]
       message: the images of slurm-shim and slurm-wait cannot change
     - expression: variables.gated[0] == variables.gated[1]
