@@ -17,6 +17,7 @@ fn a_failed_prolog_queues_the_job_again_and_a_requeue_after_the_start_is_named()
         pod.await_annotation("reason", "launch");
         let job = pod.job();
         assert!(why(&lab, &pod).contains("Prolog fails"));
+        assert_eq!(pod.node().is_empty(), pod.name == "by-leader");
 
         resume();
         run(&format!(

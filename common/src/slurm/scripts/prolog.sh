@@ -5,6 +5,6 @@
 await_prolog() {
   [ -z "${is_late:-}" ] || return 0
   ask "prolog $1" timeout -k 1 10 srun --jobid="$1" --job-name=slurm-prolog --overlap --nodes="$2" --ntasks="$2" \
-    --ntasks-per-node=1 --cpus-per-task=1 --mpi=none --input=none --chdir=/ /bin/sh -c :
+    --ntasks-per-node=1 --cpus-per-task=1 --mpi=none --input=none --chdir=/ /bin/sh -c true
   [ $? -lt 124 ] || is_late=yes
 }
