@@ -203,7 +203,7 @@ impl Job {
         let reason = self.reason.as_deref().unwrap_or_default();
         let is_limit = ["QOSMax", "AssocMax"].iter().any(|whose| reason.starts_with(whose));
         let is_too_large = is_limit && ["PerJob", "PerNode"].iter().any(|scope| reason.contains(scope));
-        // With a list of the names that the partition allows, Slurm has a sentence in place of the word.
+        // Slurm can have a sentence in place of `QOSNotAllowed`.
         let is_barred = reason.contains("not permitted");
         self.state == JobState::Pending
             && (UNFIT.contains(&reason) || reason.starts_with("QOSMin") || is_too_large || is_barred)
@@ -318,7 +318,7 @@ mod tests {
     #[test]
     fn a_job_is_stuck_only_if_no_other_jobs_end_can_help_it() {
         let is_stuck = |reason| job("PENDING", "N/A", reason).is_stuck();
-        let barred = "Job's account not permitted to use this partition (main allows a not b)";
+        let barred = "Job's QOS not permitted to use this partition (main allows a not b)";
         assert!(
             ["QOSMinGRES", "QOSMaxCpuPerJobLimit", "PartitionTimeLimit", barred]
                 .into_iter()
