@@ -146,7 +146,7 @@ fn no_pod_stays_frozen_for_an_agent_that_dies_or_is_removed() {
 #[test]
 fn a_pod_that_is_preempted_by_suspension_goes_on_after_the_urgent_job() {
     let lab = Lab::alone();
-    let reconfigure = || drop(crate::support::restart(&["slurmctld"]));
+    let reconfigure = || crate::support::restart(&["slurmctld"]);
     crate::support::restore_afterwards(&lab, "/etc/slurm/slurm.conf", reconfigure);
     run("sed -i 's/^PreemptMode=.*/PreemptMode=SUSPEND,GANG/' /etc/slurm/slurm.conf");
     reconfigure();
