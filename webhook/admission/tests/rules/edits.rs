@@ -74,7 +74,7 @@ fn a_rule_holds_against_an_edit_whenever_it_came_and_for_a_whole_gang() {
         assert_eq!(record(&edit(now, &pod, "time", "5").unwrap())["minutes"], 5);
     }
     let selector = json!({ "matchLabels": { "app": "other" } });
-    let of_others = Site::new(json!({ "s": { "podSelector": selector, "slurm": enforcing } }));
+    let of_others = Site::new(json!({ "s": { "match": { "podSelector": selector }, "slurm": enforcing } }));
     let edited = |keys| edit(&of_others, &stored(&free, &keyed(keys)), "partition", "urgent");
     assert!(edited(&[]).is_ok());
     assert_holds(&edited(&[("gang", "g"), ("gang-size", "2")]).unwrap_err(), "PodRule s");
