@@ -397,6 +397,9 @@ impl Case<'_> {
             Explanation::new(format!(
                 "Pod {name} has job {job}, and waits for Slurm to make its node ready (Prolog)"
             ))
+        } else if let (Some(job), Some(JobState::Completing)) = (annotations.job, &annotations.state) {
+            // Any other job that completes has had its pod stopped.
+            Explanation::new(format!("Pod {name} waits while Slurm puts job {job} back in the queue"))
         } else if let Some(problem) = self.shim_problem() {
             Explanation::new(format!("Pod {name} waits for its shim to get through to Slurm"))
                 .with([problem])
