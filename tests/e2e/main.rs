@@ -32,6 +32,7 @@ mod renewal;
 mod rules;
 mod runtimes;
 mod saving;
+mod site_rules;
 mod sites;
 mod soak;
 mod support;

@@ -52,6 +52,8 @@ pub struct Config {
     pub can_preempt: bool,
     /// Whether accounting keeps a job's comment.
     pub stores_comments: bool,
+    /// Whether nodes run a Prolog that the queue does not show. It shows one only under `PrologFlags=Alloc`.
+    pub hides_prolog: bool,
     /// The UID of `SlurmUser`.
     pub slurm_uid: Option<u32>,
     pub default_memory: DefaultMemory,
@@ -77,7 +79,10 @@ impl Config {
                 .split_whitespace()
                 .next()
         };
+        let prolog = setting("Prolog").or(setting("Prolog[0]"));
+        let has_flag = |flag| setting("PrologFlags").is_some_and(|flags| flags.split(',').any(|it| it == flag));
         Some(Self {
+            hides_prolog: prolog.is_some_and(|path| path != "(null)") && (!has_flag("Alloc") || has_flag("NoHold")),
             cluster: setting("ClusterName")?.to_owned(),
             version: setting("SLURM_VERSION")?.to_owned(),
             path: setting("SLURM_CONF").unwrap_or_default().to_owned(),
@@ -183,7 +188,7 @@ impl Node {
         let printed = |key| Gres::parse_printed(field(line, key).unwrap_or_default());
         let gres = |key| printed(key).map(|(gres, _)| gres).collect();
         let mut flags = field(line, "State")?.split('+').map(|flag| flag.trim_end_matches('*'));
-        // Such as `shard:2(2/4,0/4)`: what is used of each GPU.
+        // Such as `shard:2(2/4,0/4)`: what is used of each GPU. From 26.05, `-/4` is a GPU that a job has whole.
         let shards = printed("GresUsed")
             .filter(|(gres, _)| gres.name == "shard")
             .flat_map(|(_, detail)| detail.split(',').filter_map(|part| part.split_once('/')));
@@ -198,7 +203,7 @@ impl Node {
             used_memory_mib: number(line, "AllocMem").unwrap_or(0),
             gres: gres("Gres"),
             used_gres: gres("GresUsed"),
-            shared_gpus: shards.filter(|(used, _)| *used != "0").count() as u64,
+            shared_gpus: shards.filter(|(used, _)| !matches!(*used, "0" | "-")).count() as u64,
             features: list(line, "AvailableFeatures"),
             is_planned: flags.clone().any(|flag| flag == "PLANNED"),
             is_reserved: flags.any(|flag| flag == "RESERVED"),
@@ -257,6 +262,16 @@ mod tests {
     }
 
     #[test]
+    fn a_prolog_is_hidden_unless_the_job_is_held_for_it() {
+        let hides = |lines: &str| {
+            let config = format!("ClusterName = a\nSLURM_VERSION = 1\nKillWait = 30 sec\n{lines}");
+            Config::parse(&config).unwrap().hides_prolog
+        };
+        assert!(hides("Prolog = /p\nPrologFlags = (null)") && hides("Prolog[0] = /p\nPrologFlags = Alloc,NoHold"));
+        assert!(!hides("Prolog = (null)") && !hides("Prolog[0] = /p\nPrologFlags = Alloc,Contain"));
+    }
+
+    #[test]
     fn free_text_does_not_change_a_node() {
         let node = &cluster().nodes["cpu1.a.example"];
         assert_eq!((node.cpus, node.gres.len(), node.available), (8, 0, false));
@@ -267,6 +282,13 @@ mod tests {
         let line =
             "NodeName=n CPUTot=1 RealMemory=1 State=MIXED GresUsed=gpu:a100:0(IDX:N/A),shard:a100:3(2/4,0/4,1/4)";
         assert_eq!(Node::parse(line).unwrap().shared_gpus, 2);
+    }
+
+    #[test]
+    fn a_whole_gpu_on_a_node_with_shards_is_counted_once() {
+        let line = "NodeName=n CPUTot=1 RealMemory=1 State=MIXED GresUsed=gpu:a100:1(IDX:0),shard:a100:1(-/4,1/4,0/4)";
+        let node = Node::parse(line).unwrap();
+        assert_eq!((node.used_gres[0].count, node.shared_gpus), (1, 1));
     }
 
     #[test]

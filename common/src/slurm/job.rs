@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::Epoch;
 use crate::api::StopReason;
+use crate::units::duration;
 
 /// `LABEL.k8s-INSTALLATION.OWNER`: for people, for the reaper, and for the pod.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -62,6 +63,12 @@ pub struct Job {
     pub preempted: bool,
     /// Its priority is 0, as after `scontrol hold` or `scontrol suspend`.
     pub is_held: bool,
+    /// How often Slurm has put it back in the queue.
+    pub restarts: u32,
+    /// Its time limit, as `1h30m` or `unlimited`.
+    pub limit: Option<String>,
+    /// Several, with commas, while it waits in all of them.
+    pub partition: Option<String>,
 }
 
 /// Slurm's word for a job's state. It reads and prints as `squeue` writes it.
@@ -121,8 +128,10 @@ impl Job {
         let [state, user, start, end, preempted, nodes, rest] = [(); 7].map(|()| next());
         // A name that someone else gave may hold a `|`.
         let (names, reason) = rest?.strip_suffix('|').unwrap_or(rest?).rsplit_once('|')?;
-        // The priority, the script's path, then the job's name.
+        // The priority, `RESTARTS;LIMIT;PARTITION`, the script's path, then the job's name.
         let name = names.split('/').find_map(JobName::parse)?;
+        let mut terms = names.split('/').nth(1).unwrap_or_default().splitn(3, ';');
+        let [restarts, limit, partition] = [(); 3].map(|()| terms.next());
         Some(Self {
             id,
             state: state?.into(),
@@ -131,6 +140,12 @@ impl Job {
             end: end?.parse().ok(),
             preempted: preempted?.parse::<Epoch>().is_ok(),
             is_held: names.starts_with("0/"),
+            restarts: restarts.and_then(|count| count.parse().ok()).unwrap_or(0),
+            limit: limit.and_then(|limit| match limit {
+                "UNLIMITED" => Some("unlimited".to_owned()),
+                _ => duration::parse(limit).map(duration::display),
+            }),
+            partition: partition.map(str::to_owned),
             nodes: nodes?.to_owned(),
             renamed: names.rsplit('/').next().and_then(JobName::parse).as_ref() != Some(&name),
             name,
@@ -143,7 +158,7 @@ impl Job {
     pub fn phase(&self) -> JobPhase {
         use JobState::*;
         let ending = match self.state {
-            Pending | Configuring => return JobPhase::Waiting,
+            Pending | Configuring | Requeued | RequeueHold | SpecialExit => return JobPhase::Waiting,
             Running => return JobPhase::Running,
             Suspended => return JobPhase::Suspended,
             Preempted => StopReason::Preempted,
@@ -152,7 +167,6 @@ impl Job {
             Timeout | Deadline => StopReason::TimeLimit,
             Cancelled => StopReason::Cancelled,
             NodeFail | BootFail => StopReason::NodeFailure,
-            Requeued | RequeueHold | SpecialExit => StopReason::Requeued,
             Completing | Completed | Failed | OutOfMemory | StageOut | Revoked => StopReason::Ended,
             Unknown(_) => return JobPhase::Other,
         };
@@ -171,6 +185,28 @@ impl Job {
     /// Slurm has given it its nodes, and they are not ready for its steps yet.
     pub fn is_in_prolog(&self) -> bool {
         self.reason.as_deref() == Some("Prolog")
+    }
+
+    /// Slurm keeps it waiting for what it asks of its partition, and no other job's end will change that.
+    pub fn is_stuck(&self) -> bool {
+        const UNFIT: [&str; 9] = [
+            "PartitionConfig",
+            "PartitionNodeLimit",
+            "PartitionTimeLimit",
+            "PartitionInactive",
+            "MaxMemPerLimit",
+            "AccountNotAllowed",
+            "QOSNotAllowed",
+            "InvalidAccount",
+            "InvalidQOS",
+        ];
+        let reason = self.reason.as_deref().unwrap_or_default();
+        let is_limit = ["QOSMax", "AssocMax"].iter().any(|whose| reason.starts_with(whose));
+        let is_too_large = is_limit && ["PerJob", "PerNode"].iter().any(|scope| reason.contains(scope));
+        // Slurm can have a sentence in place of `QOSNotAllowed`.
+        let is_barred = reason.contains("not permitted");
+        self.state == JobState::Pending
+            && (UNFIT.contains(&reason) || reason.starts_with("QOSMin") || is_too_large || is_barred)
     }
 
     /// What went wrong, if it was the job itself that failed.
@@ -201,10 +237,12 @@ impl Job {
     /// Why the job's pod must stop, if it must. The shim and the webhook both go by this.
     pub fn ending(&self, granted: bool, stop_on_suspend: bool) -> Option<StopReason> {
         match self.phase() {
+            // A job completes on its way back to the queue too. Its next state tells.
+            JobPhase::Over(_) if !granted && self.is_completing() && self.restarts > 0 => None,
             JobPhase::Over(ending) => Some(ending),
             // Under gang scheduling a job can start suspended, and has only to wait.
             JobPhase::Suspended if granted && stop_on_suspend => Some(StopReason::Suspended),
-            JobPhase::Waiting if granted && self.state == JobState::Pending => Some(StopReason::Requeued),
+            JobPhase::Waiting if granted && self.state != JobState::Configuring => Some(StopReason::Requeued),
             _ => None,
         }
     }
@@ -233,6 +271,22 @@ mod tests {
     }
 
     #[test]
+    fn a_row_tells_the_restarts_the_limit_and_the_partition_unless_an_older_script_printed_it() {
+        let read = |terms: &str| {
+            let list = format!("x\n7x|PENDING|k8s|1|2|N/A||9/{terms}/tmp/a/a.k8s-i.uid/a.k8s-i.uid|None|");
+            let job = Job::parse_list(&list).remove(0);
+            (
+                job.restarts,
+                job.limit.unwrap_or_default(),
+                job.partition.unwrap_or_default(),
+            )
+        };
+        assert_eq!(read("2;1-00:30:00;main,long/"), (2, "1d30m".into(), "main,long".into()));
+        assert_eq!(read("0;UNLIMITED;main/").1, "unlimited");
+        assert_eq!(read(""), Default::default());
+    }
+
+    #[test]
     fn an_administrators_suspension_is_told_from_a_preemption_whatever_came_before() {
         let cause = |priority| {
             let list = format!("x\n7x|SUSPENDED|k8s|1|2|99|node1|{priority}//tmp/a/a.k8s-i.uid/a.k8s-i.uid|None|");
@@ -258,6 +312,22 @@ mod tests {
         assert_eq!(
             job("TIMEOUT", "N/A", "None").phase(),
             JobPhase::Over(StopReason::TimeLimit)
+        );
+    }
+
+    #[test]
+    fn a_job_is_stuck_only_if_no_other_jobs_end_can_help_it() {
+        let is_stuck = |reason| job("PENDING", "N/A", reason).is_stuck();
+        let barred = "Job's QOS not permitted to use this partition (main allows a not b)";
+        assert!(
+            ["QOSMinGRES", "QOSMaxCpuPerJobLimit", "PartitionTimeLimit", barred]
+                .into_iter()
+                .all(is_stuck)
+        );
+        assert!(
+            !["Resources", "QOSMaxGRESPerUser", "AssocGrpGRES", "JobHeldAdmin"]
+                .into_iter()
+                .any(is_stuck)
         );
     }
 

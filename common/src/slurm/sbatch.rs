@@ -2,8 +2,8 @@
 
 use super::reply::{Answer, Answers};
 use super::{JobName, keeper};
-use crate::api::request::Request;
-use crate::units::hostlist;
+use crate::api::request::{GpuOption, Request};
+use crate::units::{Gres, hostlist};
 
 /// The nodes that the job may have.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,7 +28,6 @@ impl Submission {
     /// Each option is one word with its value, so no value can be read as another option.
     pub fn arguments(&self) -> Vec<String> {
         let request = &self.request;
-        let gres: Vec<_> = request.all_gres().map(ToString::to_string).collect();
         // To Slurm a memory of 0 is the whole node, and a time of 0 is no limit.
         let memory = request.memory_mib.filter(|mib| *mib > 0);
         let time = request.minutes.filter(|minutes| *minutes > 0);
@@ -41,7 +40,7 @@ impl Submission {
         ];
         arguments.extend(memory.map(|mib| format!("--mem={mib}M")));
         arguments.extend(time.map(|minutes| format!("--time={minutes}")));
-        arguments.extend((!gres.is_empty()).then(|| format!("--gres={}", gres.join(","))));
+        arguments.extend(device_arguments(request));
         arguments.extend(request.partition.iter().map(|names| format!("--partition={names}")));
         arguments.extend(request.exclusive.then(|| "--exclusive".to_owned()));
         for (option, value) in &request.options {
@@ -57,7 +56,8 @@ impl Submission {
         // A retry after a time-out can make a second job of the same name. As a singleton it never starts.
         let fixed = [
             "--dependency=singleton",
-            "--no-requeue",
+            // For a launch that fails. The keeper turns it off once it runs.
+            "--requeue",
             "--chdir=/tmp",
             "--output=/dev/null",
             "--export=ALL",
@@ -65,6 +65,28 @@ impl Submission {
         arguments.extend(fixed.map(str::to_owned));
         arguments
     }
+}
+
+/// The options that ask for a request's GPUs and other generic resources.
+pub fn device_arguments(request: &Request) -> Vec<String> {
+    let own_option = match request.gpu_option {
+        GpuOption::Gres => None,
+        GpuOption::Gpus if request.nodes() == 1 => Some("gpus"),
+        // `--gpus` counts for the whole job, and Slurm would spread them unevenly. To a submit filter, the other way
+        // to count for each node looks like `--gres`.
+        GpuOption::Gpus if request.tasks == 1 => Some("gpus-per-task"),
+        GpuOption::Gpus | GpuOption::GpusPerNode => Some("gpus-per-node"),
+    };
+    let (mut arguments, mut others) = (Vec::new(), Vec::new());
+    for gres in request.all_gres() {
+        match (own_option.filter(|_| gres.name == Gres::GPU), &gres.kind) {
+            (Some(option), Some(kind)) => arguments.push(format!("--{option}={kind}:{}", gres.count)),
+            (Some(option), None) => arguments.push(format!("--{option}={}", gres.count)),
+            (None, _) => others.push(gres.to_string()),
+        }
+    }
+    arguments.extend((!others.is_empty()).then(|| format!("--gres={}", others.join(","))));
+    arguments
 }
 
 /// Slurm's word for the limit, if a failure of `sbatch` says that it takes no more such jobs for now.
@@ -107,23 +129,20 @@ impl SubmitOutcome {
     }
 }
 
-/// Slurm's words, if it will refuse this request however often we ask.
-pub fn refusal(answer: &Answer) -> Option<String> {
-    const TRANSIENT: &[&str] = &[
+/// Whether a command failed for want of an answer, and so says nothing of what it asked for.
+pub fn is_outage(failure: &str) -> bool {
+    const OUTAGE: &[&str] = &[
         "unable to contact",
         "unable to resolve",
         "unable to establish",
         "timed out",
         "temporarily",
         "try again",
+        "rate limit",
         "zero bytes",
         "connection",
         "standby",
         "authentication",
-        "submitjob",
-        "partition not available",
-        "node not available",
-        "submissions disabled",
         "i/o error",
         "unexpected message",
         "message send failure",
@@ -134,7 +153,23 @@ pub fn refusal(answer: &Answer) -> Option<String> {
         "invalid user id",
         "failed: no error",
     ];
+    let text = failure.to_ascii_lowercase();
+    OUTAGE.iter().any(|words| text.contains(words))
+}
+
+/// Slurm's words, if it will refuse this request however often we ask.
+pub fn refusal(answer: &Answer) -> Option<String> {
+    const FOR_NOW: [&str; 4] = [
+        "submitjob",
+        "partition not available",
+        "node not available",
+        "submissions disabled",
+    ];
     let text = answer.text.to_ascii_lowercase();
+    // A `cli_filter` judges before sbatch calls anyone, so none of its words tell of an outage.
+    if text.contains("cli_filter plugin terminated with error") {
+        return answer.result().err().filter(|words| limit(words).is_none());
+    }
     // sbatch stops at an option that it cannot take, so an "invalid" on an earlier line is only a warning.
     let judged = text.contains("submission failed")
         || text.contains("allocation failure")
@@ -142,7 +177,7 @@ pub fn refusal(answer: &Answer) -> Option<String> {
     answer
         .result()
         .err()
-        .filter(|_| judged && !TRANSIENT.iter().any(|words| text.contains(words)))
+        .filter(|_| judged && !is_outage(&text) && !FOR_NOW.iter().any(|words| text.contains(words)))
 }
 
 #[cfg(test)]
@@ -186,6 +221,17 @@ mod tests {
     }
 
     #[test]
+    fn a_cli_filters_no_is_final_unless_it_says_to_try_again() {
+        let filtered = |words: &str| {
+            let end = "sbatch: error: cli_filter plugin terminated with error";
+            refused(1, &format!("sbatch: error: lua: {words}\n{end}"))
+        };
+        assert!(filtered("name a project") && filtered("the communication group has no GPU hours"));
+        assert!(!filtered("the allocation database is busy, try again"));
+        assert!(!refused(1, "sbatch: fatal: failed to initialize cli_filter plugin"));
+    }
+
+    #[test]
     fn a_limit_is_told_by_slurms_word() {
         let over = "sbatch: error: AssocMaxSubmitJobLimit; sbatch: error: Batch job submission failed: Job violates";
         assert_eq!(limit(over), Some("AssocMaxSubmitJobLimit"));
@@ -217,6 +263,25 @@ mod tests {
                     .find(|word| word.starts_with("--mem")),
                 expected
             );
+        }
+    }
+
+    #[test]
+    fn gpus_go_by_the_sites_option_and_every_node_of_a_gang_gets_its_own() {
+        let asked = |option: &str, nodes: u32, tasks: u32| {
+            let gres = serde_json::json!({ "name": "gpu", "type": "a100", "count": 2 });
+            let request = serde_json::json!({
+                "gpuOption": option, "tasks": tasks, "gang": { "name": "g", "size": nodes },
+                "gpus": { "gres": gres, "resource": "", "variable": "", "shares": {} },
+                "gres": [{ "name": "nvme", "count": 1 }],
+            });
+            device_arguments(&serde_json::from_value(request).unwrap()).join(" ")
+        };
+        assert_eq!(asked("gres", 1, 1), "--gres=gpu:a100:2,nvme:1");
+        assert_eq!(asked("gpus", 1, 3), "--gpus=a100:2 --gres=nvme:1");
+        assert_eq!(asked("gpus", 2, 1), "--gpus-per-task=a100:2 --gres=nvme:1");
+        for per_node in [asked("gpus", 2, 3), asked("gpus-per-node", 1, 1)] {
+            assert_eq!(per_node, "--gpus-per-node=a100:2 --gres=nvme:1");
         }
     }
 }

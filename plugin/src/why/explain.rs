@@ -216,6 +216,14 @@ impl Case<'_> {
         pods::annotation(self.whole, annotation::GRANTED).map(|words| format!("Slurm granted {words}"))
     }
 
+    /// As Slurm has it, which need not be what the pod asks for.
+    fn time_limit(&self) -> Option<String> {
+        Some(match self.pod.annotations.time_limit.as_deref()? {
+            "unlimited" => "Its job has no time limit".to_owned(),
+            limit => format!("Its job's time limit is {limit}"),
+        })
+    }
+
     fn renewal_event(&self) -> Option<&str> {
         let is_renewal = |event: &&Event| event.reason.as_deref() == Some(RENEWAL_EVENT);
         self.inputs.events.iter().find(is_renewal).map(message)
@@ -352,6 +360,10 @@ impl Case<'_> {
             .with(stuck)
             .with(self.grant())
             .with(
+                self.time_limit()
+                    .filter(|_| annotations.edit.is_some() || left.is_some()),
+            )
+            .with(
                 annotations
                     .warning
                     .clone()
@@ -377,8 +389,17 @@ impl Case<'_> {
             Explanation::new(format!("Pod {name} waits for its shim"))
                 .with([why])
                 .advise(DOCTOR)
-        } else if let (Some(job), Some(JobState::Pending)) = (annotations.job, &annotations.state) {
+        } else if let (Some(job), Some(JobState::Pending | JobState::RequeueHold | JobState::SpecialExit)) =
+            (annotations.job, &annotations.state)
+        {
             self.in_the_queue(job)
+        } else if let Some(job) = annotations.job.filter(|_| self.awaits_its_nodes()) {
+            Explanation::new(format!(
+                "Pod {name} has job {job}, and waits for Slurm to make its node ready (Prolog)"
+            ))
+        } else if let (Some(job), Some(JobState::Completing)) = (annotations.job, &annotations.state) {
+            // Any other job that completes has had its pod stopped.
+            Explanation::new(format!("Pod {name} waits while Slurm puts job {job} back in the queue"))
         } else if let Some(problem) = self.shim_problem() {
             Explanation::new(format!("Pod {name} waits for its shim to get through to Slurm"))
                 .with([problem])
@@ -423,6 +444,13 @@ impl Case<'_> {
         explanation.with([format!("It asks for {}, and has waited {age}", pod.request)])
     }
 
+    /// Slurm runs the site's Prolog, or boots the nodes.
+    fn awaits_its_nodes(&self) -> bool {
+        let annotations = &self.pod.annotations;
+        let is_prolog = |why: &Reason| why.code == ReasonCode::Slurm && why.message == "Prolog";
+        annotations.state == Some(JobState::Configuring) || annotations.reason.as_ref().is_some_and(is_prolog)
+    }
+
     fn in_the_queue(&self, job: u32) -> Explanation {
         let (name, annotations) = (self.name, &self.pod.annotations);
         let place = self
@@ -450,6 +478,11 @@ impl Case<'_> {
         };
         Explanation::new(summary)
             .with([estimate])
+            .with(self.time_limit())
+            .with(match annotations.unsent_edit() {
+                Some(_) => Some("Its last edit has not reached the job yet"),
+                None => annotations.warning.as_deref(),
+            })
             .with(
                 self.shim_problem()
                     .map(|problem| format!("This may be out of date. Its shim says: {problem}")),

@@ -17,7 +17,7 @@ use super::notice;
 use super::poll::PollRate;
 use super::status::StatusUpdate;
 use super::step::Step;
-use super::stop::{Action, Decision, Stop};
+use super::stop::{self, Action, Decision, Stop};
 use super::submit::gang;
 
 /// For how long after one of our jobs has ended Slurm is likely to start the next.
@@ -153,7 +153,13 @@ impl JobPods<'_> {
             }
         }
         let Some(first) = self.active().next() else { return };
-        if let Some(ending) = job.ending(self.has_started(), self.inputs.stops_on_suspend(self.members)) {
+        let stops_on_suspend = self.inputs.stops_on_suspend(self.members);
+        let witness = self
+            .members
+            .iter()
+            .find(|pod| pod.annotations.granted)
+            .unwrap_or(&first);
+        if let Some(ending) = stop::ending(witness, job, self.has_started(), stops_on_suspend) {
             let why = match job.failure() {
                 // The next job would fail in the same way.
                 Some(failure) if self.members.iter().all(|pod| pod.progress == Progress::Waiting) => {
@@ -215,8 +221,8 @@ impl JobPods<'_> {
                 continue;
             }
             self.poll_at(PollRate::Imminent);
-            // No step can run yet. A gated pod can be on its way to its node meanwhile.
-            if job.is_in_prolog() && pod.node.is_some() {
+            // No step can run yet. A gated pod stays so, since a job whose Prolog fails may get another node.
+            if job.is_in_prolog() {
                 self.update(pod, StatusUpdate::of(job));
                 continue;
             }

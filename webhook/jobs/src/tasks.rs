@@ -32,14 +32,16 @@ enum Claim {
     Pod(String),
     Job(u32),
     UpdateLane(usize),
-    /// Changing the nodes that jobs exclude.
-    Exclusions,
+    /// Changing jobs that wait. Their excluded nodes depend on their partitions, so one task does both.
+    WaitingJobs,
     Holds,
     /// Writing to a namespace's ResourceQuotas.
     Quotas(String),
     /// A tenant's login can hang, and must then hold up only its own jobs.
     Submitter(String),
     Reaper(String),
+    /// Waiting for the Prologs of one user's jobs.
+    Prologs(String),
 }
 
 pub struct Tasks {
@@ -110,14 +112,34 @@ impl Tasks {
         }
     }
 
-    pub fn apply(&mut self, steps: Vec<Step>, pods: &[Arc<Pod>], live_jobs: usize) {
+    fn await_prologs(&mut self, steps: &mut Vec<Step>) {
+        let snapshot = self.reconciler.context.slurm.cache.last();
+        if !snapshot.is_some_and(|it| it.config.hides_prolog) {
+            return;
+        }
+        let by_user = self.reconciler.prologs.lock().hold_back(steps, common::now());
+        for (user, batch) in by_user {
+            let reconciler = self.reconciler.clone();
+            self.start(vec![Claim::Prologs(user.clone())], async move {
+                grant::prolog::await_prologs(&reconciler, &user, batch).await
+            });
+        }
+    }
+
+    pub fn apply(&mut self, mut steps: Vec<Step>, pods: &[Arc<Pod>], live_jobs: usize) {
+        self.await_prologs(&mut steps);
         let (mut updates, mut grants, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
+        let mut to_amend = Vec::new();
         for step in steps {
             let reconciler = self.reconciler.clone();
             match step {
                 Step::Update(pod, update) => updates.push((pod, update)),
                 Step::Grant(grant) => grants.push(grant),
                 Step::Queue(members, job) => candidates.push(Candidate { members, job }),
+                Step::Amend(members, job) => to_amend.push(Candidate {
+                    members,
+                    job: Some(job),
+                }),
                 Step::Stop(pod, stop) => self.start(claim([&pod]), async move { reconciler.take(&pod, stop).await }),
                 Step::Warn(pod, warning) => {
                     self.start(claim([&pod]), async move { reconciler.warn(&pod, warning).await })
@@ -168,7 +190,7 @@ impl Tasks {
             }
         }
         self.grant(grants);
-        updates.extend(self.queue(candidates, pods, live_jobs));
+        updates.extend(self.queue(candidates, to_amend, pods, live_jobs));
         updates.retain(|(pod, _)| self.is_free(pod));
         let lanes = (0..UPDATES_AT_ONCE).map(Claim::UpdateLane);
         let lanes = Vec::from_iter(lanes.filter(|lane| !self.taken.contains(lane)));
@@ -231,6 +253,7 @@ impl Tasks {
     fn queue(
         &mut self,
         mut candidates: Vec<Candidate>,
+        to_amend: Vec<Candidate>,
         pods: &[Arc<Pod>],
         live_jobs: usize,
     ) -> Vec<(Arc<Pod>, StatusUpdate)> {
@@ -242,7 +265,10 @@ impl Tasks {
             ..
         } = &*self.reconciler;
         let taken = submit::Taken::by(pods, &others.now().unwrap_or_default(), &checks.lock().short_nodes);
-        let due = submit::due(context, &mut checks.lock(), candidates, pods, taken, live_jobs);
+        let mut due = submit::due(context, &mut checks.lock(), candidates, pods, taken, live_jobs);
+        let to_amend = submit::amend::due(&checks.lock(), to_amend, common::now());
+        due.exclusions
+            .retain(|it| to_amend.iter().all(|other| other.job != it.job));
         for (submitter, queues) in due.submissions {
             let members = queues
                 .iter()
@@ -252,9 +278,10 @@ impl Tasks {
             let reconciler = self.reconciler.clone();
             self.start(claims, async move { submit::submit(&reconciler, queues).await });
         }
-        if !due.exclusions.is_empty() {
+        if !due.exclusions.is_empty() || !to_amend.is_empty() {
             let reconciler = self.reconciler.clone();
-            self.start(vec![Claim::Exclusions], async move {
+            self.start(vec![Claim::WaitingJobs], async move {
+                submit::amend::amend(&reconciler, to_amend).await;
                 submit::update_exclusions(&reconciler, due.exclusions).await
             });
         }

@@ -2,7 +2,7 @@
 
 use common::Epoch;
 use common::k8s::{Pod, Progress};
-use common::slurm::Job;
+use common::slurm::{Job, JobState};
 
 use super::gang;
 use super::hold::Hold;
@@ -60,6 +60,13 @@ impl JobPods<'_> {
         }
         if job.renamed && job.reason.as_deref() == Some("Dependency") {
             self.plan.steps.push(Step::DropDependency(job.clone()));
+        }
+        let must_move = job.is_stuck() && self.active().all(|pod| pod.request.partition.is_none());
+        let is_edited = self.active().any(|pod| pod.annotations.unsent_edit().is_some());
+        if missing == 0 && job.state != JobState::Configuring && (must_move || is_edited) {
+            self.plan
+                .steps
+                .push(Step::Amend(self.active().cloned().collect(), job.clone()));
         }
         if missing == 0 && first.gated.is_some() {
             self.plan
