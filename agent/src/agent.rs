@@ -101,8 +101,11 @@ impl Agent {
             pod.read_grant(&self.settings);
         }
         let wanted = self.pods.values().filter_map(|pod| pod.job()?.scan_pause(now)).min();
+        // A keeper shows that Slurm can be seen, and a full node has thousands of processes.
+        let sees_slurm =
+            || !self.problems.has(Problem::NoSlurm) && self.pods.values().filter_map(Pod::job).any(Job::has_keeper);
         let pause = match wanted {
-            _ if is_checkup || (is_upkeep && self.settings.reserve_job_cores) => Duration::ZERO,
+            _ if (is_checkup && !sees_slurm()) || (is_upkeep && self.settings.reserve_job_cores) => Duration::ZERO,
             Some(pause) if self.problems.has(Problem::NoSlurm) => pause.max(UPKEEP),
             Some(pause) => pause.max(SCAN_PAUSE),
             None => Duration::MAX,

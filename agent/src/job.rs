@@ -77,6 +77,10 @@ impl Job {
         }
     }
 
+    pub fn has_keeper(&self) -> bool {
+        self.keeper.is_some()
+    }
+
     pub fn lacks_keeper(&self) -> bool {
         self.keeper.is_none() && !self.lifecycle.is_over()
     }
