@@ -499,7 +499,7 @@ fn an_account_limits_pods_and_loses_nothing_in_an_outage() {
 
     let first = lab.create(&pod("first").gpus(1).key("account", &team));
     first.await_start();
-    let second = lab.create(&pod("second").gpus(1).key("account", &team));
+    let second = lab.create(&pod("second").by_kubernetes().gpus(1).key("account", &team));
     second.await_log("slurm-shim", "AssocGrpGRES");
 
     lab.stop("slurmdbd");

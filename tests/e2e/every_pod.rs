@@ -298,7 +298,7 @@ fn node_labels_follow_slurm_and_steer_a_pod_to_the_free_node() {
         ("0,1,2,3", "node2")
     );
 
-    let queued = lab.create(&pod("queued").gpus(2));
+    let queued = lab.create(&pod("queued").by_kubernetes().gpus(2));
     queued.await_log("slurm-shim", "Waiting: Resources.");
     assert_eq!(lab.job_field(batch, "JobState"), "RUNNING");
 }

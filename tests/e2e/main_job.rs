@@ -135,7 +135,7 @@ fn jobs_end_with_their_own_exit_code() {
 #[test]
 fn a_request_that_slurm_will_never_take_fails_the_pod_with_slurms_words() {
     let lab = Lab::shared();
-    let bare = lab.create(&pod("bare").key("account", "nobody"));
+    let bare = lab.create(&pod("bare").by_kubernetes().key("account", "nobody"));
     let gated = lab.create(&pod("gated").key("qos", "none").by_slurm());
     lab.apply(&pod("replica").key("account", "nobody").deployment(1));
     bare.await_log("slurm-shim", "Invalid account");

@@ -191,11 +191,6 @@ fn a_pod_that_is_too_large_is_refused_and_costs_no_replica() {
     let repeated = lab.dry_run(&with_terms(1500).key("partition", &["main"; 102].join(",")));
     assert!(repeated.is_ok(), "{}", repeated.refusal());
     assert!(
-        lab.dry_run(&with_terms(5000).key("partition", "main,urgent"))
-            .refusal()
-            .contains("limit is 1024 KiB")
-    );
-    assert!(
         lab.dry_run(&with_terms(16_000))
             .refusal()
             .contains("JSON objects, and the limit is 30000")

@@ -25,7 +25,7 @@ fn a_shim_says_what_is_wrong_with_the_login_and_goes_on_once_it_is_mended() {
     let lab = Lab::shared();
     let user = bring_own_user(&lab, "echo 'sh: sbatch: not found' >&2; exit 127");
     run(&format!("cd /home/{user}; mv .ssh/authorized_keys keys"));
-    let pod = lab.create(&pod("told"));
+    let pod = lab.create(&pod("told").by_kubernetes());
     pod.await_log(
         "slurm-shim",
         &format!("refused the key for user {user}. Put the public key in that user's authorized_keys"),

@@ -60,6 +60,11 @@ impl PodSpec {
         self.key("node-specification-mode", "slurm")
     }
 
+    /// It is bound first, so its shim submits its job and tells why that waits.
+    pub fn by_kubernetes(self) -> Self {
+        self.key("node-specification-mode", "kubernetes")
+    }
+
     pub fn unlabelled(self) -> Self {
         self.merge(json!({ "metadata": { "labels": null } }))
     }

@@ -67,7 +67,7 @@ fn a_researcher_follows_pods_from_the_queue_to_their_end() {
             head,
             &running,
             &pending,
-            "nowhere - Unqueued - 0 - - Unschedulable\n",
+            "nowhere - Unqueued - 0 - - no node can give",
             " Failed ",
         ],
     );
@@ -99,7 +99,7 @@ fn a_researcher_follows_pods_from_the_queue_to_their_end() {
     );
     assert_says(
         &why(&nowhere.name),
-        &["waits for Kubernetes to find it a node", "affinity/selector"],
+        &["waits: no node can give 1 CPU", "selector, affinity"],
     );
     assert_says(&try_slurm(&lab, "why nobody").unwrap_err(), &["not found"]);
 

@@ -155,6 +155,8 @@ impl Reconciler {
             job.id
         );
         self.checks.lock().short_nodes.insert(node, common::now());
+        // Its keeper has forbidden that.
+        self.update_job(job, "Requeue=1").await?;
         let command = ["scontrol", "requeue", &job.id.to_string()];
         self.run_as(&job.user, self.context.slurm.script().ask("requeue", command))
             .await?;
