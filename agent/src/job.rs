@@ -119,7 +119,9 @@ impl Job {
             self.pass_on(pod, name, age, look);
         }
         if let Some(keeper) = &mut self.keeper {
-            keeper.hold(self.lifecycle.is_running() || look.cgroups.has_tasks(&pod.cgroup));
+            // For as long as the pod has processes. A shim that is connected is one, which saves a read.
+            let has_shim = pod.socket.as_ref().is_some_and(ShimSocket::is_connected);
+            keeper.hold(has_shim || look.cgroups.has_tasks(&pod.cgroup));
         }
         self.answer_shim(pod, &inbox);
     }
