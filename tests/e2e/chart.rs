@@ -349,11 +349,14 @@ fn the_packaged_chart_installs_upgrades_under_running_pods_and_uninstalls() {
         .iter()
         .for_each(|pod| _ = pod.await_annotation("state", "PENDING"));
     run(&uninstall);
-    let labels = |node: &str| get(&format!("/api/v1/nodes/{node}"))["metadata"]["labels"].to_string();
-    let other = if node == "node1" { "node2" } else { "node1" };
     assert!(!nodes().contains(&taint) && !nodes().contains(&format!(r#""{NAME}/guard-taint""#)));
-    assert!(labels(&node).contains("slurm-num-gpus\"") && !labels(&node).contains("-free"));
-    assert!(!labels(other).contains(NAME));
+    for node in ["node1", "node2"] {
+        assert!(
+            !get(&format!("/api/v1/nodes/{node}"))["metadata"]["labels"]
+                .to_string()
+                .contains(NAME)
+        );
+    }
     queued.iter().for_each(Pod::await_deleted);
     let left = || lab.jobs().iter().map(|job| job.id).collect::<Vec<_>>();
     until("only the running pod has a job", left, |jobs| *jobs == [waiter.job()]);

@@ -29,7 +29,7 @@ fn a_shim_killed_while_submitting_ends_up_with_one_job() {
             |n| n.as_deref() == Ok(count),
         )
     };
-    let pod = lab.create(&pod("twice"));
+    let pod = lab.create(&pod("twice").by_kubernetes());
     calls("1").unwrap();
     kill_shim(&pod);
     calls("2").unwrap();

@@ -18,7 +18,7 @@ fn an_edit_reaches_the_same_job_or_the_pod_says_why_not() {
     for pod in &pods {
         let job = pod.job();
         let fields = |keys: [&str; 2]| keys.map(|key| lab.job_field(job, key));
-        let place = fields(["SubmitTime", "AccrueTime"]);
+        let place = [(); 2].map(|()| lab.job_field(job, "SubmitTime"));
         assert!(edit(&lab, pod, "partition=nowhere").unwrap_err().contains("one of"));
         edit(&lab, pod, "time=3h").unwrap();
         pod.await_annotation("time-limit", "3h");
@@ -26,7 +26,12 @@ fn an_edit_reaches_the_same_job_or_the_pod_says_why_not() {
         edit(&lab, pod, &format!("time=30 {NAME}/partition=short")).unwrap();
         pod.await_annotation("edit-sent", "2");
         assert_eq!(fields(["TimeLimit", "Partition"]), ["00:30:00", "short"]);
-        assert_eq!(fields(["SubmitTime", "AccrueTime"]), place);
+        // Slurm works out the second anew when it next looks at the job.
+        until(
+            "it has its place",
+            || fields(["SubmitTime", "AccrueTime"]),
+            |now| *now == place,
+        );
 
         edit(&lab, pod, "time=2h").unwrap();
         pod.await_annotation("warning", "did not take the edit to time 2h");

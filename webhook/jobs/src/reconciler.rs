@@ -14,6 +14,7 @@ use common::slurm::Job;
 use common::slurm::reply::Answers;
 use common::slurm::script::Script;
 use k8s_openapi::api::core::v1::ResourceQuota;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
@@ -121,7 +122,7 @@ impl Reconciler {
         self.settle(pod, stop::delete(&self.context, pod, None).await).await
     }
 
-    pub(super) async fn settle(&self, pod: &Pod, written: kube::Result<impl kube::Resource>) -> anyhow::Result<()> {
+    async fn settle(&self, pod: &Pod, written: kube::Result<impl kube::Resource>) -> anyhow::Result<()> {
         match written {
             Err(kube::Error::Api(status)) if status.is_not_found() => {}
             written => {
@@ -142,11 +143,28 @@ impl Reconciler {
             (annotation::PINNED.into(), json!(node)),
             (annotation::PINNED_AT.into(), json!(timestamp(common::now()))),
         ]);
-        let written = pod.patch(&self.context.client, annotations.into(), submit::pin(pod, node));
-        self.settle(pod, written.await).await?;
+        self.lift_gate(pod, annotations.into(), submit::pin(pod, node)).await?;
         let news = format!("Slurm picked node {node}");
         self.context.announce(pod, EventType::Normal, "SlurmPlaced", &news);
         Ok(())
+    }
+
+    /// The API server then takes us for the manager of the pod's node affinity, and a server-side apply of the manifest
+    /// that made it would conflict with us. So we give that up.
+    pub(super) async fn lift_gate(&self, pod: &Pod, annotations: Value, spec: Value) -> anyhow::Result<()> {
+        let written = pod.patch(&self.context.client, annotations, spec).await;
+        let managers = written.iter().flat_map(|it| &it.metadata.managed_fields).flatten();
+        let is_apply = |it: &&ManagedFieldsEntry| it.operation.as_deref() == Some("Apply");
+        if managers.clone().any(|it| is_apply(&it)) {
+            let has_affinity = |it: &ManagedFieldsEntry| json!(it.fields_v1)["f:spec"].get("f:affinity").is_some();
+            let others = Vec::from_iter(managers.filter(|it| is_apply(it) || !has_affinity(it)));
+            let patch = Patch::Merge(json!({ "metadata": { "uid": pod.uid, "managedFields": others } }));
+            let api = pod.api(&self.context.client);
+            if let Err(error) = api.patch_metadata(&pod.name, &PatchParams::default(), &patch).await {
+                tracing::debug!(pod.namespace, pod.name, "Cannot give up the pod's affinity: {error}");
+            }
+        }
+        self.settle(pod, written).await
     }
 
     pub(super) async fn requeue(&self, pod: &Pod, job: &Job, node: String) -> anyhow::Result<()> {

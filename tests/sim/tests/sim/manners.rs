@@ -141,3 +141,21 @@ fn pods_that_the_default_partition_refuses_use_another_and_cost_few_refusals() {
         cluster.finish().await;
     });
 }
+
+#[test]
+fn a_thousand_pods_that_wait_in_auto_mode_cost_slurm_no_more_than_ten() {
+    let calls = |count: usize| {
+        runtime::run(1, async move {
+            let cluster = Cluster::start(2, &[]).await;
+            let batch = cluster.slurm().sbatch("--nodes=2 --gres=gpu:4");
+            until(5, "the nodes are full", || cluster.slurm().job(batch).start.is_some()).await;
+            cluster.stop_and_fill(pod("waiting"), count).await;
+            cluster.start_webhook().await;
+            until(300, "all are queued", || cluster.slurm().jobs_of_pods().len() == count).await;
+            sleep(Duration::from_secs(60)).await;
+            cluster.load_in_a_minute().await.0
+        })
+    };
+    let [few, many] = [10, 1000].map(|count| calls(count).unwrap());
+    assert!(many <= few + 2, "{many} calls for 1,000 pods, and {few} for 10");
+}

@@ -20,17 +20,22 @@ pub fn is_news(pod: &Pod, decision: &Decision) -> bool {
 }
 
 pub async fn apply(reconciler: &Reconciler, pod: &Pod, decision: &Decision, nodes: &Items<Node>) -> anyhow::Result<()> {
-    let (placed_by, spec) = match decision {
-        Decision::Later => return Ok(()),
-        Decision::Wait(why) => return reconciler.publish(pod, &StatusUpdate::waiting(why.clone())).await,
-        Decision::Queue => ("slurm", json!({})),
-        Decision::Offer(offer) => ("kubernetes", lift(pod, offer, nodes)),
+    let placed_by = |whom: &str| {
+        // A reason with no job would have the leader submit in the shim's place.
+        let mut annotations = Reason::patch(None);
+        annotations.insert(annotation::PLACED_BY.into(), whom.into());
+        Value::from(annotations)
     };
-    // A reason with no job would have the leader submit in the shim's place.
-    let mut annotations = Reason::patch(None);
-    annotations.insert(annotation::PLACED_BY.into(), placed_by.into());
-    let written = pod.patch(&reconciler.context.client, annotations.into(), spec).await;
-    reconciler.settle(pod, written).await
+    match decision {
+        Decision::Later => Ok(()),
+        Decision::Wait(why) => reconciler.publish(pod, &StatusUpdate::waiting(why.clone())).await,
+        Decision::Queue => reconciler.annotate(pod, placed_by("slurm")).await,
+        Decision::Offer(offer) => {
+            reconciler
+                .lift_gate(pod, placed_by("kubernetes"), lift(pod, offer, nodes))
+                .await
+        }
+    }
 }
 
 /// A requirement on a node's name can hold only one, so it goes by the label that every kubelet sets.
