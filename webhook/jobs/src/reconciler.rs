@@ -153,11 +153,11 @@ impl Reconciler {
     /// that made it would conflict with us. So we give that up.
     pub(super) async fn lift_gate(&self, pod: &Pod, annotations: Value, spec: Value) -> anyhow::Result<()> {
         let written = pod.patch(&self.context.client, annotations, spec).await;
-        let managers = written.iter().flat_map(|it| &it.metadata.managed_fields).flatten();
-        let is_apply = |it: &&ManagedFieldsEntry| it.operation.as_deref() == Some("Apply");
-        if managers.clone().any(|it| is_apply(&it)) {
-            let has_affinity = |it: &ManagedFieldsEntry| json!(it.fields_v1)["f:spec"].get("f:affinity").is_some();
-            let others = Vec::from_iter(managers.filter(|it| is_apply(it) || !has_affinity(it)));
+        let managers = written.as_ref().ok().and_then(|it| it.metadata.managed_fields.clone());
+        let mut others = managers.unwrap_or_default();
+        let is_apply = |it: &ManagedFieldsEntry| it.operation.as_deref() == Some("Apply");
+        if others.iter().any(is_apply) {
+            others.retain(|it| is_apply(it) || json!(it.fields_v1)["f:spec"].get("f:affinity").is_none());
             let patch = Patch::Merge(json!({ "metadata": { "uid": pod.uid, "managedFields": others } }));
             let api = pod.api(&self.context.client);
             if let Err(error) = api.patch_metadata(&pod.name, &PatchParams::default(), &patch).await {
