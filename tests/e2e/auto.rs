@@ -84,6 +84,10 @@ fn an_urgent_pod_preempts_pods_that_fill_the_nodes_memory_in_kubernetes() {
     let lab = Lab::alone();
     let victims = ["a", "b"].map(|name| lab.create(&sized(pod(name).gpus(4), 80)));
     victims.iter().for_each(|pod| drop(pod.await_start()));
+    for node in ["node1", "node2"] {
+        lab.create(&pod(node).gpus(1).on(node))
+            .await_log("slurm-shim", "Waiting");
+    }
     let urgent = lab.create(&sized(pod("urgent").gpus(4).key("partition", "urgent"), 80));
     urgent.await_start();
     let victim = victims.iter().find(|pod| pod.node() == urgent.node()).unwrap();
@@ -115,6 +119,60 @@ fn a_job_that_starts_where_kubernetes_has_no_room_goes_back_to_the_queue_and_its
     run(&format!("scontrol update job {job} StartTime=now"));
     waiting[0].await_start();
     assert_eq!(waiting[0].job(), job);
+}
+
+/// One that is not injected.
+fn plain_on_node1(name: &str, spec: Value) -> PodSpec {
+    let labels = json!({ format!("{NAME}/injection"): null });
+    let plain = pod(name).merge(json!({ "metadata": { "labels": labels }, "spec": spec }));
+    plain.merge(json!({ "spec": { "nodeName": "node1" } }))
+}
+
+#[test]
+fn a_pod_queues_for_the_busy_node_while_other_pods_keep_it_off_the_idle_one_unless_it_may_evict_them() {
+    let lab = Lab::alone();
+    let batch = lab.occupy("node2", 4);
+    let term =
+        json!({ "topologyKey": "kubernetes.io/hostname", "labelSelector": { "matchLabels": { "loud": "yes" } } });
+    let affinity = json!({ "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [term] } });
+    let plain = lab.create(&sized(plain_on_node1("plain", json!({ "affinity": affinity })), 70));
+    plain.await_phase("Running");
+    let loud = pod("loud")
+        .gpus(1)
+        .merge(json!({ "metadata": { "labels": { "loud": "yes" } } }));
+    let pods = [loud, sized(pod("large").gpus(1), 50)].map(|spec| lab.create(&spec));
+    pods.iter().for_each(await_queue);
+    run(&format!("scancel {batch}"));
+    for pod in &pods {
+        pod.await_start();
+        assert_eq!(pod.node(), "node2");
+    }
+
+    let class = lab.namespace.clone();
+    run(&format!("kubectl create priorityclass {class} --value 10"));
+    let important =
+        json!({ "spec": { "priorityClassName": class, "nodeSelector": { "kubernetes.io/hostname": "node1" } } });
+    lab.afterwards(move || _ = run(&format!("kubectl delete priorityclass {class}")));
+    lab.create(&sized(pod("important").gpus(1).merge(important), 50))
+        .await_start();
+    plain.await_deleted();
+}
+
+#[test]
+fn a_cordon_keeps_off_neither_a_pod_that_tolerates_it_nor_one_that_outlasts_it() {
+    let lab = Lab::alone();
+    lab.afterwards(|| drop(run("kubectl uncordon node2")));
+    run("kubectl cordon node2");
+    let selector = json!({ "kubernetes.io/hostname": "node2" });
+    let tolerant = json!({ "spec": { "nodeSelector": selector, "tolerations": [{ "operator": "Exists" }] } });
+    lab.create(&pod("tolerant").merge(tolerant)).await_start();
+
+    let with_a_port = |name| pod(name).container(json!({ "ports": [{ "containerPort": 80, "hostPort": 18080 }] }));
+    lab.create(&with_a_port("first")).await_start();
+    let second = lab.create(&with_a_port("second"));
+    second.await_annotation("placed-by", "kubernetes");
+    run("kubectl uncordon node2");
+    second.await_start();
 }
 
 #[test]

@@ -15,6 +15,8 @@ pub struct Edit {
     pub minutes: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partition: Option<String>,
+    /// The number of the edit that set each.
+    pub set_by: [u32; 2],
 }
 
 impl Edit {
@@ -30,6 +32,30 @@ impl Edit {
             partition: edit.partition.filter(|_| !request.is_enforced(Key::Partition)),
             ..edit
         })
+    }
+
+    /// With one more edit.
+    pub fn then(self, minutes: Option<u32>, partition: Option<String>) -> Self {
+        let number = self.number.saturating_add(1);
+        let set_by = |is_new: bool, before| if is_new { number } else { before };
+        Self {
+            number,
+            set_by: [
+                set_by(minutes.is_some(), self.set_by[0]),
+                set_by(partition.is_some(), self.set_by[1]),
+            ],
+            minutes: minutes.or(self.minutes),
+            partition: partition.or(self.partition),
+        }
+    }
+
+    /// What the edits after this one have set.
+    pub fn after(&self, number: u32) -> Self {
+        Self {
+            minutes: self.minutes.filter(|_| self.set_by[0] > number),
+            partition: self.partition.clone().filter(|_| self.set_by[1] > number),
+            ..*self
+        }
     }
 
     pub fn apply_to(&self, request: &mut Request) {
@@ -52,5 +78,12 @@ mod tests {
         let edit = Edit::read(r#"{"number":1,"minutes":5,"partition":"urgent"}"#, &request).unwrap();
         edit.apply_to(&mut request);
         assert_eq!((request.minutes, request.partition.as_deref()), (Some(5), Some("main")));
+    }
+
+    #[test]
+    fn an_edit_that_has_been_sent_is_not_sent_again_with_the_next() {
+        let edit = Edit::default().then(Some(5), None).then(None, Some("short".into()));
+        let unsent = |sent| (edit.after(sent).minutes, edit.after(sent).partition.is_some());
+        assert_eq!([0, 1, 2].map(unsent), [(Some(5), true), (None, true), (None, false)]);
     }
 }

@@ -40,8 +40,9 @@ pub struct Annotations {
 
 impl Annotations {
     /// An edit on which Slurm has yet to be heard.
-    pub fn unsent_edit(&self) -> Option<&Edit> {
-        self.edit.as_ref().filter(|edit| Some(edit.number) != self.edit_sent)
+    pub fn unsent_edit(&self) -> Option<Edit> {
+        let edit = self.edit.as_ref().filter(|edit| Some(edit.number) != self.edit_sent)?;
+        Some(edit.after(self.edit_sent.unwrap_or(0)))
     }
 
     pub(super) fn read(annotations: &BTreeMap<String, String>, request: &Request) -> Self {

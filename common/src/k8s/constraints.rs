@@ -17,6 +17,8 @@ pub struct Constraints {
     pub claims: Vec<String>,
     /// Whether it asks for something that only its scheduler can judge, since that depends on the other pods.
     pub needs_scheduler: bool,
+    /// Whether its scheduler may evict pods of a lower priority for it.
+    pub may_preempt: bool,
 }
 
 impl Constraints {
@@ -48,6 +50,7 @@ impl Constraints {
             tolerations: spec.tolerations.unwrap_or_default(),
             claims: spec.volumes.into_iter().flatten().filter_map(claim).collect(),
             needs_scheduler,
+            may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
         }
     }
 }

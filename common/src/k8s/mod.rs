@@ -5,6 +5,7 @@ pub mod bypass;
 pub mod claims;
 mod constraints;
 pub mod fit;
+mod footprint;
 pub mod json;
 mod node;
 mod origin;
@@ -19,6 +20,7 @@ pub mod submission;
 
 pub use annotations::Annotations;
 pub use constraints::Constraints;
+pub use footprint::{AntiAffinity, Footprint};
 pub use node::Node;
 pub use origin::Origin;
 pub use pod::{Pod, PodState};

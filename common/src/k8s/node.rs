@@ -17,13 +17,14 @@ pub struct Node {
     /// The names of ours that should have changed.
     pub stale_labels: BTreeSet<String>,
     pub taints: Vec<Taint>,
-    /// Ready, and not cordoned.
+    /// Whether it is Ready. A cordon is one of its taints, since a pod can tolerate it.
     pub open: bool,
     pub allocatable: Size,
 }
 
 impl Node {
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
+    const CORDON: &str = "node.kubernetes.io/unschedulable";
 
     pub fn read(node: core::Node) -> Option<Self> {
         let spec = node.spec.unwrap_or_default();
@@ -35,13 +36,22 @@ impl Node {
         let mut annotations = node.metadata.annotations.unwrap_or_default();
         let slurm_name = annotations.remove(keys::node::SLURM_NAME);
         let stale_labels = annotations.remove(keys::node::STALE_LABELS).unwrap_or_default();
+        let mut taints = spec.taints.unwrap_or_default();
+        // The node controller adds it a moment later.
+        if spec.unschedulable == Some(true) && taints.iter().all(|taint| taint.key != Self::CORDON) {
+            taints.push(Taint {
+                key: Self::CORDON.into(),
+                effect: "NoSchedule".into(),
+                ..Taint::default()
+            });
+        }
         Some(Self {
             name: node.metadata.name?,
             slurm_name: slurm_name.map(|name| name.trim().to_owned()),
             labels: node.metadata.labels.unwrap_or_default(),
             stale_labels: stale_labels.split_terminator(',').map(str::to_owned).collect(),
-            taints: spec.taints.unwrap_or_default(),
-            open: ready && spec.unschedulable != Some(true),
+            taints,
+            open: ready,
             allocatable: Size::read(status.allocatable.as_ref()),
         })
     }

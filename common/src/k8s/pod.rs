@@ -1,13 +1,14 @@
 //! An injected pod, cut down to what decisions about its job need.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{self as core, ObjectReference, PodSpec};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::{Annotations, Constraints, Origin, Progress, QuotaScopes, Size, outcome, probes};
+use super::{Annotations, Constraints, Footprint, Origin, Progress, QuotaScopes, outcome, probes};
 use crate::api::Outcome;
 use crate::api::keys::annotation;
 use crate::api::layout::Layout;
@@ -37,8 +38,9 @@ pub struct Pod {
     pub progress: Progress,
     /// Present once its containers have done their work, unless it was deleted.
     pub outcome: Option<Outcome>,
-    /// What it takes of its node in Kubernetes.
-    pub size: Size,
+    pub footprint: Footprint,
+    /// Kept only while it is gated.
+    pub labels: BTreeMap<String, String>,
     pub quota_scopes: QuotaScopes,
     pub node: Option<String>,
     pub ip: Option<String>,
@@ -112,13 +114,13 @@ impl Pod {
         ours.edit.iter().for_each(|edit| edit.apply_to(&mut request));
         let init_names = spec.init_containers.iter().flatten().map(|init| &init.name);
         let after_ours = init_names.skip_while(|name| *name != WAIT_CONTAINER);
-        Some(Self {
-            namespace: meta.namespace?,
+        let namespace = meta.namespace?;
+        let mut read = Self {
             uid: meta.uid?,
             created: meta.creation_timestamp.map_or(0, |time| time.0.as_second()),
             progress: Progress::read(&spec, &status, &request),
             outcome: outcome.filter(|_| meta.deletion_timestamp.is_none()),
-            size: Size::of_pod(&spec),
+            footprint: Footprint::of(&namespace, &spec),
             quota_scopes: QuotaScopes::of(&spec),
             origin: request
                 .gang
@@ -143,7 +145,13 @@ impl Pod {
             restarts_always: spec.restart_policy.as_deref().is_none_or(|policy| policy == "Always"),
             gated: Constraints::of_gated(&name, spec).map(Box::new),
             name,
-        })
+            namespace,
+            labels,
+        };
+        if read.gated.is_none() {
+            read.labels.clear();
+        }
+        Some(read)
     }
 
     /// The end of its job's name: its UID, or its gang's id. A gang's member has none until the gang is whole.

@@ -1,5 +1,6 @@
-//! CPU and memory, as kube-scheduler counts them.
+//! The resources that every node has, as kube-scheduler counts them.
 
+use std::array;
 use std::collections::BTreeMap;
 use std::ops::Add;
 
@@ -9,20 +10,24 @@ use k8s_openapi::apimachinery::pkg::api::resource;
 use super::is_sidecar;
 use crate::units::quantity::Quantity;
 
+/// In thousandths, each a resource of [`RESOURCES`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Size {
-    pub cpu_millis: u64,
-    pub memory_bytes: u64,
-}
+pub struct Size([u64; RESOURCES.len()]);
+
+const RESOURCES: [&str; 4] = ["cpu", "memory", "ephemeral-storage", "pods"];
 
 impl Size {
-    pub(super) fn read(amounts: Option<&BTreeMap<String, resource::Quantity>>) -> Self {
+    const ONE_POD: Self = Self([0, 0, 0, 1000]);
+
+    pub fn read(amounts: Option<&BTreeMap<String, resource::Quantity>>) -> Self {
         let amount = |name| Quantity::parse(&amounts?.get(name)?.0);
-        let [cpu, memory] = ["cpu", "memory"].map(|name| amount(name).unwrap_or_default());
-        Self {
-            cpu_millis: cpu.thousandths().try_into().unwrap_or(u64::MAX),
-            memory_bytes: memory.whole(),
-        }
+        Self(RESOURCES.map(|name| {
+            amount(name)
+                .unwrap_or_default()
+                .thousandths()
+                .try_into()
+                .unwrap_or(u64::MAX)
+        }))
     }
 
     /// What the pod requests. A sidecar counts from the start, which can be a little more than kube-scheduler counts.
@@ -45,19 +50,18 @@ impl Size {
             .iter()
             .map(|it| requests(&it.resources))
             .fold(largest, Add::add);
-        all.max(requests(&spec.resources)) + Self::read(spec.overhead.as_ref())
+        all.max(requests(&spec.resources)) + Self::read(spec.overhead.as_ref()) + Self::ONE_POD
     }
 
     /// The larger of each.
     pub fn max(self, other: Self) -> Self {
-        Self {
-            cpu_millis: self.cpu_millis.max(other.cpu_millis),
-            memory_bytes: self.memory_bytes.max(other.memory_bytes),
-        }
+        Self(array::from_fn(|it| self.0[it].max(other.0[it])))
     }
 
-    pub fn fits_in(self, room: Self) -> bool {
-        self.max(room) == room
+    /// What it asks nothing of may be overdrawn.
+    pub fn fits_beside(self, taken: Self, all: Self) -> bool {
+        let mut each = self.0.into_iter().zip(taken.0).zip(all.0);
+        each.all(|((own, taken), all)| own <= all.saturating_sub(taken))
     }
 }
 
@@ -65,27 +69,6 @@ impl Add for Size {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self {
-            cpu_millis: self.cpu_millis.saturating_add(other.cpu_millis),
-            memory_bytes: self.memory_bytes.saturating_add(other.memory_bytes),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{from_value, json};
-
-    use super::*;
-
-    #[test]
-    fn only_an_init_container_that_always_restarts_adds_to_the_apps() {
-        let cpus = |policy: &str| {
-            let resources = json!({ "requests": { "cpu": "1" } });
-            let init = json!({ "name": "init", "restartPolicy": policy, "resources": resources });
-            let spec = json!({ "initContainers": [init], "containers": [{ "name": "main", "resources": resources }] });
-            Size::of_pod(&from_value(spec).unwrap()).cpu_millis
-        };
-        assert_eq!(["Always", "Never", "OnFailure"].map(cpus), [2000, 1000, 1000]);
+        Self(array::from_fn(|it| self.0[it].saturating_add(other.0[it])))
     }
 }

@@ -22,6 +22,8 @@ pub struct Node {
     pub partitions: Vec<String>,
     /// Whether it takes new jobs.
     pub available: bool,
+    /// Slurm fills the nodes with the lowest first.
+    pub weight: u32,
     pub cpus: u64,
     pub used_cpus: u64,
     pub memory_mib: u64,
@@ -197,6 +199,7 @@ impl Node {
             hostname: field(line, "NodeHostName").map(str::to_owned),
             partitions: list(line, "Partitions"),
             available: !flags.clone().any(|flag| CLOSED.contains(&flag)),
+            weight: number(line, "Weight").unwrap_or(1),
             cpus: number(line, "CPUEfctv").or_else(|| number(line, "CPUTot"))?,
             used_cpus: number(line, "CPUAlloc").unwrap_or(0),
             memory_mib: number::<u64>(line, "RealMemory")?.saturating_sub(number(line, "MemSpecLimit").unwrap_or(0)),

@@ -20,6 +20,33 @@ impl ClusterInfo {
         ranked
     }
 
+    /// The values of `--partition` to try, best first, for a job that may run on any of the nodes. Where a partition lacks
+    /// some of them, a list that has them comes before it.
+    pub fn partition_lists(&self, request: &Request, nodes: &[&Node]) -> Vec<String> {
+        let ranked = self.fallback_partitions(request, nodes);
+        let mut lists = Vec::new();
+        for (place, first) in ranked.iter().enumerate() {
+            let mut names = vec![first.name.as_str()];
+            // Slurm refuses a list if one of them bars the user, and could pick a scavenger on any node.
+            let is_harmless = |it: &&&Partition| it.allows(request) == Some(true) && !self.is_scavenger(it);
+            for other in ranked.iter().skip(place).filter(is_harmless) {
+                let is_new = |node: &&Node| node.is_in(&other.name) && !names.iter().any(|name| node.is_in(name));
+                // The partition's default memory sizes a gang's job.
+                if request.gang.is_none() && nodes.iter().any(is_new) {
+                    names.push(&other.name);
+                }
+            }
+            lists.extend([names.join(","), first.name.clone()]);
+        }
+        lists.dedup();
+        lists
+    }
+
+    fn is_scavenger(&self, partition: &Partition) -> bool {
+        let default = self.partitions.iter().find(|it| it.default);
+        partition.is_preemptible && partition.tier < default.map_or(1, |default| default.tier)
+    }
+
     fn ranked_partitions(&self, request: &Request, nodes: &[&Node]) -> Vec<&Partition> {
         let needed = request.nodes() as usize;
         let held = |partition: &Partition| {
@@ -35,16 +62,10 @@ impl ClusterInfo {
             .map(|it| (it, held(it)))
             .filter(|(_, held)| *held > 0)
             .collect();
-        let usual_tier = self
-            .partitions
-            .iter()
-            .find(|it| it.default)
-            .map_or(1, |default| default.tier);
-        let is_scavenger = |it: &Partition| it.is_preemptible && it.tier < usual_tier;
         // A scavenger's jobs are there to be preempted.
         let preempts = |it: &Partition| {
             let mut others = present.iter();
-            others.any(|(other, _)| other.is_preemptible && other.tier < it.tier && !is_scavenger(other))
+            others.any(|(other, _)| other.is_preemptible && other.tier < it.tier && !self.is_scavenger(other))
         };
         let able = present
             .iter()
@@ -57,7 +78,7 @@ impl ClusterInfo {
                 unfit,
                 !it.default,
                 allows.is_none(),
-                is_scavenger(it),
+                self.is_scavenger(it),
                 it.is_preemptible,
                 it.tier,
                 Reverse(it.most_minutes),
@@ -82,6 +103,25 @@ impl ClusterInfo {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_job_waits_in_as_many_ordinary_partitions_as_it_takes_to_reach_every_node() {
+        let node =
+            |(name, partitions)| format!("NodeName={name} State=IDLE CPUTot=1 RealMemory=1 Partitions={partitions}\n");
+        let nodes = [("a", "main,same,low"), ("b", "cpu"), ("c", "low"), ("d", "owned")];
+        let partitions = [
+            "main Default=YES PriorityTier=2",
+            "same PriorityTier=2",
+            "cpu PriorityTier=2",
+            "owned PriorityTier=2 AllowGroups=owners",
+            "low PriorityTier=1 PreemptMode=CANCEL",
+        ];
+        let partitions =
+            partitions.map(|it| format!("PartitionName={it} State=UP AllowGroups=ALL AllowAccounts=ALL\n"));
+        let info = ClusterInfo::parse(&nodes.map(node).concat(), &partitions.concat());
+        let lists = info.partition_lists(&Request::default(), &Vec::from_iter(info.nodes.values()));
+        assert_eq!(lists.join(" "), "main,cpu main same,cpu same cpu low owned");
+    }
     use crate::api::request::SlurmOption;
 
     const PARTITIONS: &str = "PartitionName=urgent PriorityTier=10 PreemptMode=CANCEL

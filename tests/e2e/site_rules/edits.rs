@@ -42,9 +42,12 @@ fn an_edit_reaches_the_same_job_or_the_pod_says_why_not() {
             "{told}"
         );
 
-        // The last edit has been sent, so it does not undo this.
+        // The last edit has been sent, so neither it nor the next undoes this.
         run(&format!("scontrol update JobId={job} TimeLimit=45"));
         pod.await_annotation("time-limit", "45m");
+        edit(&lab, pod, "partition=main").unwrap();
+        pod.await_annotation("edit-sent", "4");
+        assert_eq!(fields(["TimeLimit", "Partition"]), ["00:45:00", "main"]);
     }
     assert!(edit(&lab, &pods[0], "partition=other").unwrap_err().contains("node1"));
     let by_status = json!({ "metadata": { "annotations": { format!("{NAME}/time"): "1" } } });

@@ -46,3 +46,46 @@ fn a_job_that_the_default_partition_refuses_or_never_starts_runs_in_another() {
             .contains("cannot start in partition main (QOSMinGRES), and now waits in cpu")
     );
 }
+
+#[test]
+fn a_pod_reaches_the_nodes_of_every_partition_that_will_have_it() {
+    let lab = Lab::alone();
+    let name = lab.namespace.clone();
+    run(&format!(
+        "sacctmgr -i add qos {name} MinTRESPerJob=gres/gpu=1 Flags=DenyOnLimit"
+    ));
+    lab.afterwards({
+        let name = name.clone();
+        move || _ = try_run(&format!("sacctmgr -i delete qos {name}"))
+    });
+    configure_slurm(
+        &lab,
+        &format!("PartitionName=gpu Nodes=node1 QOS={name} Default=YES\nPartitionName=cpu Nodes=node2"),
+    );
+    lab.afterwards(|| _ = try_run("scontrol update PartitionName=main State=UP"));
+    let batches = ["node1", "node2"].map(|node| {
+        let batch = lab.submit(
+            &format!("--partition main --nodelist {node} --gres gpu:4"),
+            "exec sleep 600",
+        );
+        lab.await_job(batch, "RUNNING");
+        batch
+    });
+    run("scontrol update PartitionName=main State=INACTIVE");
+    webhook::replace();
+
+    let waiting = lab.create(&pod("waiting").gpus(1));
+    waiting.await_annotation("state", "PENDING");
+    run(&format!("scancel {}", batches[1]));
+    waiting.await_start();
+    run(&format!("scancel {}", batches[0]));
+
+    for (name, placed_by) in [("first", "slurm"), ("second", "kubernetes")] {
+        let cpu_only = lab.create(&pod(name));
+        cpu_only.await_start();
+        assert_eq!(
+            [cpu_only.node(), cpu_only.annotation("placed-by")],
+            ["node2", placed_by]
+        );
+    }
+}

@@ -350,7 +350,7 @@ impl ApiServer {
     pub fn add_node(&self, name: &str) {
         let ready = json!({
             "conditions": [{ "type": "Ready", "status": "True" }],
-            "allocatable": { "cpu": "64", "memory": "64Gi" },
+            "allocatable": { "cpu": "64", "memory": "64Gi", "pods": "10000" },
         });
         let labels = json!({ crate::pod::HOSTNAME: name });
         self.create(

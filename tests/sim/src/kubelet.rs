@@ -63,7 +63,8 @@ async fn schedule(pod: &Pod) -> Option<(usize, Arc<Value>)> {
             ..Node::default()
         };
         let is_preferred = |it: &_| fit::matches_any(std::slice::from_ref(it), &node);
-        let preferred = constraints.preferences.iter().any(|it| is_preferred(&it.preference));
+        let preferred = constraints.preferences.iter().filter(|it| is_preferred(&it.preference));
+        let preferred: i32 = preferred.map(|it| it.weight).sum();
         (fit::selects(&constraints, &node), preferred, fastrand::u32(..))
     };
     let node = (0..cluster.site.nodes).max_by_key(|index| rank(*index))?;

@@ -6,7 +6,7 @@
 use common::api::Edit;
 use common::api::keys::{Key, annotation};
 use common::api::request::Request;
-use common::k8s::{Pod, Progress};
+use common::k8s::{Constraints, Pod, Progress, fit};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -63,20 +63,29 @@ pub(crate) fn admit(
     request.node = stored.node.clone().or(request.node);
     check::against_slurm(&mut request, inputs)?;
     warnings.extend(check::too_long(&request, inputs));
-    let before = stored.annotations.edit.unwrap_or_default();
-    let edit = Edit {
-        number: before.number.wrapping_add(1),
-        minutes: request
-            .minutes
-            .filter(|_| changed.contains(&Key::Time))
-            .or(before.minutes),
-        partition: request
-            .partition
-            .filter(|_| changed.contains(&Key::Partition))
-            .or(before.partition),
-    };
+    if changed.contains(&Key::Partition) && stored.node.is_none() && stored.gated.is_none() {
+        check_offered_nodes(pod, &request, inputs)?;
+    }
+    let edit = stored.annotations.edit.unwrap_or_default().then(
+        request.minutes.filter(|_| changed.contains(&Key::Time)),
+        request.partition.filter(|_| changed.contains(&Key::Partition)),
+    );
     *json::make(pod, &["metadata", "annotations", annotation::EDIT]) = json!(edit).to_string().into();
     Ok(())
+}
+
+/// The pod's gate has been lifted, so kube-scheduler may yet pick any node that its affinity names.
+fn check_offered_nodes(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+    let constraints = Constraints::read("", Deserialize::deserialize(&pod["spec"]).unwrap_or_default());
+    let offered = inputs.nodes.values().filter(|node| fit::selects(&constraints, node));
+    let mut in_slurm = offered.filter_map(|node| node.in_slurm(inputs.cluster?));
+    match in_slurm.find(|node| !node.partitions.iter().any(|name| request.may_use_partition(name))) {
+        Some(node) => Err(Denial::Unservable(format!(
+            "kube-scheduler may place the pod on {}, which is not in that partition: make a new pod",
+            node.name
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn waits(pod: &Pod) -> bool {

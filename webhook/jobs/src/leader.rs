@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::inputs::PlanInputs;
 use crate::poll::{FAST_POLLING, PollRate, WAITING_PERIOD, WATCHING_PERIOD, shortest_pause, steady_period};
 use crate::queue::{Periods, Queue};
-use crate::submit::{OtherPod, used_on_each_node};
+use crate::submit::OtherPod;
 use crate::tasks::Tasks;
 use crate::timeouts::IdleTimes;
 use crate::users::{RecentOwners, Submitters, periods, submitters};
@@ -113,7 +113,7 @@ fn act(
         info,
         config: snapshot.as_ref().map(|it| &it.config),
         without_room: &without_room,
-        used: &used_on_each_node(pods, &reconciler.others.now().unwrap_or_default()),
+        used: &reconciler.occupants(pods).taken_now(),
         on_suspend: flags.on_suspend,
         placement_seconds: flags.placement_timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
     });

@@ -167,6 +167,14 @@ impl Reconciler {
         self.settle(pod, written).await
     }
 
+    pub(super) fn occupants<'a>(&self, ours: &'a [Arc<Pod>]) -> submit::Occupants<'a> {
+        submit::Occupants {
+            ours,
+            others: self.others.now().unwrap_or_default(),
+            nodes: self.context.nodes.now().unwrap_or_default(),
+        }
+    }
+
     pub(super) async fn requeue(&self, pod: &Pod, job: &Job, node: String) -> anyhow::Result<()> {
         let news = format!(
             "Kubernetes has no room for the pod on {node}, so job {} goes back to the queue",

@@ -258,13 +258,11 @@ impl Tasks {
         live_jobs: usize,
     ) -> Vec<(Arc<Pod>, StatusUpdate)> {
         candidates.retain(|candidate| candidate.job.is_some() || candidate.members.iter().all(|pod| self.is_free(pod)));
-        let Reconciler {
-            context,
-            checks,
-            others,
-            ..
-        } = &*self.reconciler;
-        let taken = submit::Taken::by(pods, &others.now().unwrap_or_default(), &checks.lock().short_nodes);
+        let Reconciler { context, checks, .. } = &*self.reconciler;
+        let taken = self
+            .reconciler
+            .occupants(pods)
+            .taken_for_good(&checks.lock().short_nodes);
         let mut due = submit::due(context, &mut checks.lock(), candidates, pods, taken, live_jobs);
         let to_amend = submit::amend::due(&checks.lock(), to_amend, common::now());
         due.exclusions

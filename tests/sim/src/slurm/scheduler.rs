@@ -50,11 +50,13 @@ impl Slurm {
         };
         let (required, excluded, gpus) = (named("nodelist"), named("exclude"), job.gpus());
         let needed = job.option("nodes").parse().unwrap_or(1);
-        let nodes = if required.is_empty() {
+        let mut nodes = if required.is_empty() {
             (0..self.holders.len()).collect()
         } else {
             required
         };
+        // Slurm picks the best fit.
+        nodes.sort_by_key(|node| self.holders[*node].iter().filter(|it| it.is_none()).count());
         let fitting = nodes
             .into_iter()
             .filter(|node| !excluded.contains(node) && !closed.contains(node))

@@ -29,7 +29,7 @@ pub async fn apply(reconciler: &Reconciler, pod: &Pod, decision: &Decision, node
     match decision {
         Decision::Later => Ok(()),
         Decision::Wait(why) => reconciler.publish(pod, &StatusUpdate::waiting(why.clone())).await,
-        Decision::Queue => reconciler.annotate(pod, placed_by("slurm")).await,
+        Decision::Queue { .. } => reconciler.annotate(pod, placed_by("slurm")).await,
         Decision::Offer(offer) => {
             reconciler
                 .lift_gate(pod, placed_by("kubernetes"), lift(pod, offer, nodes))
@@ -60,16 +60,22 @@ fn lift(pod: &Pod, offer: &Offer, nodes: &Items<Node>) -> Value {
     let mut spec = submit::narrow(pod, |term| {
         term.match_expressions.get_or_insert_default().push(required.clone())
     });
-    if !offer.vacant.is_empty() && (offer.is_inverse || offer.vacant != offer.nodes) {
-        let preference = NodeSelectorTerm {
-            match_expressions: Some(vec![requirement(label::NAME, &offer.vacant, false)]),
+    let prefer = |names: &[String], weight| PreferredSchedulingTerm {
+        preference: NodeSelectorTerm {
+            match_expressions: Some(vec![requirement(label::NAME, names, false)]),
             match_fields: None,
-        };
+        },
+        weight,
+    };
+    let has_others = !offer.vacant.is_empty() && (offer.is_inverse || offer.vacant != offer.nodes);
+    let ours = [
+        has_others.then(|| prefer(&offer.vacant, 100)),
+        // Any preference of the pod's own outweighs this.
+        (offer.vacant.len() > 1).then(|| prefer(offer.best.as_slice(), 1)),
+    ];
+    if ours.iter().any(Option::is_some) {
         let own = pod.gated.iter().flat_map(|constraints| constraints.preferences.clone());
-        let all = Vec::from_iter(own.chain([PreferredSchedulingTerm {
-            preference,
-            weight: 100,
-        }]));
+        let all = Vec::from_iter(own.chain(ours.into_iter().flatten()));
         spec["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] = json!(all);
     }
     spec

@@ -8,29 +8,34 @@
 //! | Has no able node | Waits at its gate, or if it needs no GPU is offered the nodes outside Slurm |
 //! | Is in `kubernetes` mode, or asks what only kube-scheduler can judge | Is offered all able nodes, and prefers those where it could start |
 //! | Has one able node, with room in Kubernetes | Is offered that node |
-//! | Could start now on some nodes, in Slurm or outside | Is offered those |
+//! | Could start now on some nodes, in Slurm or outside | Is offered those, and prefers the one that Slurm would pick |
 //! | Could, but for the pods that were just offered those nodes | Is decided once their jobs are there, which its own would overtake |
-//! | Could by Slurm, where Kubernetes has no room | Waits at its gate, since its job would start and go unused |
 //! | Anything else, and whenever in doubt | Is left to Slurm |
 
+use std::cell::LazyCell;
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use common::Epoch;
 use common::api::request::{Mode, SlurmOption};
 use common::api::{Reason, ReasonCode};
-use common::k8s::fit::{allows, matches_any};
+use common::k8s::fit::{allows, matches_any, selects};
 use common::k8s::{Items, Node, Pod};
 use common::slurm::{self, ClusterInfo};
 use runtime::k8s::NodeMap;
 
 use super::vacancy::{Vacancies, takes_jobs};
-use crate::submit::{NoRoom, Taken, Topology, gang};
+use crate::submit::{Taken, Topology, gang};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Decision {
     /// The gate is lifted, and kube-scheduler picks.
     Offer(Offer),
     /// The leader submits its job, as in `slurm` mode.
-    Queue,
+    Queue {
+        /// The nodes where the job would start now and go unused, since Kubernetes has no room for the pod.
+        crowded: Vec<String>,
+    },
     Wait(Reason),
     Later,
 }
@@ -43,6 +48,8 @@ pub struct Offer {
     pub is_inverse: bool,
     /// Those of Slurm's where it could start now.
     pub vacant: Vec<String>,
+    /// The fullest of those. kube-scheduler would pick the emptiest, and soon leave no node for a large job.
+    pub best: Option<String>,
 }
 
 /// A gated pod, with what had to be looked up for it.
@@ -64,7 +71,12 @@ pub struct Cluster<'a> {
     expected: (Vacancies<'a>, Taken),
     /// Our pods that wait because of a limit of their user, account or QOS.
     at_a_limit: Vec<&'a Pod>,
+    /// Our pods whose jobs Slurm has started, and where.
+    started: Vec<(&'a Pod, &'a slurm::Node)>,
 }
+
+/// For how long a pod that ran shows that the site's rules let the next one run.
+const PRECEDENT_SECONDS: Epoch = 3600;
 
 type Pair<'a> = (&'a Node, &'a slurm::Node);
 
@@ -78,6 +90,7 @@ impl<'a> Cluster<'a> {
             as_read: now.clone(),
             expected: now,
             at_a_limit: Vec::new(),
+            started: Vec::new(),
         }
     }
 
@@ -86,6 +99,12 @@ impl<'a> Cluster<'a> {
         if let Some(node) = self.map.in_slurm(node) {
             self.expected.0.promise(node, &pod.request);
         }
+    }
+
+    /// For any pod that has had its grant.
+    pub fn count_started(&mut self, pod: &'a Pod) {
+        let node = pod.node.as_deref().and_then(|node| self.map.in_slurm(node));
+        self.started.extend(node.map(|node| (pod, node)));
     }
 
     /// For any pod that has been decided, and has no grant yet.
@@ -109,7 +128,7 @@ impl<'a> Cluster<'a> {
         for name in if is_sure { &offer.nodes } else { &offer.vacant } {
             if let Some((node, own)) = self.nodes.get(name.as_str()).zip(self.map.in_slurm(name)) {
                 self.expected.0.promise(own, &pod.request);
-                self.expected.1.add(node, pod.size);
+                self.expected.1.add(node, &pod.footprint);
             }
         }
     }
@@ -129,7 +148,8 @@ impl<'a> Cluster<'a> {
         let decision = self.choose(undecided);
         match &decision {
             Decision::Offer(offer) => self.count_offer(&undecided.pod, offer),
-            Decision::Queue | Decision::Later => self.contest(&undecided.pod, decision == Decision::Queue),
+            Decision::Queue { .. } => self.contest(&undecided.pod, true),
+            Decision::Later => self.contest(&undecided.pod, false),
             Decision::Wait(_) => {}
         }
         decision
@@ -150,48 +170,90 @@ impl<'a> Cluster<'a> {
             (_, None, _) => return Decision::Later,
             (None, Some(constraints), Ok(volumes)) => (constraints, volumes),
         };
-        let suits = |node: &&Node| allows(constraints, node) && volumes.limits.iter().all(|it| matches_any(it, node));
-        let allowed = self.nodes.values().map(Arc::as_ref).filter(suits);
-        let (inside, outside): (Vec<_>, Vec<_>) = allowed.partition(|node| self.is_slurms(node));
-        let outside = if pod.request.can_do_without_slurm() {
-            outside
-        } else {
-            Vec::new()
-        };
-        let able = self.able(pod, inside);
+        let reaches_volumes = |node: &&Node| volumes.limits.iter().all(|it| matches_any(it, node));
+        let selected = self
+            .nodes
+            .values()
+            .map(Arc::as_ref)
+            .filter(|node| selects(constraints, node));
+        let (inside, mut outside): (Vec<_>, Vec<_>) =
+            selected.filter(reaches_volumes).partition(|node| self.is_slurms(node));
+        outside.retain(|node| pod.request.can_do_without_slurm() && allows(constraints, node));
+        // A cordon or a taint may go, and kube-scheduler sees to those itself.
+        let able_in_time = self.able(pod, inside);
+        let able = Vec::from_iter(
+            able_in_time
+                .iter()
+                .copied()
+                .filter(|(node, _)| allows(constraints, node)),
+        );
 
         let is_in_doubt =
             *has_quota || self.shares_a_limit(pod) || pod.request.options.contains_key(&SlurmOption::Licenses);
         let by_slurm = |vacancies: &Vacancies<'_>, own| !is_in_doubt && vacancies.could_start(own, &pod.request);
+        let need = self.expected.1.need_of(pod);
+        let has_room = |node: &Node| self.expected.1.leaves_room(node, &need);
         let starts = |(vacancies, used): &(Vacancies<'_>, Taken), (node, own): &Pair<'a>| {
-            by_slurm(vacancies, own) && used.leaves_room(node, pod.size)
+            by_slurm(vacancies, own) && used.leaves_room(node, &need)
         };
-        let vacant = Vec::from_iter(able.iter().copied().filter(|pair| starts(&self.expected, pair)));
-        let offer = |nodes: &[Pair<'_>], with_outside| Decision::Offer(self.offer(nodes, with_outside, &vacant));
-        let has_room = |node: &Node| self.expected.1.leaves_room(node, pod.size);
+        let vacant_of =
+            |nodes: &[Pair<'a>]| Vec::from_iter(nodes.iter().copied().filter(|it| starts(&self.expected, it)));
+        let offer = |nodes: &[Pair<'_>], with_outside, vacant: &[Pair<'_>]| {
+            Decision::Offer(self.offer(nodes, with_outside, vacant))
+        };
+        let needs_scheduler = constraints.needs_scheduler || volumes.needs_scheduler;
         let has_room_outside = outside.iter().copied().any(has_room);
         match able[..] {
-            [] if pod.request.can_do_without_slurm() && !outside.is_empty() => offer(&[], true),
-            [] => no_placement(&format!(
-                "no node can give {} and is one that Kubernetes would allow (selector, affinity, taints, cordons, \
-                 readiness, volumes)",
-                pod.request
-            )),
-            _ if pod.request.mode == Mode::Kubernetes || constraints.needs_scheduler || volumes.needs_scheduler => {
-                let (open, closed): (Vec<_>, Vec<_>) = able.iter().partition(|(_, own)| takes_jobs(own, &pod.request));
-                // Only its scheduler knows whether an open one will do.
-                let needs_all = open.is_empty() || constraints.needs_scheduler || volumes.needs_scheduler;
-                offer(
-                    &[open, if needs_all { closed } else { Vec::new() }].concat(),
-                    !outside.is_empty(),
-                )
+            [] if !outside.is_empty() => return offer(&[], true, &[]),
+            [] => {
+                return no_placement(&format!(
+                    "no node can give {} and is one that Kubernetes would allow (selector, affinity, taints, cordons, \
+                     readiness, volumes)",
+                    pod.request
+                ));
             }
-            [(only, _)] if !has_room_outside && has_room(only) => offer(&able, false),
-            _ if !vacant.is_empty() || has_room_outside => offer(&vacant, has_room_outside),
-            _ if able.iter().any(|pair| starts(&self.as_read, pair)) => Decision::Later,
-            _ if able.iter().any(|(_, own)| by_slurm(&self.as_read.0, own)) => Decision::Wait(NoRoom.into()),
-            _ => Decision::Queue,
+            _ if pod.request.mode == Mode::Kubernetes || needs_scheduler => {
+                let is_open = |(_, own): &Pair<'_>| takes_jobs(own, &pod.request);
+                // Only its scheduler knows whether an open one will do.
+                let needs_all = needs_scheduler || !able.iter().any(is_open);
+                let nodes = Vec::from_iter(able_in_time.iter().copied().filter(|it| needs_all || is_open(it)));
+                return offer(&nodes, !outside.is_empty(), &vacant_of(&able));
+            }
+            [(only, _)] if !has_room_outside && has_room(only) => return offer(&able, false, &vacant_of(&able)),
+            _ => {}
         }
+        let safe = self.safe_to_bind(pod, &able);
+        let vacant = vacant_of(&safe);
+        if !vacant.is_empty() || has_room_outside {
+            return offer(&vacant, has_room_outside, &vacant);
+        }
+        if safe.iter().any(|pair| starts(&self.as_read, pair)) {
+            return Decision::Later;
+        }
+        let is_crowded = |pair: &&Pair<'a>| by_slurm(&self.as_read.0, pair.1) && !starts(&self.as_read, pair);
+        let crowded = able.iter().filter(is_crowded).map(|(node, _)| node.name.clone());
+        Decision::Queue {
+            crowded: crowded.collect(),
+        }
+    }
+
+    /// Slurm may bar the job from a partition, and a pod that is bound can try only those of its node. So that node must be
+    /// in all that the job could use, or in the same as a node on which a like pod has lately started.
+    fn safe_to_bind(&self, pod: &Pod, able: &[Pair<'a>]) -> Vec<Pair<'a>> {
+        let nodes = Vec::from_iter(able.iter().map(|(_, own)| *own));
+        let mut partitions = self.info.fallback_partitions(&pod.request, &nodes);
+        partitions.retain(|_| pod.request.partition.is_none());
+        let is_like = |other: &Pod| {
+            other.created + PRECEDENT_SECONDS > pod.created
+                && (&other.namespace, &other.request) == (&pod.namespace, &pod.request)
+        };
+        let proven = LazyCell::new(|| {
+            let like = self.started.iter().filter(|(other, _)| is_like(other));
+            HashSet::<_>::from_iter(like.map(|(_, node)| &node.partitions))
+        });
+        let is_safe =
+            |(_, own): &Pair<'_>| partitions.iter().all(|it| own.is_in(&it.name)) || proven.contains(&own.partitions);
+        able.iter().copied().filter(is_safe).collect()
     }
 
     /// One that two of Kubernetes' nodes claim is Slurm's too, and takes no pod.
@@ -232,6 +294,7 @@ impl<'a> Cluster<'a> {
             .nodes
             .values()
             .filter(|node| self.is_slurms(node) && !offered.contains(&node.name));
+        let best = vacant.iter().min_by_key(|(_, own)| self.expected.0.rank(own));
         Offer {
             nodes: match with_outside {
                 true => others.map(|node| node.name.clone()).collect(),
@@ -239,6 +302,7 @@ impl<'a> Cluster<'a> {
             },
             is_inverse: with_outside,
             vacant: names(vacant),
+            best: best.map(|(node, _)| node.name.clone()),
         }
     }
 }

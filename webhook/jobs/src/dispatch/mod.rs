@@ -10,6 +10,7 @@ mod survey;
 mod tests;
 mod vacancy;
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -82,7 +83,7 @@ fn is_undecided(pod: &Pod) -> bool {
 /// It waits at its gate for something that takes a call or a search to check.
 fn is_parked(pod: &Pod) -> bool {
     let code = pod.annotations.reason.as_ref().map(|reason| reason.code);
-    matches!(code, Some(ReasonCode::NoPlacement | ReasonCode::NoRoom))
+    code == Some(ReasonCode::NoPlacement)
 }
 
 fn has_one_node(pod: &Pod, nodes: &Items<Node>) -> bool {
@@ -107,7 +108,30 @@ impl Dispatcher<'_> {
         };
         let news = undecided.into_iter().map(|it| it.pod).zip(decisions);
         let news = news.filter(|(pod, decision)| apply::is_news(pod, decision));
-        self.write(news.take(WRITES_IN_A_ROW).collect(), &nodes).await;
+        let news = Vec::from_iter(news.take(WRITES_IN_A_ROW));
+        self.note_short_nodes(&news, &all, &nodes);
+        self.write(news, &nodes).await;
+    }
+
+    /// So that no job is sent to start where its pod has no room. Most such nodes are known to the leader as it is.
+    fn note_short_nodes(&self, news: &[(Arc<Pod>, Decision)], all: &[Arc<Pod>], nodes: &Items<Node>) {
+        let checks = &self.reconciler.checks;
+        let known = LazyCell::new(|| {
+            self.reconciler
+                .occupants(all)
+                .taken_for_good(&checks.lock().short_nodes)
+        });
+        for (pod, decision) in news {
+            let Decision::Queue { crowded } = decision else {
+                continue;
+            };
+            for node in crowded.iter().filter_map(|name| nodes.get(name.as_str())) {
+                let taken = known.from(pod);
+                if taken.leaves_room(node, &taken.need_of(pod)) {
+                    checks.lock().short_nodes.insert(node.name.clone(), common::now());
+                }
+            }
+        }
     }
 
     /// Oldest first.
@@ -150,7 +174,7 @@ impl Dispatcher<'_> {
         let could_change = |(it, decision): (&Undecided, &Decision)| match decision {
             Decision::Offer(offer) => offer.is_inverse || !has_one_node(&it.pod, nodes),
             Decision::Wait(why) => why.code != ReasonCode::OtherGates && apply::is_news(&it.pod, decision),
-            Decision::Queue | Decision::Later => true,
+            Decision::Queue { .. } | Decision::Later => true,
         };
         if !undecided.iter().zip(&so_far).any(could_change) {
             return so_far;
@@ -169,8 +193,10 @@ impl Dispatcher<'_> {
         all: &[Arc<Pod>],
         undecided: &[Undecided],
     ) -> Vec<Decision> {
-        let used = submit::used_on_each_node(all, &self.reconciler.others.now().unwrap_or_default());
-        let mut cluster = Cluster::new(info, nodes, rivals, used);
+        let mut cluster = Cluster::new(info, nodes, rivals, self.reconciler.occupants(all).taken_now());
+        for pod in all.iter().filter(|pod| pod.annotations.granted) {
+            cluster.count_started(pod);
+        }
         for pod in all
             .iter()
             .filter(|pod| pod.is_active() && !pod.annotations.granted && !is_undecided(pod))

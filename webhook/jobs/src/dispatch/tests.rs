@@ -4,14 +4,23 @@ use std::sync::Arc;
 
 use common::api::request::{Mode, Request, SlurmOption};
 use common::api::{Reason, ReasonCode};
-use common::k8s::{Constraints, Items, Node, Pod, Size};
+use common::k8s::{Constraints, Footprint, Items, Node, Pod, Size};
 use common::slurm::ClusterInfo;
 use serde_json::json;
 
 use super::decide::{Cluster, Decision, Undecided};
 use crate::submit::{Taken, Topology};
 
-const GIB: u64 = 1 << 30;
+fn size(memory: &str) -> Size {
+    Size::read(Some(&serde_json::from_value(json!({ "memory": memory })).unwrap()))
+}
+
+fn of_size(memory: &str) -> Footprint {
+    Footprint {
+        size: size(memory),
+        ..Footprint::default()
+    }
+}
 
 fn pod(gpus: u64) -> Pod {
     let gres = json!({ "gres": { "name": "gpu", "count": gpus }, "resource": "", "variable": "", "shares": {} });
@@ -22,6 +31,7 @@ fn pod(gpus: u64) -> Pod {
             ..request
         },
         gated: Some(Box::default()),
+        footprint: of_size("1Gi"),
         ..Pod::default()
     }
 }
@@ -42,6 +52,9 @@ struct Site<'a> {
     rivals: Option<&'a str>,
     /// The nodes whose memory is all taken in Kubernetes.
     full: &'a [&'a str],
+    /// Those that are not Ready.
+    closed: &'a [&'a str],
+    on_a: Footprint,
     has_node_outside: bool,
     counted: &'a [Pod],
 }
@@ -60,32 +73,36 @@ fn site(states: [&str; 2]) -> Site<'_> {
 impl Site<'_> {
     fn decides(&self, pods: impl IntoIterator<Item = Pod>) -> String {
         let line =
-            |(name, rest)| format!("NodeName={name} CPUTot=8 RealMemory=9000 Gres=gpu:4 Partitions=main {rest}\n");
+            |(name, rest)| format!("NodeName={name} CPUTot=8 RealMemory=9000 Gres=gpu:4 {rest} Partitions=main\n");
         let lines = String::from_iter(["a", "b"].into_iter().zip(self.states).map(line));
-        let info = ClusterInfo::parse(&lines, "PartitionName=main Default=YES DefMemPerCPU=100");
-        let size = |memory_bytes| Size {
-            cpu_millis: 0,
-            memory_bytes,
-        };
+        let info = ClusterInfo::parse(
+            &lines,
+            "PartitionName=main Default=YES DefMemPerCPU=100\nPartitionName=cpu DefMemPerCPU=100",
+        );
         let node = |name: &str| Node {
             name: name.into(),
             labels: [(Node::HOSTNAME.into(), name.into())].into(),
-            open: true,
-            allocatable: size(8 * GIB),
+            open: !self.closed.contains(&name),
+            allocatable: size("8Gi"),
             ..Node::default()
         };
         let names = ["a", "b"].into_iter().chain(self.has_node_outside.then_some("out"));
         let nodes: Items<Node> = names.map(|name| (name.into(), node(name).into())).collect();
         let mut used = Taken::default();
-        self.full.iter().for_each(|name| used.add(&node(name), size(8 * GIB)));
+        self.full.iter().for_each(|name| used.add(&node(name), &of_size("8Gi")));
+        used.add(&node("a"), &self.on_a);
         let mut cluster = Cluster::new(&info, &nodes, self.rivals, used);
         for pod in self.counted {
-            pod.node.iter().for_each(|node| cluster.count_on(pod, node));
-            cluster.count_waiting(pod);
+            if pod.annotations.granted {
+                cluster.count_started(pod);
+            } else {
+                pod.node.iter().for_each(|node| cluster.count_on(pod, node));
+                cluster.count_waiting(pod);
+            }
         }
         let decide = |pod: Pod| {
             let undecided = Undecided {
-                pod: Arc::new(Pod { size: size(GIB), ..pod }),
+                pod: Arc::new(pod),
                 volumes: Ok(Topology::default()),
                 has_quota: false,
             };
@@ -94,7 +111,9 @@ impl Site<'_> {
                 Decision::Offer(it) if it.vacant != it.nodes => {
                     format!("{}({})", it.nodes.concat(), it.vacant.concat())
                 }
+                Decision::Offer(it) if it.best.as_ref() != it.nodes.first() => format!("{}>", it.best.unwrap()),
                 Decision::Offer(it) => it.nodes.concat(),
+                Decision::Queue { crowded } => format!("Queue{}", crowded.concat()),
                 Decision::Wait(why) => why.code.to_string(),
                 other => format!("{other:?}"),
             }
@@ -168,7 +187,7 @@ fn a_pod_with_one_possible_node_waits_there_if_kubernetes_has_room() {
         }
         .decides([on("a", pod(1))])
     };
-    assert_eq!([no_room([FULL, IDLE]), no_room([IDLE; 2])], ["Queue", "NoRoom"]);
+    assert_eq!([no_room([FULL, IDLE]), no_room([IDLE; 2])], ["Queue", "Queuea"]);
     assert_eq!(
         site([IDLE; 2]).decides([on("c", pod(1)), pod(5)]),
         "NoPlacement NoPlacement"
@@ -224,5 +243,60 @@ fn a_limit_that_keeps_one_pod_waiting_keeps_the_next_off_the_nodes() {
         }
         .decides([elsewhere, pod(1)]),
         "ab Queue"
+    );
+}
+
+#[test]
+fn a_pod_prefers_the_node_that_slurm_would_pick() {
+    let decides = |states| site(states).decides([pod(1)]);
+    assert_eq!(decides([IDLE, "State=MIXED GresUsed=gpu:3"]), "b>");
+    assert_eq!(decides([IDLE, "State=MIXED GresUsed=gpu:3 Weight=9"]), "ab");
+}
+
+#[test]
+fn a_pod_is_bound_only_where_it_loses_no_partition_or_a_like_pod_has_started() {
+    let split = [IDLE, "State=IDLE Partitions=cpu"];
+    let named = with(pod(1), |it, _| it.partition = Some("main,cpu".into()));
+    assert_eq!(site(split).decides([named, pod(1)]), "ab Queue");
+    assert_eq!(site([IDLE, "State=IDLE Partitions=main,cpu"]).decides([pod(1)]), "b");
+    let mut started = pod(1);
+    (started.node, started.annotations.granted) = (Some("b".into()), true);
+    let counted = &[started];
+    assert_eq!(Site { counted, ..site(split) }.decides([pod(1), pod(2)]), "b Queue");
+}
+
+#[test]
+fn a_node_that_is_not_ready_is_offered_to_a_pod_that_may_have_to_wait_for_it() {
+    let by_affinity = with(pod(1), |_, it| it.needs_scheduler = true);
+    let closed = &["b"];
+    assert_eq!(
+        Site {
+            closed,
+            ..site([IDLE; 2])
+        }
+        .decides([by_affinity]),
+        "ab(a)"
+    );
+}
+
+#[test]
+fn another_pods_anti_affinity_takes_a_node_unless_kubernetes_would_evict_that_pod() {
+    let term = json!({ "topologyKey": Node::HOSTNAME, "labelSelector": { "matchLabels": { "loud": "yes" } } });
+    let affinity = json!({ "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [term] } });
+    let spec = serde_json::from_value(json!({ "containers": [], "affinity": affinity })).unwrap();
+    let site = Site {
+        on_a: Footprint::of("", &spec),
+        full: &["b"],
+        ..site([IDLE; 2])
+    };
+    let loud = |priority, may_preempt| {
+        let mut pod = with(pod(1), |_, it| it.may_preempt = may_preempt);
+        (pod.labels, pod.footprint.priority) = ([("loud".into(), "yes".into())].into(), priority);
+        site.decides([pod])
+    };
+    assert_eq!(site.decides([pod(1)]), "a");
+    assert_eq!(
+        [loud(0, true), loud(1, false), loud(1, true)],
+        ["Queueab", "Queueab", "ab"]
     );
 }

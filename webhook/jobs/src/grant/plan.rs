@@ -34,10 +34,11 @@ impl<'a> JobPods<'a> {
     /// With the pods that this plan has pinned there. A gang's members are pinned whatever the room, since some may be bound.
     fn lacks_room(&self, pod: &Pod, node: &Node) -> bool {
         let pinned = self.plan.steps.iter().filter_map(|step| match step {
-            Step::Pin(other, _, name) if *name == node.name => Some(other.size),
+            Step::Pin(other, _, name) if *name == node.name => Some(other.footprint.size),
             _ => None,
         });
-        pod.request.gang.is_none() && !self.inputs.used.leaves_room(node, pinned.fold(pod.size, Add::add))
+        let need = self.inputs.used.need(&[pod], pinned.fold(pod.footprint.size, Add::add));
+        pod.request.gang.is_none() && !self.inputs.used.leaves_room(node, &need)
     }
 
     /// Pins a gated pod to its job's node, and grants once the pod is there. Nothing means to wait.

@@ -42,7 +42,7 @@ pub async fn amend(reconciler: &Reconciler, candidates: Vec<Candidate>) {
     for candidate in &candidates {
         let Some(job) = &candidate.job else { continue };
         let result = match candidate.edited() {
-            Some((pod, edit)) => send_edit(reconciler, candidate, job, pod, edit, searches).await,
+            Some((pod, edit)) => send_edit(reconciler, candidate, job, pod, &edit, searches).await,
             None => leave_partition(reconciler, candidate, job, searches).await,
         };
         let mut checks = reconciler.checks.lock();
@@ -111,11 +111,12 @@ async fn settings_for(
 ) -> anyhow::Result<Vec<String>> {
     let minutes = edit.minutes.filter(|minutes| job.limit != Some(shown(*minutes)));
     let outgrows_partition = reconciler.context.slurm.cache.last().is_some_and(|snapshot| {
-        let mut own = snapshot
-            .info
-            .partitions
-            .iter()
-            .filter(|it| job.partition.as_ref() == Some(&it.name));
+        let mut own = snapshot.info.partitions.iter().filter(|it| {
+            job.partition
+                .iter()
+                .flat_map(|list| list.split(','))
+                .any(|name| name == it.name)
+        });
         own.any(|it| minutes.is_some_and(|minutes| u64::from(minutes) > it.most_minutes))
     });
     let partition = match &edit.partition {

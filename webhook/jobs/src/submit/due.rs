@@ -14,7 +14,7 @@ use common::api::{Edit, Reason, ReasonCode};
 use common::k8s::Pod;
 use common::slurm::Job;
 
-use super::room::Taken;
+use super::room::TakenForGood;
 use super::tried::Tried;
 use crate::context::Context;
 use crate::status::StatusUpdate;
@@ -55,7 +55,7 @@ impl Candidate {
     }
 
     /// A member whose edit has yet to reach the job.
-    pub(super) fn edited(&self) -> Option<(&Pod, &Edit)> {
+    pub(super) fn edited(&self) -> Option<(&Pod, Edit)> {
         self.members
             .iter()
             .find_map(|pod| Some((&**pod, pod.annotations.unsent_edit()?)))
@@ -109,8 +109,8 @@ impl SubmitQueue {
 pub struct Checks {
     pub by_job: HashMap<String, LastCheck>,
     pub blocked: BTreeMap<SubmitQueue, Blocked>,
-    pub taken: Arc<Taken>,
-    /// By Kubernetes' name, when a job was last taken back from a node for lack of room.
+    pub taken: Arc<TakenForGood>,
+    /// By Kubernetes' name, when Slurm last had room on a node where Kubernetes had none.
     pub short_nodes: BTreeMap<String, Epoch>,
     /// Changes when a node could have opened or closed to some pod.
     pub nodes: u64,
@@ -191,7 +191,7 @@ pub fn due(
     checks: &mut Checks,
     mut candidates: Vec<Candidate>,
     pods: &[Arc<Pod>],
-    taken: Taken,
+    taken: TakenForGood,
     live_jobs: usize,
 ) -> Due {
     let (now, mut due) = (common::now(), Due::default());

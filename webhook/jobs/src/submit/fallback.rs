@@ -1,6 +1,7 @@
 //! Finds another partition for a job that names none, when Slurm will not have it in the one that we chose.
 
 use common::Epoch;
+use common::k8s::fit::allows;
 use common::slurm::{self, ClusterInfo};
 use runtime::k8s::NodeMap;
 
@@ -72,11 +73,12 @@ pub(super) async fn next(reconciler: &Reconciler, candidate: &Candidate, searche
 fn ranked(candidate: &Candidate, info: &ClusterInfo, map: &NodeMap<'_>) -> Option<Vec<String>> {
     let edited = candidate.edited().map(|(pod, _)| pod);
     let request = edited.or(candidate.pods().first().copied())?.job_request();
-    let is_able = |node: &&slurm::Node| node.could_serve(&request) && map.in_kubernetes(&node.name).is_some();
+    let constraints = candidate.members.iter().filter_map(|pod| pod.gated.as_deref());
+    let suits = |node| constraints.clone().all(|it| allows(it, node));
+    let is_able = |node: &&slurm::Node| node.could_serve(&request) && map.in_kubernetes(&node.name).is_some_and(suits);
     let nodes = match candidate.node() {
         Some(node) => vec![map.in_slurm(node)?],
         None => info.nodes.values().filter(is_able).collect(),
     };
-    let partitions = info.fallback_partitions(&request, &nodes);
-    Some(partitions.into_iter().map(|it| it.name.clone()).collect())
+    Some(info.partition_lists(&request, &nodes))
 }

@@ -7,7 +7,7 @@ use common::k8s::fit::{Terms, allows, matches_any};
 use common::k8s::{Node, Pod, Size};
 use common::slurm::{self, ClusterInfo};
 
-use super::room::Taken;
+use super::room::{Need, Taken};
 use runtime::k8s::NodeMap;
 
 /// Where a job may run.
@@ -27,13 +27,15 @@ pub(super) fn find_with_room(
     volumes: &[Terms],
     info: &ClusterInfo,
     map: &NodeMap<'_>,
-    taken: &Taken,
+    (taken, need): (&Taken, &Need),
 ) -> Result<Placement, String> {
-    let size = size_on_a_node(members);
-    let anywhere = find_among(members, volumes, info, map, |_| true)?;
-    let with_room = find_among(members, volumes, info, map, |node| taken.leaves_room(node, size));
-    // A job that waits cannot change its partition.
-    let with_room = with_room.ok().filter(|found| found.partition == anywhere.partition);
+    let mut request = members.first().ok_or("the gang has no member")?.job_request();
+    let anywhere = find_among(members, &request, volumes, info, map, |_| true)?;
+    // Room comes and goes, so it has no say in the partition.
+    request.partition = Some(anywhere.partition.clone());
+    let with_room = find_among(members, &request, volumes, info, map, |node| {
+        taken.leaves_room(node, need)
+    });
     Ok(with_room.unwrap_or(Placement {
         has_room: false,
         ..anywhere
@@ -41,25 +43,25 @@ pub(super) fn find_with_room(
 }
 
 /// The most that the members of any one node take in Kubernetes.
-fn size_on_a_node(members: &[&Pod]) -> Size {
+pub(super) fn size_on_a_node(members: &[&Pod]) -> Size {
     let slots = members.first().map(|first| first.layout().slots()).unwrap_or_default();
     let mut by_node = BTreeMap::<_, Size>::new();
     for pod in members {
         let slot = slots.get(pod.annotations.rank.unwrap_or(0) as usize);
         let size = by_node.entry(slot.map(|slot| slot.node)).or_default();
-        *size = *size + pod.size;
+        *size = *size + pod.footprint.size;
     }
     by_node.into_values().fold(Size::default(), Size::max)
 }
 
 fn find_among(
     members: &[&Pod],
+    request: &Request,
     volumes: &[Terms],
     info: &ClusterInfo,
     map: &NodeMap<'_>,
     has_room: impl Fn(&Node) -> bool,
 ) -> Result<Placement, String> {
-    let request = &members.first().ok_or("the gang has no member")?.job_request();
     let suits = |node: &Node| {
         members
             .iter()
@@ -82,9 +84,10 @@ fn find_among(
     let holds = |name: &str| able.iter().filter(|node| node.is_in(name)).count() >= needed;
     let partition = match &request.partition {
         Some(names) => names.split(',').any(holds).then(|| names.clone()),
-        None => info
-            .partition_for_request(request, &able)
-            .map(|partition| partition.name.clone()),
+        None => {
+            let unfit = || Some(info.partition_for_request(request, &able)?.name.clone());
+            info.partition_lists(request, &able).into_iter().next().or_else(unfit)
+        }
     };
     let partition = partition.ok_or_else(|| {
         let (what, advice) = match request.gang {

@@ -20,6 +20,6 @@ mod waiting;
 pub use self::due::{Candidate, Checks, due};
 pub use self::exclusions::update_exclusions;
 pub use self::pin::{narrow, pin, scheduler_message, wait_in_words};
-pub use self::room::{NoRoom, OtherPod, Taken, used_on_each_node};
+pub use self::room::{Occupants, OtherPod, Taken};
 pub use self::send::submit;
 pub use self::volumes::{Topology, topology};

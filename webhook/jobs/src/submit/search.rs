@@ -8,6 +8,7 @@ use common::k8s::fit::Terms;
 
 use super::due::{Candidate, digest};
 use super::fit::{self, Placement};
+use super::room::Need;
 use super::volumes;
 use crate::Reconciler;
 use runtime::k8s::NodeMap;
@@ -20,11 +21,12 @@ struct Search {
     nodes: u64,
     members: Vec<Arc<Pod>>,
     volumes: Vec<Terms>,
+    need: Need,
     found: Result<Arc<Placement>, String>,
 }
 
 fn are_alike(these: &[Arc<Pod>], those: &[Arc<Pod>]) -> bool {
-    let is_alike = |(a, b): (&Arc<Pod>, &Arc<Pod>)| a.size == b.size && a.request == b.request && a.gated == b.gated;
+    let is_alike = |(a, b): (&Arc<Pod>, &Arc<Pod>)| a.request == b.request && a.gated == b.gated;
     these.len() == those.len() && these.iter().zip(those).all(is_alike)
 }
 
@@ -60,19 +62,23 @@ impl Searches {
         let (context, members) = (&*reconciler.context, candidate.pods());
         let taken = reconciler.checks.lock().taken.clone();
         let volumes = volumes::topology(&context.client, &members).await?.limits;
-        let is_same =
-            |it: &&Search| it.nodes == nodes && it.volumes == volumes && are_alike(&it.members, &candidate.members);
+        let taken = taken.from(members.first().context("the gang has no member")?);
+        let need = taken.need(&members, fit::size_on_a_node(&members));
+        let is_same = |it: &&Search| {
+            (it.nodes, &it.volumes, &it.need) == (nodes, &volumes, &need) && are_alike(&it.members, &candidate.members)
+        };
         if let Some(earlier) = self.0.iter().find(is_same) {
             return earlier.found.clone().map_err(anyhow::Error::msg);
         }
         let known = context.nodes.filled().await;
         let snapshot = context.slurm.cache.last().context("Slurm's nodes are not known yet")?;
         let map = NodeMap::new(&known, &snapshot.info);
-        let found = fit::find_with_room(&members, &volumes, &snapshot.info, &map, &taken).map(Arc::new);
+        let found = fit::find_with_room(&members, &volumes, &snapshot.info, &map, (taken, &need)).map(Arc::new);
         self.0.push(Search {
             nodes,
             members: candidate.members.clone(),
             volumes,
+            need,
             found: found.clone(),
         });
         found.map_err(anyhow::Error::msg)

@@ -16,8 +16,10 @@ impl Tried {
         self.failed.is_empty()
     }
 
-    fn has(&self, partition: &str) -> bool {
-        self.failed.iter().any(|(name, _)| name == partition)
+    /// A list has failed too if one of its partitions has. `squeue` prints a list in an order of its own.
+    fn has(&self, list: &str) -> bool {
+        let is_listed = |name| list.split(',').any(|it| it == name);
+        self.failed.iter().any(|(failed, _)| failed.split(',').all(is_listed))
     }
 
     pub fn refused(&mut self, partition: &str, words: &str) {
@@ -84,6 +86,17 @@ mod tests {
         assert_eq!(
             tried.verdict().unwrap(),
             "Slurm refused the job in cpu, spare, and in main: no GPU"
+        );
+    }
+
+    #[test]
+    fn a_list_is_not_tried_again_in_another_order_nor_with_a_partition_that_failed() {
+        let mut tried = Tried::default();
+        tried.stuck("b,a", "QOSMinGRES");
+        tried.refused("c", "no");
+        assert_eq!(
+            tried.left(["a,b", "a", "b,c", "b"].map(String::from).into(), None),
+            ["a", "b"]
         );
     }
 
