@@ -210,7 +210,7 @@ fn kube_scheduler_gets_every_able_node_where_the_mode_or_the_pod_demands_it() {
     assert_eq!(site([FULL, IDLE]).decides([by_mode(), by_affinity()]), "ab(b) ab(b)");
     assert_eq!(
         site(["State=DOWN", FULL]).decides([by_mode(), by_affinity()]),
-        "b() ba()"
+        "b() ab()"
     );
 }
 
