@@ -1,4 +1,4 @@
-//! Sizes a job's memory where the agent will hold the pod to it. Kubernetes lets a pod use more than it requests, and a
+//! Sizes a job's memory where an agent would hold the pod to it. Kubernetes lets a pod use more than it requests, and a
 //! site with `ConstrainRAMSpace` does not.
 
 use common::api::keys::Key;
@@ -28,6 +28,8 @@ struct Place<'a> {
 }
 
 /// Raises the request to the pod's limits, as far as it can still be served. Returns a warning if the pod could want more.
+///
+/// Only the warning goes by the agent's label. That comes and goes, as in a rollout, and the request is for good.
 pub(crate) fn cover_limits(
     pod: &Value,
     keys: &Keys,
@@ -35,9 +37,6 @@ pub(crate) fn cover_limits(
     inputs: &AdmissionInputs<'_>,
 ) -> Option<String> {
     let places = places(pod, request, inputs.constraining_cluster?, inputs);
-    if !places.iter().any(|place| place.node.has_agent()) {
-        return None;
-    }
     let Bound { amount, unlimited } = resources::bound(&pod["spec"], "memory");
     let (wanted, settings, key) = (amount.mebibytes(), inputs.settings, Key::Mem.qualified());
     let is_enforced = request.is_enforced(Key::Mem);
@@ -49,6 +48,9 @@ pub(crate) fn cover_limits(
             request.memory_mib = Some(raised);
             request.membership.requested_mib = request.gang.is_some().then_some(requested);
         }
+    }
+    if !places.iter().any(|place| place.node.has_agent()) {
+        return None;
     }
     // With no default, the job has the whole node's memory.
     let held = request.memory_mib.or_else(|| default_mib(&places, request))?;

@@ -84,16 +84,21 @@ fn a_pod_level_limit_binds_its_containers_and_the_overhead_is_added() {
 }
 
 #[test]
-fn a_job_is_no_larger_where_nothing_holds_the_pod_to_it() {
-    let (mut unconstrained, mut without_agents) = (site(), site());
+fn a_job_is_no_larger_where_slurm_holds_no_job_to_its_memory() {
+    let mut unconstrained = site();
     unconstrained.constraining_cluster = None;
+    assert_job(&unconstrained, &with(&[], &["100Mi/1Gi"]), 100, "");
+    assert_job(&unconstrained, &with(&[], &["/"]), 0, "");
+}
+
+#[test]
+fn while_no_node_has_the_agent_a_job_still_asks_for_the_limit_and_no_pod_is_warned() {
+    let mut without_agents = site();
     for node in without_agents.nodes.values_mut() {
         Arc::make_mut(node).labels.clear();
     }
-    for site in [unconstrained, without_agents] {
-        assert_job(&site, &with(&[], &["100Mi/1Gi"]), 100, "");
-        assert_job(&site, &with(&[], &["/"]), 0, "");
-    }
+    assert_job(&without_agents, &with(&[], &["100Mi/1Gi"]), 1024, "");
+    assert_job(&without_agents, &with(&[], &["/"]), 0, "");
 }
 
 #[test]
