@@ -8,6 +8,7 @@ use common::budget::Budget;
 use common::clock::timestamp;
 use common::k8s::Pod;
 use common::slurm::{Job, Partition};
+use common::units::duration;
 
 use super::inputs::PlanInputs;
 use super::stop::Stop;
@@ -25,10 +26,17 @@ fn long_grace(pod: &Pod, inputs: &PlanInputs<'_>) -> Option<Epoch> {
     pod.long_grace(inputs.config?.budget(), inputs.has_agent(pod))
 }
 
+/// Its time limit in seconds. A suspension puts its end off, so the span from its start serves only if Slurm shows no limit.
+fn length(job: &Job) -> Option<Epoch> {
+    let limit = job.limit.as_deref().and_then(duration::parse);
+    let limit = limit.and_then(|limit| limit.as_secs().try_into().ok());
+    limit.or_else(|| Some(job.end?.saturating_sub(job.start?)))
+}
+
 /// When Slurm ends a running job for its time, and how long the job will then have run.
 fn time_limit(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<(Epoch, Epoch)> {
-    let end = job.end?.saturating_add(inputs.over_time_seconds(pod)?);
-    Some((end, end.saturating_sub(job.start?)))
+    let over = inputs.over_time_seconds(pod)?;
+    Some((job.end?.saturating_add(over), length(job)?.saturating_add(over)))
 }
 
 /// A job that was suspended keeps its time of preemption when it runs on.
@@ -48,9 +56,9 @@ pub fn warning(pod: &Pod, job: &Job, inputs: &PlanInputs<'_>) -> Option<Warning>
             message: format!("Slurm job {id} is being preempted{}", end.unwrap_or_default()),
         });
     }
-    let (start, end) = (job.start?, job.end?);
+    let end = job.end?;
     let lead = long_grace(pod, inputs).unwrap_or(0).saturating_add(WARNING_SECONDS);
-    let is_near = inputs.now >= end - lead.min(end.saturating_sub(start) / 4 * 3);
+    let is_near = inputs.now >= end - lead.min(length(job)? / 4 * 3);
     is_near.then_some(Warning {
         event_reason: "SlurmTimeLimitWarning",
         message: format!("Slurm job {id} reaches its time limit at {}", timestamp(end)?),

@@ -163,8 +163,8 @@ impl Queue {
         let ended = job.end.unwrap_or(seen).max(earliest).min(seen);
         match job.phase() {
             _ if job.is_completing() => Row::Completing { ended, seen },
-            JobPhase::Running => Row::MayRun,
-            _ => Row::Over { seen },
+            JobPhase::Running | JobPhase::Suspended | JobPhase::Other => Row::MayRun,
+            JobPhase::Waiting | JobPhase::Over(_) => Row::Over { seen },
         }
     }
 }

@@ -389,27 +389,40 @@ fn a_new_leader_leaves_a_checkpoint_to_the_agent_whether_or_not_slurm_answers() 
     }
 }
 
+#[test]
+fn a_checkpoint_stays_the_agents_while_its_job_is_suspended_or_in_a_passing_state() {
+    let mut pod = granted();
+    (pod.annotations.stopped, pod.annotations.user) = (Some("TimeLimit".into()), Some("k8s".into()));
+    for state in ["SUSPENDED", "SIGNALING"] {
+        assert_eq!(steps(slice::from_ref(&pod), Ok(&[job(7, state)]), 60), [""; 0]);
+    }
+}
+
 /// What a pod that asked for this grace period is told at each time, by a job that runs from 0 to 1000.
 fn notices(asked: u32, has_agent: bool, preempted: bool, times: &[Epoch]) -> Vec<String> {
-    let mut pod = Pod {
-        node: Some(if has_agent { "node1" } else { "node2" }.into()),
-        grace_seconds: 20,
-        ..granted()
-    };
-    pod.request.grace = (asked != 30).then_some(CappedGrace { asked, cap: 20 });
     let job = Job {
         start: Some(0),
         end: (!preempted).then_some(1000),
         preempted,
         ..job(7, "RUNNING")
     };
+    notices_of(&job, asked, has_agent, times)
+}
+
+fn notices_of(job: &Job, asked: u32, has_agent: bool, times: &[Epoch]) -> Vec<String> {
+    let mut pod = Pod {
+        node: Some(if has_agent { "node1" } else { "node2" }.into()),
+        grace_seconds: 20,
+        ..granted()
+    };
+    pod.request.grace = (asked != 30).then_some(CappedGrace { asked, cap: 20 });
     let word = |step| match step {
         Step::Warn(_, warning) => Some(warning?.event_reason.to_owned()),
         Step::Stop(_, stop) | Step::WarnAndStop(_, _, stop) => Some(stop.why.reason.to_string()),
         _ => None,
     };
     let at = |now: &Epoch| {
-        planned(slice::from_ref(&pod), Ok(slice::from_ref(&job)), *now)
+        planned(slice::from_ref(&pod), Ok(slice::from_ref(job)), *now)
             .into_iter()
             .filter_map(word)
             .collect()
@@ -430,6 +443,20 @@ fn only_a_pod_that_asked_for_time_and_can_have_it_is_stopped_early() {
         assert_eq!(notices(asked, has_agent, false, &[699, 700, 999]), ["", near, near]);
         assert_eq!(notices(asked, has_agent, true, &[1]), [preempting]);
     }
+}
+
+#[test]
+fn time_spent_suspended_brings_neither_the_warning_nor_the_early_stop_forward() {
+    let resumed = Job {
+        start: Some(0),
+        end: Some(10_000),
+        limit: Some("20m".into()),
+        ..job(7, "RUNNING")
+    };
+    assert_eq!(
+        notices_of(&resumed, 86_400, true, &[9099, 9399, 9400]),
+        ["", "SlurmTimeLimitWarning", "TimeLimit"]
+    );
 }
 
 #[test]

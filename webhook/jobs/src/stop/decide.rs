@@ -52,7 +52,7 @@ pub enum Evidence<'a> {
 /// What the queue shows of the pod's job. `seen` is when the leader first saw it so.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Row {
-    /// It runs, or Slurm could not be asked.
+    /// It runs or is suspended, or Slurm could not be asked.
     MayRun,
     /// The same, in a listing that may be older than the pod's mark.
     Stale,
