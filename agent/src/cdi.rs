@@ -23,8 +23,17 @@ pub struct Handover {
     /// The device files that the container must have, either way.
     pub files: Vec<String>,
     pub fault: Option<String>,
-    /// How often the container has been created with them, and has not started.
+    /// How often in a row the runtime has been asked to create the container, and has not done so with the devices.
     tries: u32,
+}
+
+impl Handover {
+    /// The runtime has taken the devices, so a start that fails now, as for a wrong command, is not their fault.
+    pub fn note_creation(&mut self) {
+        if self.fault.is_none() {
+            self.tries = 0;
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -158,7 +167,7 @@ impl Specs {
     /// runtime refuses a container for a device that no specification has, so without one the GPUs are left to the variable.
     /// `before` is from the container's last creation, if it has not started since.
     pub fn hand_over(&self, resource: &str, gpus: &[String], before: Option<&Handover>) -> Option<Handover> {
-        let tries = before.map_or(0, |before| before.tries.saturating_add(1));
+        let tries = before.map_or(0, |before| before.tries);
         let under = |kind: &String| {
             let find = |gpu: &String| self.find(kind, gpu).or_else(|| self.find(kind, &uuid(resource, gpu)?));
             let found: Vec<_> = gpus.iter().map(find).collect::<Option<_>>()?;
@@ -172,7 +181,7 @@ impl Specs {
                 devices: names.filter(|_| fault.is_none()).collect(),
                 files: files.map(|file| file.path.clone()).collect(),
                 fault,
-                tries,
+                tries: tries.saturating_add(1),
             })
         };
         let kinds = self
@@ -281,6 +290,22 @@ mod tests {
             fault.contains("etc/copy.yaml") && fault.contains("etc/old.yaml"),
             "{fault}"
         );
+    }
+
+    #[test]
+    fn a_container_that_is_created_and_cannot_start_keeps_what_it_was_created_with() {
+        let specs = specs(&[("etc/nvidia.yaml", NVIDIA, "a")]);
+        let devices_after = |creations: [bool; 3]| {
+            let mut last = specs.hand_over(NVIDIA, &["a".into()], None).unwrap();
+            for is_created in creations {
+                if is_created {
+                    last.note_creation();
+                }
+                last = specs.hand_over(NVIDIA, &["a".into()], Some(&last)).unwrap();
+            }
+            last.devices.len()
+        };
+        assert_eq!([[true; 3], [false, false, true]].map(devices_after), [1, 0]);
     }
 
     #[test]

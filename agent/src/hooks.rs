@@ -87,6 +87,13 @@ impl Agent {
         Ok(devices)
     }
 
+    pub fn note_creation(&mut self, sandbox: &Sandbox, container: &ListedContainer) {
+        let pod = self.pods.get_mut(&sandbox.uid);
+        if let Some(handover) = pod.and_then(|pod| pod.handovers.get_mut(&container.name)) {
+            handover.note_creation();
+        }
+    }
+
     /// The container has its cgroup and its process by now, and has run nothing of the user's. CRI-O starts it even
     /// after a refusal, so it is killed too.
     pub fn start_container(&mut self, sandbox: &Sandbox, container: &ListedContainer) -> anyhow::Result<()> {

@@ -116,7 +116,7 @@ fn answer(request: &Request, session: &mut Session, agent: &mut Agent) -> anyhow
         "Configure" => {
             let config = ConfigureRequest::decode(payload)?;
             session.runtime = format!("{} {}", config.runtime_name, config.runtime_version);
-            let events = 1 << (CREATE_CONTAINER - 1) | 1 << (START_CONTAINER - 1);
+            let events = 1 << (CREATE_CONTAINER - 1) | 1 << (POST_CREATE_CONTAINER - 1) | 1 << (START_CONTAINER - 1);
             Ok(ConfigureResponse { events }.encode_to_vec())
         }
         "Synchronize" => {
@@ -131,19 +131,27 @@ fn answer(request: &Request, session: &mut Session, agent: &mut Agent) -> anyhow
                 .create_container(&pod, &container)
                 .map(|devices| adjustment(env, devices))
         }
+        "PostCreateContainer" => {
+            let ContainerRequest { pod, container } = Message::decode(payload)?;
+            agent.note_creation(&pod, &container);
+            Ok(Vec::new())
+        }
         "StartContainer" => {
-            let StartContainerRequest { pod, container } = Message::decode(payload)?;
+            let ContainerRequest { pod, container } = Message::decode(payload)?;
             agent.start_container(&pod, &container).map(|()| Vec::new())
         }
-        // How an older runtime tells of a start.
-        "StateChange" => match StateChangeEvent::decode(payload)? {
-            StateChangeEvent {
-                event: START_CONTAINER,
-                pod,
-                container,
-            } => agent.start_container(&pod, &container).map(|()| Vec::new()),
-            _ => Ok(Vec::new()),
-        },
+        // How an older runtime tells of those two.
+        "StateChange" => {
+            let StateChangeEvent { event, pod, container } = Message::decode(payload)?;
+            match event {
+                POST_CREATE_CONTAINER => {
+                    agent.note_creation(&pod, &container);
+                    Ok(Vec::new())
+                }
+                START_CONTAINER => agent.start_container(&pod, &container).map(|()| Vec::new()),
+                _ => Ok(Vec::new()),
+            }
+        }
         "Shutdown" => Ok(Vec::new()),
         other => return Ok(failure(UNIMPLEMENTED, other)),
     };

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use prost::Message;
 
-/// `Event.CREATE_CONTAINER` and `Event.START_CONTAINER`.
+/// Values of `Event`.
 pub const CREATE_CONTAINER: i32 = 4;
+pub const POST_CREATE_CONTAINER: i32 = 5;
 pub const START_CONTAINER: i32 = 6;
 
 #[derive(Message)]
@@ -81,8 +82,9 @@ pub struct CreateContainerRequest {
     pub container: Container,
 }
 
+/// Of `PostCreateContainer` and of `StartContainer`.
 #[derive(Message)]
-pub struct StartContainerRequest {
+pub struct ContainerRequest {
     #[prost(message, required, tag = 1)]
     pub pod: Sandbox,
     #[prost(message, required, tag = 2)]

@@ -47,6 +47,28 @@ fn each_container_gets_its_own_gpus_from_a_runtime_that_ignores_the_variable() {
 }
 
 #[test]
+fn a_command_that_is_missing_for_a_while_costs_a_container_no_cdi_device() {
+    let lab = Lab::agent_node();
+    let directory = format!("/lab/{}", lab.namespace);
+    let late = json!({ "name": "late", "hostPath": { "path": directory, "type": "DirectoryOrCreate" } });
+    let mut spec = lister("late")
+        .gpus(1)
+        .spec(plain_class(&lab))
+        .spec(json!({ "restartPolicy": "OnFailure", "volumes": [late] }))
+        .container(json!({ "volumeMounts": [{ "name": "late", "mountPath": "/late" }] }));
+    spec.json["spec"]["containers"][0]["command"][0] = "/late/sh".into();
+    let pod = lab.create(&spec);
+    let status = || pod.get()["status"]["containerStatuses"][0].clone();
+    until("it has failed twice", status, |status| {
+        status["restartCount"].as_u64() > Some(0) && status["state"]["running"].is_null()
+    });
+    run(&format!("ln -s /bin/sh {directory}/sh"));
+    assert!(pod.await_start().ends_with(char::is_numeric));
+    let last = until("it runs", status, |status| status["state"]["running"].is_object());
+    assert!(last["lastState"].to_string().contains("/late/sh"), "{last}");
+}
+
+#[test]
 fn a_runtime_that_drops_cdi_devices_is_found_out_and_no_app_starts_without_its_gpus() {
     let lab = Lab::alone();
     let use_containerd = |change: &str, version: &str| {
