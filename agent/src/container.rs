@@ -35,11 +35,13 @@ pub fn is_users(name: &str) -> bool {
     ![SHIM_CONTAINER, WAIT_CONTAINER].contains(&name)
 }
 
-/// The kubelet mounts a file of `pods/UID/containers/NAME` in each container, for its termination message.
+/// The kubelet mounts a file of `pods/UID/containers/NAME` in each container, for its termination message. A pod
+/// can give a `subPath` the same look, so it must gain nothing by one of our names.
 fn name_in(mountinfo: &str, pod_uid: &str) -> Option<String> {
     let directory = format!("/{pod_uid}/containers/");
-    let mut sources = mountinfo.lines().filter_map(|line| line.split(' ').nth(3));
-    sources.find_map(|source| Some(source.split_once(&directory)?.1.split_once('/')?.0.to_owned()))
+    let sources = mountinfo.lines().filter_map(|line| line.split(' ').nth(3));
+    let names = sources.filter_map(|source| Some(source.split_once(&directory)?.1.split_once('/')?.0));
+    names.min_by_key(|name| !is_users(name)).map(str::to_owned)
 }
 
 impl Container {
@@ -175,6 +177,15 @@ mod tests {
         ];
         let names = sources.map(|source| name_in(&mounts(source), "u"));
         assert_eq!(names, [Some("app".into()), Some("app".into()), None]);
+    }
+
+    #[test]
+    fn a_mount_that_looks_like_the_shims_does_not_rename_a_users_container() {
+        let forged = "8 7 8:1 /pods/u/volumes/v/u/containers/slurm-shim/x /x rw\n";
+        let own = "9 7 8:1 /pods/u/containers/app/1f /dev/termination-log rw\n";
+        for mounts in [[forged, own], [own, forged]] {
+            assert_eq!(name_in(&mounts.concat(), "u").unwrap(), "app");
+        }
     }
 
     #[test]

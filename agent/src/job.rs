@@ -1,5 +1,6 @@
 //! A pod's job: watches its keeper, and does to the pod what [`Lifecycle`] and [`Suspension`] decide.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use common::Epoch;
@@ -9,15 +10,15 @@ use common::slurm::keeper::SUSPEND_SIGNAL;
 use rustix::process::Signal;
 use tokio::time::Instant;
 
-use crate::cgroup::Hierarchy;
+use crate::cgroup::{Cgroup, Hierarchy};
 use crate::confinement::Confinement;
 use crate::keeper::Keeper;
 use crate::lifecycle::{Action, Facts, JobState, Lifecycle};
-use crate::records::Records;
+use crate::records::{Mark, Records};
 use crate::signals::{self, Delivery};
 use crate::socket::{Inbox, ShimSocket};
 use crate::steps::Steps;
-use crate::suspension::{Hold, Suspension};
+use crate::suspension::{Hold, Suspended, Suspension};
 use crate::target::{Target, signal_each};
 
 pub struct Job {
@@ -36,6 +37,8 @@ pub struct Job {
     last_action: Option<Action>,
     /// When the pod had its first signal for the job's end.
     stopped_at: Option<Epoch>,
+    /// The user's containers that ran then.
+    stopped_containers: BTreeSet<Cgroup>,
 }
 
 /// What a look at a job goes by.
@@ -64,6 +67,7 @@ impl Job {
             last_news: News::Waiting,
             last_action: None,
             stopped_at: None,
+            stopped_containers: BTreeSet::new(),
         }
     }
 
@@ -90,7 +94,7 @@ impl Job {
         let is_gone = self.keeper.is_none() && self.without_keeper == JobState::Gone;
         let why = match self.hold {
             _ if is_gone || self.lifecycle.is_ending() => "does not run on this node",
-            Some(Hold::Frozen | Hold::Thawed) => "is suspended",
+            Some(hold) if hold.is_suspended() => "is suspended",
             _ => return None,
         };
         Some(format!("Slurm job {} {why}", self.granted.id))
@@ -128,6 +132,7 @@ impl Job {
 
     fn look(&mut self, pod_uid: &str, look: Look<'_>) -> JobState {
         let gone_if = |is_sure| if is_sure { JobState::Gone } else { JobState::Unsure };
+        let had_keeper = self.keeper.is_some();
         if let Some(steps) = look.steps.filter(|_| self.lacks_keeper()) {
             self.keeper = Keeper::find(steps, &self.granted, look.cgroups);
             self.without_keeper = gone_if(steps.lacks(self.granted.id));
@@ -143,9 +148,11 @@ impl Job {
         };
         let passed = |name: &str| keeper.passed(name, pod_uid);
         self.records.update(&marks, passed, (look.now, SystemTime::now()));
-        self.records
-            .ending(look.now)
-            .map_or(JobState::Running, JobState::Ending)
+        if !had_keeper && let Some(age) = self.records.age(Mark::Signal(SUSPEND_SIGNAL), look.now) {
+            self.suspension.backdate(age, look.now);
+        }
+        let ending = self.records.age(Mark::Ending, look.now);
+        ending.map_or(JobState::Running, JobState::Ending)
     }
 
     fn enforce(
@@ -160,6 +167,7 @@ impl Job {
         let (apps, others) = pod.running(&self.granted.apps, cgroups);
         let facts = Facts {
             job,
+            was_suspended: self.hold.is_some_and(Hold::is_suspended),
             has_successor: steps.is_some_and(|steps| self.has_successor(steps, now)),
             apps_run: !apps.is_empty(),
             others_run: !others.is_empty(),
@@ -168,10 +176,19 @@ impl Job {
             is_opaque: pod.is_opaque(cgroups),
         };
         let action = self.lifecycle.step(facts, now);
-        self.stopped_at = self.stopped_at.or(action.map(|_| common::now()));
-        // Before the app can exit, and again for a shim that the kubelet has restarted since.
+        let running = apps.iter().chain(&others);
+        if action.is_some() && self.stopped_at.is_none() {
+            self.stopped_at = Some(common::now());
+            self.stopped_containers = running.clone().map(|it| it.cgroup.clone()).collect();
+        }
         if let Some(at) = self.stopped_at {
+            // Before the app can exit, and again for a shim that the kubelet has restarted since.
             pod.directory.note_stop(at);
+            // A runtime that could ask us would not have started these.
+            let late = running
+                .clone()
+                .filter(|it| !self.stopped_containers.contains(&it.cgroup));
+            late.for_each(|container| container.kill(cgroups));
         }
         let Some(action) = action else { return };
         let terminate = |containers: &[_], whom| {
@@ -182,7 +199,7 @@ impl Job {
             Action::TerminateApps => terminate(&apps, "app containers"),
             Action::TerminateOthers => terminate(&others, "other containers of the user's"),
             Action::Kill => {
-                apps.iter().chain(&others).for_each(|container| container.kill(cgroups));
+                running.for_each(|container| container.kill(cgroups));
                 let since = if facts.has_successor {
                     ", since another job has their GPUs"
                 } else {
@@ -215,8 +232,11 @@ impl Job {
             .as_ref()
             .filter(|_| self.granted.freezes && self.lifecycle.is_running());
         let is_suspended = keeper.is_some_and(|keeper| keeper.is_suspended(cgroups));
-        let is_told_to_stop = is_suspended && (is_stopping || pod.users().any(|it| it.is_told_to_stop(cgroups)));
-        let hold = self.suspension.step(is_suspended, is_told_to_stop, now);
+        let suspended = is_suspended.then(|| Suspended {
+            is_told_to_stop: is_stopping || pod.users().any(|it| it.is_told_to_stop(cgroups)),
+            is_opaque: pod.is_opaque(cgroups),
+        });
+        let hold = self.suspension.step(suspended, now);
         self.set_hold(pod, hold, cgroups);
     }
 
@@ -234,6 +254,9 @@ impl Job {
             Hold::None => "is suspended no more: thawed the pod",
             Hold::Frozen => "is suspended: froze the pod",
             Hold::Thawed => "is still suspended: thawed the pod, since it or the agent is being stopped",
+            Hold::GivenUp if pod.is_opaque(cgroups) => {
+                "is still suspended: thawed the pod to be stopped, since it has a container that cannot be told from ours"
+            }
             Hold::GivenUp => "is still suspended: thawed the pod to be stopped, since a liveness probe would fail",
         };
         tracing::info!("Job {} of {} {what}", self.granted.id, pod.title());
@@ -277,7 +300,7 @@ impl Job {
         let Some(socket) = &pod.socket else { return };
         let (keeper, hold) = (self.keeper.as_ref(), self.hold.unwrap_or_default());
         // A suspended keeper cannot end its job, so the shim must cancel that.
-        let outcome = inbox.outcome.filter(|_| hold == Hold::None);
+        let outcome = inbox.outcome.filter(|_| !hold.is_suspended());
         if keeper
             .zip(outcome)
             .is_some_and(|(keeper, outcome)| keeper.record(&pod.uid, outcome).is_some())
@@ -292,7 +315,8 @@ impl Job {
         if inbox.has_beat || (has_changed && socket.is_connected()) {
             keeper.inspect(|keeper| keeper.beat(&pod.uid));
             socket.tell(news);
-            if hold == Hold::GivenUp {
+            // An older shim skips that news, and asks Slurm after this one.
+            if news == News::GivenUp {
                 socket.tell(News::Signalled);
             }
         }

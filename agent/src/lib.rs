@@ -39,7 +39,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::agent::{Agent, Shared};
 pub use self::lifecycle::{Action, Facts, JobState, Lifecycle};
 use self::settings::Settings;
-pub use self::suspension::{Hold, Suspension};
+pub use self::suspension::{Hold, Suspended, Suspension};
 
 /// For the shims to hear that their pods are thawed.
 const FAREWELL: Duration = Duration::from_millis(100);

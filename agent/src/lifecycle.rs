@@ -26,6 +26,8 @@ pub enum JobState {
 #[derive(Debug, Clone, Copy)]
 pub struct Facts {
     pub job: JobState,
+    /// At the last look. Slurm kills such a job outright, and nothing could start its keeper again.
+    pub was_suspended: bool,
     /// Another job has started on its GPUs.
     pub has_successor: bool,
     pub apps_run: bool,
@@ -187,6 +189,7 @@ impl Lifecycle {
             (_, JobState::Running) if self.asked_at.is_some() => return self.end(facts, None, now),
             (_, JobState::Running) => self.phase = Phase::Running,
             (_, JobState::Ending(age)) => return self.end(facts, Some(now.checked_sub(age).unwrap_or(now)), now),
+            (_, JobState::Unsure | JobState::Gone) if facts.was_suspended => return self.end(facts, Some(now), now),
             // The grant can come before the batch script.
             (Phase::Waiting, JobState::Gone) if !facts.has_passed_gate => {}
             (Phase::Waiting, JobState::Unsure) => {}
@@ -255,6 +258,7 @@ mod tests {
 
     const RUNS: Facts = Facts {
         job: Running,
+        was_suspended: false,
         has_successor: false,
         apps_run: true,
         others_run: false,
@@ -421,6 +425,17 @@ mod tests {
         };
         let history = [(0, RUNS), (1, GONE), (2, taken), (2, taken)];
         assert_eq!(actions(20, true, &history), [(2, TerminateApps), (2, Kill)]);
+    }
+
+    #[test]
+    fn no_keeper_comes_back_to_a_gang_that_was_suspended() {
+        let unsure = Facts { job: Unsure, ..RUNS };
+        let killed = Facts {
+            was_suspended: true,
+            ..unsure
+        };
+        let history = [(0, RUNS), (1, killed), (1, unsure)];
+        assert_eq!(actions(20, true, &history), [(1, TerminateApps), (1, Kill)]);
     }
 
     #[test]

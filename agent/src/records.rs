@@ -66,9 +66,8 @@ impl Records {
         self.has_looked = true;
     }
 
-    /// For how long the keeper has known that the job is over.
-    pub fn ending(&self, now: Instant) -> Option<Duration> {
-        self.known.get(&Mark::Ending).map(|record| record.age(now))
+    pub fn age(&self, mark: Mark, now: Instant) -> Option<Duration> {
+        self.known.get(&mark).map(|record| record.age(now))
     }
 
     /// Each with its age.
@@ -116,7 +115,7 @@ mod tests {
             records.update(&marks, |_| None, (start, set_to));
             records.update(&marks, |_| None, (start + second, set_to));
             assert_eq!(records.new_signals(start + second), [("USR1", second)]);
-            assert_eq!(records.ending(start + second), Some(second));
+            assert_eq!(records.age(Mark::Ending, start + second), Some(second));
         }
     }
 
@@ -126,7 +125,7 @@ mod tests {
         let marks = [USR1, Mark::Signal("HUP"), Mark::Ending].map(|mark| (mark, at(1000)));
         records.update(&marks.into(), |name| (name == "HUP").then(|| at(1000)), (now, at(8000)));
         assert_eq!(records.new_signals(now), [("USR1", Duration::from_secs(7))]);
-        assert_eq!(records.ending(now), Some(Duration::from_secs(7)));
+        assert_eq!(records.age(Mark::Ending, now), Some(Duration::from_secs(7)));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use tokio::time::Instant;
 
 use crate::cgroup::{Cgroup, Hierarchy};
-use crate::container::Container;
+use crate::container::{Container, is_users};
 use crate::socket::ShimSocket;
 use crate::volumes::PodDirectory;
 
@@ -61,11 +61,10 @@ impl Target {
         running.partition(|container| container.is_among(apps))
     }
 
-    /// Whether the app may be among processes that we cannot name, as in gVisor or Kata. The sandbox alone has no name.
+    /// Whether the app may be among processes that we cannot name, as in gVisor or Kata, or after a `chroot`.
     pub fn is_opaque(&self, cgroups: &Hierarchy) -> bool {
         let running = self.containers.values().filter(|it| cgroups.has_tasks(&it.cgroup));
-        let (named, nameless): (Vec<_>, Vec<_>) = running.partition(|it| it.name.is_some());
-        named.is_empty() || nameless.len() > 1
+        hides_a_container(&Vec::from_iter(running.map(|it| it.name.as_deref())))
     }
 
     /// The shim stays awake, to tell the webhook and to stop the pod if no agent will thaw it.
@@ -84,7 +83,27 @@ impl Target {
     }
 }
 
+/// By the names of those that run. Only the sandbox has none, and once the gate is open only the shim has one of ours.
+fn hides_a_container(names: &[Option<&str>]) -> bool {
+    let named = names.iter().flatten();
+    let (known, ours) = (named.clone().count(), named.filter(|name| !is_users(name)).count());
+    known == 0 || names.len() - known > 1 || ours > 1
+}
+
 /// How many of them took it.
 pub fn signal_each(containers: &[&Container], signal: Signal, cgroups: &Hierarchy) -> usize {
     containers.iter().filter(|it| it.signal(cgroups, signal)).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_container_without_a_name_or_with_one_of_ours_may_be_the_app() {
+        let beside_the_shim = |name| hides_a_container(&[None, Some("slurm-shim"), name]);
+        let names = [Some("app"), None, Some("slurm-shim"), Some("slurm-wait")];
+        assert_eq!(names.map(beside_the_shim), [false, true, true, true]);
+        assert!(hides_a_container(&[None]));
+    }
 }

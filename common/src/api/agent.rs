@@ -41,6 +41,8 @@ pub enum News {
     Frozen,
     /// The job is still suspended, and they run: the kubelet is stopping them, or the agent is about to exit.
     Thawed,
+    /// The job is still suspended, and they run because they cannot stay frozen. The shim is to have the pod stopped.
+    GivenUp,
     /// The job is over or about to be, and the agent has sent the user's containers SIGTERM.
     Stopping,
     /// The same, and they have gone.

@@ -63,6 +63,7 @@ impl AgentState {
             (Some(News::Frozen | News::Thawed), _) => {
                 (self.link, self.suspension) = (Link::Attached, Suspension::Agents { heard: now });
             }
+            (Some(News::GivenUp), _) => (self.link, self.suspension) = (Link::Attached, Suspension::Shims),
             (Some(News::Signalled), _) => self.suspension = Suspension::Shims,
             _ => {}
         }

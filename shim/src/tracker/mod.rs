@@ -214,6 +214,12 @@ impl JobTracker {
                 self.last_answer = now;
                 self.set_frozen(news == Some(News::Frozen))
             }
+            Some(News::GivenUp) => {
+                self.record.frozen = false;
+                let why = StopReason::Suspended.describe(self.job());
+                let why = format!("{why}, and the pod cannot stay frozen");
+                self.end(&why, Some(StopReason::Suspended), now)
+            }
             Some(News::Signalled) => {
                 self.queries_owed = QUERIES_AFTER_A_SIGNAL;
                 vec![]

@@ -349,6 +349,13 @@ fn a_frozen_pod_outlasts_its_old_time_limit_and_a_restart_of_the_agent() {
 }
 
 #[test]
+fn a_pod_that_its_agent_gives_up_is_stopped_with_no_word_from_slurm() {
+    let actions = frozen().step(agent(News::GivenUp), 20);
+    let reason = Some("Suspended".into());
+    assert!(actions.contains(&Action::Deliver(Report::Ending { job: 42, reason })));
+}
+
+#[test]
 fn a_pod_that_no_agent_will_thaw_is_stopped_even_by_a_shim_that_has_restarted() {
     let mut tracker = JobTracker::new(frozen().record, false, 100);
     assert_eq!(alone(&mut tracker, "RUNNING", 100..160), None);

@@ -27,9 +27,8 @@ fn assert_the_agent_has_the_last_word(lab: &Lab) {
     lab.await_no_jobs();
 }
 
-#[test]
-fn without_nri_the_agent_is_ready_says_so_and_has_the_last_word() {
-    let lab = Lab::alone();
+/// Until the test ends.
+fn disable_nri(lab: &Lab) {
     let set = |from: bool| {
         run(&format!(
             "sed -i 's/^  disable = {from}/  disable = {}/' /lab/node1/containerd.toml",
@@ -42,12 +41,70 @@ fn without_nri_the_agent_is_ready_says_so_and_has_the_last_word() {
         agent::await_runtime();
     });
     set(false);
+}
+
+#[test]
+fn without_nri_the_agent_is_ready_says_so_and_has_the_last_word() {
+    let lab = Lab::alone();
+    disable_nri(&lab);
     // One that has never heard from the runtime.
     lab.remove_agent();
     agent::start();
     let told = await_finding(&lab, "no NRI connection");
     assert!(told.starts_with("warn") && told.contains("still confines"), "{told}");
     assert_the_agent_has_the_last_word(&lab);
+}
+
+#[test]
+fn without_nri_a_container_that_restarts_during_a_stop_is_killed_while_another_has_its_time() {
+    let lab = Lab::alone();
+    disable_nri(&lab);
+    let mut spec = pod("two").on(agent::NODE).spec(json!({ "restartPolicy": "OnFailure" }));
+    let quick = pod("").script("trap 'exit 1' TERM; echo started; sleep 600 & wait");
+    let containers = [quick.container(json!({ "name": "quick" })), stubborn("")];
+    spec.json["spec"]["containers"] = containers.map(|mut it| it.json["spec"]["containers"][0].take()).into();
+    let pod = lab.create(&spec);
+    pod.await_start();
+    pod.await_log("quick", "started");
+    run(&format!("scancel {}", pod.job()));
+    let statuses = || pod.get()["status"]["containerStatuses"].take();
+    let seen = until("the restart is killed", statuses, |statuses| {
+        // It is 128 if the kill comes before the runtime has started it.
+        let is_killed = |state| statuses[1][state]["terminated"]["exitCode"].as_u64() >= Some(128);
+        is_killed("state") || is_killed("lastState")
+    });
+    assert!(seen[0]["state"]["running"].is_object(), "{seen}");
+    pod.await_phase("Failed");
+}
+
+#[test]
+fn without_nri_a_suspension_stops_a_pod_that_has_changed_its_root_and_freezes_one_that_mounts_our_name() {
+    let lab = Lab::alone();
+    disable_nri(&lab);
+    let jailed = pod("jailed").script(
+        "mkdir /jail; cp /bin/busybox /jail; mkdir /jail/dev; touch /jail/dev/null
+        exec chroot /jail /busybox sh -c 'trap exit TERM; echo started; /busybox sleep 600 & wait'",
+    );
+    let mount = json!({ "name": "any", "mountPath": "/any", "subPathExpr": "$(POD_UID)/containers/slurm-shim/x" });
+    let lookalike = pod("lookalike")
+        .spec(json!({ "volumes": [{ "name": "any", "emptyDir": {} }] }))
+        .container(json!({ "volumeMounts": [mount] }));
+    let pods = [jailed, lookalike].map(|spec| lab.create(&spec.on(agent::NODE)));
+    pods.iter().for_each(|pod| drop(pod.await_start()));
+    // This one cannot have seen the app before its chroot.
+    agent::restart();
+    for pod in &pods {
+        until("the agent holds it", || tethers(pod), |count| *count == 0);
+        pod.await_annotation("agent", "true");
+        run(&format!("scontrol suspend {}", pod.job()));
+    }
+    let [jailed, lookalike] = pods;
+    jailed.await_phase("Failed");
+    assert_eq!(jailed.annotation("stopped"), "Suspended");
+    assert!(jailed.log("slurm-shim").contains("cannot stay frozen"));
+    let exec = format!("kubectl -n {} exec lookalike -c main -- true", lab.namespace);
+    assert!(try_run(&exec).is_err_and(|why| why.contains("paused")));
+    assert_eq!(lookalike.annotation("stopped"), "");
 }
 
 #[test]

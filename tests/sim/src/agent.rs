@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use agent::{Action, Facts, Hold, JobState, Lifecycle, Suspension};
+use agent::{Action, Facts, Hold, JobState, Lifecycle, Suspended, Suspension};
 use common::api::agent::{BEAT, GrantedJob, News, STOPPING, SignedGrant};
 use common::api::{Outcome, stop_note};
 use futures::FutureExt;
@@ -66,7 +66,7 @@ impl Agent {
     pub(crate) fn allows_creation(&mut self, sandbox: &mut Sandbox) -> bool {
         self.job.iter_mut().for_each(|job| job.next_upkeep = Instant::now());
         self.reconcile(sandbox);
-        let is_suspended = |job: &Job| matches!(job.hold, Some(Hold::Frozen | Hold::Thawed));
+        let is_suspended = |job: &Job| job.hold.is_some_and(Hold::is_suspended);
         (self.job.as_ref().is_some_and(|job| !is_suspended(job)) && !self.is_busy())
             || sandbox.pod.cluster.lacks(Safeguard::CreationCheck)
     }
@@ -83,9 +83,16 @@ impl Agent {
             true => (JobState::Unsure, false),
             false => cluster.slurm().seen_from_node(job.granted.id),
         };
+        let had_keeper = job.has_keeper;
         // A keeper is found by its directory, and is then known by its process.
         job.has_keeper = matches!(state, JobState::Running | JobState::Ending(_))
             && (job.has_keeper || !cluster.has(&Fault::CleanedTmp(sandbox.node)));
+        if job.has_keeper
+            && !had_keeper
+            && let Some(age) = cluster.slurm().since_last_suspension(job.granted.id)
+        {
+            job.suspension.backdate(age, now);
+        }
         job.enforce(sandbox, state, self.socket.0.is_some());
         if now >= job.next_upkeep || !job.lifecycle.is_running() || inbox.is_stopping {
             job.next_upkeep = now + UPKEEP;
@@ -145,6 +152,7 @@ impl Job {
         };
         let facts = Facts {
             job,
+            was_suspended: self.hold.is_some_and(Hold::is_suspended),
             has_successor: self.lifecycle.successor_age(now).is_some_and(is_successor)
                 && !cluster.lacks(Safeguard::SuccessorCheck),
             apps_run: sandbox.app_runs(),
@@ -170,7 +178,11 @@ impl Job {
         let is_suspended = is_suspended && self.has_keeper && self.lifecycle.is_running();
         let is_told_to_stop =
             (is_stopping || sandbox.has_pending_sigterm()) && !sandbox.pod.cluster.lacks(Safeguard::ThawOnSigterm);
-        let hold = self.suspension.step(is_suspended, is_told_to_stop, Instant::now());
+        let suspended = is_suspended.then_some(Suspended {
+            is_told_to_stop,
+            is_opaque: false,
+        });
+        let hold = self.suspension.step(suspended, Instant::now());
         self.set_hold(sandbox, hold);
     }
 
@@ -192,7 +204,7 @@ impl Job {
         let (pod, hold) = (&sandbox.pod, self.hold.unwrap_or_default());
         let (cluster, id) = (&pod.cluster, self.granted.id);
         let has_directory = self.has_keeper && !cluster.has(&Fault::CleanedTmp(sandbox.node));
-        if let Some(outcome) = inbox.outcome.filter(|_| has_directory && hold == Hold::None)
+        if let Some(outcome) = inbox.outcome.filter(|_| has_directory && !hold.is_suspended())
             && cluster.slurm().record_outcome(id, &pod.uid, outcome)
         {
             socket.tell(News::Recorded);
@@ -209,7 +221,7 @@ impl Job {
                 cluster.slurm().beat(id, &pod.uid);
             }
             socket.tell(news);
-            if hold == Hold::GivenUp {
+            if news == News::GivenUp {
                 socket.tell(News::Signalled);
             }
         }

@@ -106,6 +106,12 @@ impl Slurm {
         )
     }
 
+    /// The age of the keeper's record of SIGTSTP.
+    pub(crate) fn since_last_suspension(&self, id: u32) -> Option<Duration> {
+        let start = self.timeline.jobs.get(&id)?.suspensions.last()?.start;
+        Some(Duration::from_secs_f64(self.timeline.now() - start))
+    }
+
     /// Whether a job other than `own` has started on any of these GPUs within that time.
     pub(crate) fn has_new_job(&self, node: usize, gpus: &[u32], age: Duration, own: u32) -> bool {
         let holders = gpus.iter().filter_map(|gpu| self.holders[node][*gpu as usize]);

@@ -98,14 +98,36 @@ fn scancel_kills_a_frozen_pod_before_the_next_job_has_its_gpus() {
 }
 
 #[test]
-fn a_pod_is_stopped_with_a_reason_before_its_liveness_probe_fails() {
+fn scancel_kills_a_frozen_gang_at_once() {
     simulate(async {
-        let (cluster, pod) = frozen(pod("pod").probed_every(30)).await;
-        throughout(26, "it is frozen", || pod.is_frozen()).await;
-        until(8, "the app ends", || !pod.app_runs()).await;
+        let cluster = with_agents(2, &[0, 1]).await;
+        let member = |name| pod(name).in_gang("gang", 2).ignores_sigterm();
+        let pods = [cluster.create(member("a")).await, cluster.create(member("b")).await];
+        until(60, "both run", || pods.iter().all(Pod::app_runs)).await;
+        scontrol("suspend", &cluster, &pods[0]).await;
+        until(5, "both are frozen", || pods.iter().all(Pod::is_frozen)).await;
+        let job = pods[0].job().await;
+        cluster.slurm().run(&format!("scancel {job}"));
+        until(1, "both are killed", || !pods.iter().any(Pod::app_runs)).await;
         judge(&cluster, &[]).await;
-        assert_eq!(pod.annotation("stopped"), "Suspended");
     });
+}
+
+#[test]
+fn a_pod_is_stopped_with_a_reason_before_its_liveness_probe_fails_though_slurm_is_away_or_its_agent_crashes() {
+    for fault in [None, Some((Fault::LoginHost, 60)), Some((Fault::Agent(0), 2))] {
+        simulate(async {
+            let (cluster, pod) = frozen(pod("pod").probed_every(30)).await;
+            throughout(15, "it is frozen", || pod.is_frozen()).await;
+            if let Some((fault, seconds)) = fault {
+                begin(&cluster, fault, seconds);
+            }
+            throughout(11, "it is frozen", || pod.is_frozen()).await;
+            until(8, "the app ends", || !pod.app_runs()).await;
+            judge(&cluster, &[]).await;
+            assert_eq!(pod.annotation("stopped"), "Suspended");
+        });
+    }
 }
 
 #[test]
@@ -138,5 +160,20 @@ fn a_pod_whose_job_is_suspended_while_it_saves_for_the_kubelet_keeps_that_time()
         pause(5).await;
         scontrol("suspend", &cluster, &saver).await;
         judge(&cluster, &[]).await;
+    });
+}
+
+#[test]
+fn a_checkpoint_has_one_sigterm_and_its_whole_time_though_its_job_is_suspended() {
+    simulate(async {
+        let cluster = with_agents(1, &[0]).await;
+        let saver = pod("pod").spec(&json!({ "terminationGracePeriodSeconds": 100 }));
+        let saver = cluster.create(saver.key("time", "5").ignores_sigterm()).await;
+        until(300, "it is stopped", || !saver.annotation("stopped").is_empty()).await;
+        pause(10).await;
+        scontrol("suspend", &cluster, &saver).await;
+        throughout(85, "it saves", || saver.app_runs() && !saver.is_frozen()).await;
+        judge(&cluster, &[]).await;
+        assert!(cluster.slurm().jobs_of_pods().is_empty());
     });
 }
