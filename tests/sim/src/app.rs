@@ -35,6 +35,10 @@ impl Process {
         (self.frozen_at.is_none() && Instant::now() >= at).then_some((code, !self.is_cut_short))
     }
 
+    pub(crate) fn runs_beyond(&self, time: Duration) -> bool {
+        self.exit.is_none_or(|(at, _)| at > Instant::now() + time)
+    }
+
     pub(crate) fn terminate(&mut self) {
         self.has_pending_sigterm = self.frozen_at.is_some();
         if !self.has_pending_sigterm

@@ -24,6 +24,7 @@ const VOLUME_STATS_PERIOD: Duration = Duration::from_secs(5);
 const LEAST_GRACE: Duration = Duration::from_secs(2);
 const RESTART_BACKOFF: Duration = Duration::from_secs(10);
 const AGENT_TICK: Duration = Duration::from_millis(50);
+const CALM_TICK: Duration = Duration::from_secs(2);
 
 pub(crate) async fn run(pod: Pod, app: App) {
     let span = tracing::info_span!("pod", name = pod.name);
@@ -136,12 +137,16 @@ impl Kubelet {
             if self.has_finished && self.status.is_none() {
                 return;
             }
-            sleep(if self.agent.as_ref().is_some_and(Agent::is_busy) {
-                AGENT_TICK
-            } else {
-                TICK
-            })
-            .await;
+            sleep(self.pause()).await;
+        }
+    }
+
+    fn pause(&self) -> Duration {
+        let is_calm = self.sandbox.pod.cluster.site.is_calm;
+        match self.agent.as_ref().is_some_and(Agent::is_busy) {
+            true => AGENT_TICK,
+            false if is_calm && self.sandbox.app_runs_beyond(CALM_TICK) => CALM_TICK,
+            false => TICK,
         }
     }
 

@@ -58,6 +58,8 @@ pub struct Site {
     pub flags: Vec<&'static str>,
     /// The longest pause between two of a kubelet's steps for a pod.
     pub kubelet_step: Duration,
+    /// Nothing will stop a pod, so the fakes look less often at one whose app runs. That makes long runs quicker.
+    pub is_calm: bool,
     pub off: Option<Safeguard>,
 }
 

@@ -233,10 +233,13 @@ impl Pod {
         self.cluster.started.lock().contains_key(&self.uid)
     }
 
-    /// From its creation until its app started.
-    pub fn wait(&self) -> Option<Seconds> {
-        let life = &self.cluster.slurm().timeline.pods[&self.uid];
-        Some(life.runs.first()?.span.start - life.created)
+    /// From its creation until its job started, and until its app did.
+    pub fn waits(&self) -> Option<[Seconds; 2]> {
+        let timeline = &self.cluster.slurm().timeline;
+        let life = &timeline.pods[&self.uid];
+        let run = life.runs.first()?;
+        let job = &timeline.jobs[&run.grant.as_ref()?.0];
+        Some([job.held.start, run.span.start].map(|at| at - life.created))
     }
 
     pub fn app_runs(&self) -> bool {

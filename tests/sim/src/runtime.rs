@@ -1,10 +1,12 @@
 //! Runs a scenario on one thread and on paused time, so that its course depends on the seed alone.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io::Write;
 use std::panic::{self, AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once};
 use std::task::Waker;
 
@@ -25,6 +27,22 @@ pub fn run<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Resu
     // A thread with no subscriber would turn off, for all threads, each line that it is the first to reach.
     let _silence = tracing::subscriber::NoSubscriber::new().set_default();
     block_on(seed, scenario)
+}
+
+/// Calls `work` with 0, 1 and so on, on every core.
+pub fn in_parallel<T: Send>(count: u64, work: impl Fn(u64) -> T + Sync) -> BTreeMap<u64, T> {
+    let (next, results) = (AtomicU64::new(0), Mutex::new(BTreeMap::new()));
+    std::thread::scope(|threads| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            threads.spawn(|| {
+                while let Some(number) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < count) {
+                    let result = work(number);
+                    results.lock().insert(number, result);
+                }
+            });
+        }
+    });
+    results.into_inner()
 }
 
 fn block_on<T>(seed: u64, scenario: impl Future<Output = T>) -> std::thread::Result<T> {

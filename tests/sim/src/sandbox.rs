@@ -126,6 +126,10 @@ impl Sandbox {
         self.process.is_some()
     }
 
+    pub(crate) fn app_runs_beyond(&self, time: Duration) -> bool {
+        self.process.is_some_and(|process| process.runs_beyond(time))
+    }
+
     pub(crate) fn shim_runs(&self) -> bool {
         self.shim.as_ref().is_some_and(|shim| !shim.task.is_finished())
     }

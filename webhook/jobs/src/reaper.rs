@@ -1,5 +1,6 @@
 //! Ends the jobs that no pod needs. It sees only jobs that carry this installation's mark.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -19,8 +20,10 @@ use runtime::metrics::METRICS;
 #[derive(Debug, Clone, PartialEq)]
 pub struct Orphan {
     pub job: Job,
-    /// Its pod has another job. Any other orphan may belong to a pod that the watch has yet to bring.
+    /// Its pod has another job.
     pub is_duplicate: bool,
+    /// It may belong to a pod that the watch has yet to bring.
+    pub is_in_doubt: bool,
 }
 
 pub fn orphans(pods: &[Arc<Pod>], queue: &Queue) -> Vec<Orphan> {
@@ -31,6 +34,9 @@ pub fn orphans(pods: &[Arc<Pod>], queue: &Queue) -> Vec<Orphan> {
             *recorded = recorded.or(pod.annotations.job);
         }
     }
+    // A gang goes by the UID of its first member, and another member may yet need its job.
+    let singles = pods.iter().filter(|pod| pod.request.gang.is_none());
+    let singles = LazyCell::new(|| HashSet::<_>::from_iter(singles.map(|pod| &pod.uid)));
     let mut orphans = Vec::new();
     for jobs in queue.groups() {
         let Some(lowest) = jobs.first() else { continue };
@@ -41,6 +47,7 @@ pub fn orphans(pods: &[Arc<Pod>], queue: &Queue) -> Vec<Orphan> {
         orphans.extend(others.map(|job| Orphan {
             job: job.clone(),
             is_duplicate: kept.is_some(),
+            is_in_doubt: kept.is_none() && !singles.contains(&job.name.owner),
         }));
     }
     orphans
@@ -48,8 +55,10 @@ pub fn orphans(pods: &[Arc<Pod>], queue: &Queue) -> Vec<Orphan> {
 
 /// Reaps orphans of one user. `known` holds the UIDs of the pods that were considered.
 pub async fn reap(reconciler: &Reconciler, mut orphans: Vec<Orphan>, known: HashSet<String>) -> anyhow::Result<()> {
-    let claimed = owners_of_new_pods(reconciler, &known).await?;
-    orphans.retain(|orphan| orphan.is_duplicate || !claimed.contains(&orphan.job.name.owner));
+    if orphans.iter().any(|orphan| orphan.is_in_doubt) {
+        let claimed = owners_of_new_pods(reconciler, &known).await?;
+        orphans.retain(|orphan| !orphan.is_in_doubt || !claimed.contains(&orphan.job.name.owner));
+    }
     let Some(user) = orphans.first().map(|orphan| &orphan.job.user) else {
         return Ok(());
     };
@@ -66,7 +75,7 @@ pub async fn reap(reconciler: &Reconciler, mut orphans: Vec<Orphan>, known: Hash
 
 /// A pod that the API server has forgotten can still have processes. `scancel` would give its devices away after
 /// `KillWait`, so a running job is only told to end, which its keeper does once they are gone.
-fn end(script: Script, Orphan { job, is_duplicate }: &Orphan) -> Script {
+fn end(script: Script, Orphan { job, is_duplicate, .. }: &Orphan) -> Script {
     let id = job.id.to_string();
     if *is_duplicate || job.phase() != JobPhase::Running {
         return script.ask("end", ["scancel", &id]);

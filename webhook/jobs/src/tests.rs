@@ -294,6 +294,20 @@ fn a_pod_that_is_on_its_way_out_keeps_its_job_until_it_has_finished() {
 }
 
 #[test]
+fn the_job_of_a_single_pod_that_has_finished_is_reaped_without_listing_every_pod() {
+    let is_in_doubt = |pods: &[Arc<Pod>]| orphans(pods, &queue(Ok(&[job(7, "RUNNING")])))[0].is_in_doubt;
+    let finished = |pod| {
+        Arc::new(Pod {
+            life: PodState::Finished,
+            uid: granted().uid,
+            ..pod
+        })
+    };
+    assert!(!is_in_doubt(&[finished(granted())]));
+    assert!(is_in_doubt(&[finished(member(0, Some("a")))]) && is_in_doubt(&[]));
+}
+
+#[test]
 fn a_gang_is_granted_whole_or_stopped_whole() {
     let running = [job(7, "RUNNING")];
     assert!(steps(&[member(0, Some("a")), member(1, None)], Ok(&running), 0).is_empty());

@@ -38,6 +38,7 @@ pub async fn run(lives: usize, off: Option<Safeguard>) -> Outcome {
         without_nri: (0..nodes).filter(|_| one_in(4)).collect(),
         flags: vec![lease, "--start-timeout=10m"],
         kubelet_step: Duration::from_secs(1),
+        is_calm: false,
         off,
     };
     tracing::info!("{site:?}");

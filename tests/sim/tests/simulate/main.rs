@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::process::ExitCode;
 use std::str::FromStr;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use slurm_injector_sim::random::{self, Outcome};
 use slurm_injector_sim::{Fate, Safeguard, runtime};
 
@@ -51,25 +49,9 @@ fn failures(outcome: &std::thread::Result<Outcome>) -> Vec<String> {
     }
 }
 
-/// Calls `work` with 0, 1 and so on, on every core.
-fn in_parallel<T: Send>(count: u64, work: impl Fn(u64) -> T + Sync) -> BTreeMap<u64, T> {
-    let (next, results) = (AtomicU64::new(0), Mutex::new(BTreeMap::new()));
-    std::thread::scope(|threads| {
-        for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            threads.spawn(|| {
-                while let Some(number) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < count) {
-                    let result = work(number);
-                    results.lock().insert(number, result);
-                }
-            });
-        }
-    });
-    results.into_inner()
-}
-
 fn simulate(first_seed: u64, lives: usize, off: Option<Safeguard>) -> bool {
     let (start, count) = (Instant::now(), lives.div_ceil(random::LIVES) as u64);
-    let runs = in_parallel(count, |number| {
+    let runs = runtime::in_parallel(count, |number| {
         let outcome = runtime::run(first_seed + number, random::run(random::LIVES, off));
         let failures = failures(&outcome);
         failures

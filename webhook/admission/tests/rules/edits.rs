@@ -43,7 +43,10 @@ fn edits_add_up_in_a_record_that_only_admission_writes() {
     assert_holds(&edit(&site, &pod, "edit", forged).unwrap_err(), "admission's record");
     let both = annotated(&annotated(&pod, "edit", forged), "time", "5");
     let admitted = site.review(&["alice"], &both, &pod).unwrap().object;
-    assert_eq!(record(&admitted), json!({ "number": 1, "minutes": 5, "set_by": [1, 0] }));
+    assert_eq!(
+        record(&admitted),
+        json!({ "number": 1, "minutes": 5, "set_by": [1, 0] })
+    );
     let copy = site.create(&moved).object;
     assert!(copy["metadata"]["annotations"]["k8s-slurm-injector/edit"].is_null());
 }
