@@ -151,6 +151,8 @@ pub mod annotation {
     pub const PINNED: &str = "k8s-slurm-injector/pinned";
     pub const PINNED_AT: &str = "k8s-slurm-injector/pinned-at";
     /// The UID in the name of a gang's job.
+    /// How many gangs the pod has left because their operator shrank them.
+    pub const GANGS_LEFT: &str = "k8s-slurm-injector/gangs-left";
     pub const GANG_ID: &str = "k8s-slurm-injector/gang-id";
     pub const RANK: &str = "k8s-slurm-injector/rank";
     /// The gang's [`Layout`](crate::api::layout::Layout).
@@ -192,6 +194,7 @@ pub mod annotation {
             PINNED,
             PINNED_AT,
             GANG_ID,
+            GANGS_LEFT,
             RANK,
             GANG_LAYOUT,
             RULES,

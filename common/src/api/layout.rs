@@ -31,7 +31,7 @@ pub struct Need {
 }
 
 impl Need {
-    fn of(request: &Request) -> Self {
+    pub fn of(request: &Request) -> Self {
         Self {
             cpus: request.cpus(),
             memory_mib: request.memory_mib,
@@ -51,6 +51,14 @@ impl Need {
             && (need.is_head || !self.is_head)
     }
 
+    /// For a place that was sized by a template, which need not be just what its pod asks for.
+    pub fn covers(&self, request: &Request) -> bool {
+        let need = Self::of(request);
+        (&need.gpus, &need.gres) == (&self.gpus, &self.gres)
+            && need.cpus <= self.cpus
+            && need.memory_mib <= self.memory_mib
+    }
+
     fn gpu_count(&self) -> u64 {
         self.gpus.as_ref().map_or(0, |gpus| gpus.count)
     }
@@ -67,6 +75,9 @@ pub struct Layout {
     pods_per_node: u32,
     /// By rank, each need with the number of members in a row that have it.
     needs: Vec<(u32, Need)>,
+    /// The last rank is for a launcher that comes once the others run.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    keeps_place: bool,
 }
 
 /// A member's part of the job.
@@ -94,22 +105,43 @@ impl Fraction {
 impl Layout {
     /// The members are in the order of their ranks.
     pub fn new<'a>(members: impl IntoIterator<Item = &'a Request>) -> Self {
+        Self::of_runs(members.into_iter().map(|member| (1, member)))
+    }
+
+    /// Each request stands for so many members in a row.
+    pub fn of_runs<'a>(runs: impl IntoIterator<Item = (u32, &'a Request)>) -> Self {
         let mut layout = Self::default();
-        for member in members {
-            layout.pods_per_node = layout.pods_per_node.max(member.pods_per_node());
-            match (layout.needs.last_mut(), Need::of(member)) {
-                (Some((count, last)), need) if *last == need => *count += 1,
-                (_, need) => layout.needs.push((1, need)),
-            }
+        for (members, request) in runs {
+            layout.pods_per_node = layout.pods_per_node.max(request.pods_per_node());
+            layout.push(members, Need::of(request));
         }
         layout
     }
 
     pub fn of_alike(member: &Request, size: u32) -> Self {
-        Self {
-            pods_per_node: member.pods_per_node(),
-            needs: vec![(size, Need::of(member))],
+        Self::of_runs([(size, member)])
+    }
+
+    pub fn with_kept_place(mut self, need: Option<&Need>) -> Self {
+        self.keeps_place = need.is_some();
+        need.into_iter().for_each(|need| self.push(1, need.clone()));
+        self
+    }
+
+    fn push(&mut self, members: u32, need: Need) {
+        match self.needs.last_mut() {
+            Some((count, last)) if *last == need => *count = count.saturating_add(members),
+            _ => self.needs.push((members, need)),
         }
+    }
+
+    pub fn kept_rank(&self) -> Option<u32> {
+        self.keeps_place.then(|| self.size().saturating_sub(1))
+    }
+
+    /// How many members must be there before the job may start.
+    pub fn size_at_start(&self) -> u32 {
+        self.kept_rank().unwrap_or_else(|| self.size())
     }
 
     pub fn size(&self) -> u32 {

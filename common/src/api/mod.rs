@@ -8,6 +8,7 @@ pub mod keys;
 pub mod layout;
 pub mod minicluster;
 mod outcome;
+mod owner;
 pub mod protocol;
 mod reason;
 pub mod request;
@@ -16,6 +17,7 @@ mod stop_reason;
 
 pub use edit::Edit;
 pub use outcome::{Cause, Outcome};
+pub use owner::Owner;
 pub use reason::{Reason, ReasonCode};
 pub use stop_reason::StopReason;
 

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Owner;
 use super::keys::{Key, annotation};
+use super::layout::Need;
 use crate::text::count;
 use crate::units::signal::WarningSignal;
 use crate::units::{Gres, duration};
@@ -100,6 +102,9 @@ pub struct Request {
     /// By container, the exit codes on which its `restartPolicyRules` restart it. Our Kubernetes types lack that field.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub restart_rules: BTreeMap<String, Vec<ExitCodes>>,
+    /// The object whose operator deletes the pod once the work is done. Its status tells whether that was a success.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ends_with: Option<Owner>,
 }
 
 /// As a restart rule writes them.
@@ -161,6 +166,12 @@ pub struct Membership {
     pub is_head: bool,
     /// Its operator may add pods. Those that the gang has no rank for get jobs of their own.
     pub is_elastic: bool,
+    /// It is a launcher that is made only once the others are Ready, so the gang starts without it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub comes_late: bool,
+    /// What that launcher will ask for. Its place is not counted in the other members' size of the gang.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_place: Option<Need>,
     /// Its memory before admission raised that to its limits. A replacement may be raised by another amount.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requested_mib: Option<u64>,
@@ -227,6 +238,29 @@ impl Request {
 
     pub fn all_gres(&self) -> impl Iterator<Item = &Gres> {
         self.gpus.iter().map(|gpus| &gpus.gres).chain(&self.gres)
+    }
+
+    /// Whether one job can serve both. They may differ in size, and in nothing that is the whole job's.
+    pub fn can_share_job_with(&self, other: &Self) -> bool {
+        let may_grow = self.membership.is_elastic || other.membership.is_elastic;
+        let terms = |request: &Self| Self {
+            tasks: 0,
+            cpus_per_task: 0,
+            memory_mib: None,
+            gpus: None,
+            gpu_option: GpuOption::default(),
+            gres: Vec::new(),
+            gang: request.gang.clone().filter(|_| !may_grow),
+            membership: Membership::default(),
+            enforced: BTreeSet::new(),
+            grace: None,
+            restart_rules: BTreeMap::new(),
+            ends_with: None,
+            ..request.clone()
+        };
+        let gpus = self.gpus.as_ref().zip(other.gpus.as_ref());
+        gpus.is_none_or(|(a, b)| (&a.gres.name, &a.gres.kind) == (&b.gres.name, &b.gres.kind))
+            && terms(self) == terms(other)
     }
 
     pub fn is_enforced(&self, key: Key) -> bool {

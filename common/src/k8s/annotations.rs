@@ -31,6 +31,7 @@ pub struct Annotations {
     pub pinned: Option<String>,
     pub pinned_at: Option<Epoch>,
     pub gang_id: Option<String>,
+    pub gangs_left: u32,
     pub rank: Option<u32>,
     pub layout: Option<Box<Layout>>,
     pub master: Option<String>,
@@ -71,6 +72,7 @@ impl Annotations {
             pinned: text(annotation::PINNED),
             pinned_at: time(annotation::PINNED_AT),
             gang_id: text(annotation::GANG_ID),
+            gangs_left: number(annotation::GANGS_LEFT).unwrap_or(0),
             rank: number(annotation::RANK),
             layout: annotations
                 .get(annotation::GANG_LAYOUT)

@@ -1,4 +1,4 @@
-//! Which of the gangs of one name a pod is for.
+//! Which of the gangs of one name a pod is for, and who else has a say in it.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +12,15 @@ pub struct Origin {
     pub group: Option<String>,
     /// Its Deployment, and the hash of the template. A gang may span Deployments, and has one revision of each.
     pub revision: Option<(String, String)>,
+    /// Its controller is one of Kubeflow's, which makes it anew once it is deleted, and not while it is there.
+    pub is_remade_if_deleted: bool,
+    /// Kueue picks its node, for a ResourceFlavor that has a topology.
+    pub is_placed_by_kueue: bool,
+}
+
+/// Whether this annotation asks Kueue to pick the pod's node. Kueue adds one itself for a flavor that has a topology.
+pub fn is_kueue_topology(annotation: &str) -> bool {
+    annotation.starts_with("kueue.x-k8s.io/podset-") && annotation.contains("-topology")
 }
 
 impl Origin {
@@ -45,6 +54,8 @@ impl Origin {
         Self {
             group: group.or_else(|| request.membership.group.clone()),
             revision,
+            is_remade_if_deleted: controller.is_some_and(|owner| owner.api_version.starts_with("kubeflow.org/")),
+            is_placed_by_kueue: annotations.keys().any(|name| is_kueue_topology(name)),
         }
     }
 }

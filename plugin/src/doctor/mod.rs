@@ -6,6 +6,7 @@ mod finding;
 mod gpu;
 mod guard;
 mod kubernetes;
+mod kueue;
 mod login;
 mod other_pods;
 mod retry;
@@ -136,6 +137,9 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
         Err(_) => Finding::skip(UNASKED),
     };
     report.add("other-pods", others)?;
+    if let Some(finding) = kueue::check(cluster).await {
+        report.add("kueue", finding)?;
+    }
     // After the trial, since pods run whether or not accounting works.
     let accounting = checkup.as_ref().map(accounting::judge);
     report.add("accounting", accounting.unwrap_or_else(|_| Finding::skip(UNASKED)))?;

@@ -315,6 +315,15 @@ impl ApiServer {
         self.0.lock().create(plural, object)
     }
 
+    /// Makes or replaces an operator's object.
+    pub fn put(&self, plural: &str, name: &str, mut object: Value) {
+        json_patch::merge(
+            &mut object,
+            &json!({ "metadata": { "namespace": NAMESPACE, "name": name } }),
+        );
+        self.create(plural, object);
+    }
+
     pub fn pod_names(&self) -> Vec<String> {
         let store = self.0.lock();
         let ours = store

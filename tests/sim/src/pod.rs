@@ -70,6 +70,10 @@ impl PodSpec {
         self
     }
 
+    pub fn template(self) -> Value {
+        self.manifest
+    }
+
     pub fn made_by(mut self, user: &str) -> Self {
         self.creator = format!("{user}{DOMAIN}");
         self

@@ -4,8 +4,8 @@ use common::api::is_served;
 
 use crate::podspec::keys;
 use crate::{
-    AdmissionInputs, AdmissionRequest, Decision, NamespaceLimits, diff, edit, gang, pod, policy, reapply, success,
-    workload,
+    AdmissionInputs, AdmissionRequest, Decision, NamespaceLimits, diff, edit, operator_object, pod, policy, reapply,
+    success, workload,
 };
 
 pub fn decide(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Decision {
@@ -16,7 +16,7 @@ pub fn decide(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &Admi
         review.sub_resource.as_str(),
     ) {
         _ if !is_served(&review.namespace, inputs.own_namespace) => Ok(()),
-        ("Pod", "CREATE", "") => pod::admit(&mut edited, review, limits, inputs, &mut warnings),
+        ("Pod", "CREATE", "") => pod::admit(&mut edited, review, limits, inputs, &mut warnings).map(drop),
         ("Pod", "UPDATE", "ephemeralcontainers") => policy::change(review, inputs)
             .and_then(|()| pod::admit_ephemeral_containers(&mut edited, &review.old_object, inputs)),
         ("Pod", "UPDATE", "") => {
@@ -36,9 +36,8 @@ pub fn decide(limits: &NamespaceLimits, review: &AdmissionRequest, inputs: &Admi
             policy::minicluster(&mut edited, review, inputs);
             Ok(())
         }
-        ("LeaderWorkerSet" | "JobSet", ..) => {
-            warnings.extend(gang::waits_for_itself(&review.object));
-            Ok(())
+        (kind, "CREATE" | "UPDATE", "") if operator_object::KINDS.contains(&kind) => {
+            operator_object::admit(&mut edited, review, inputs, &mut warnings)
         }
         ("Namespace", ..) => {
             warnings.extend(keys::on_a_namespace(&review.object["metadata"]));

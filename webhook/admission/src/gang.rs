@@ -1,14 +1,19 @@
 //! Tells of a gang that could never start, while the user who applies it is still looking.
 
+use common::api::Owner;
 use common::api::keys::Key;
 use common::api::layout::Layout;
 use common::api::request::Request;
+use common::slurm::Node;
+use common::text::count;
 use serde_json::Value;
 
 use super::{AdmissionInputs, AdmissionRequest, Denial};
 use crate::podspec::json::{list, text};
 use crate::podspec::keys::{Keys, complaint};
-use crate::podspec::operators::{self, JOB_SET, LEADER_WORKER_SET, Owner};
+use crate::podspec::operators::{self, JOB_SET, LEADER_WORKER_SET};
+
+const MOST_SIZED: u32 = 100_000;
 
 /// The object that tells the size of the pod's gang, and whether the pod needs it for that.
 pub fn owner_to_read(review: &AdmissionRequest) -> Option<(Owner, bool)> {
@@ -19,7 +24,9 @@ pub fn owner_to_read(review: &AdmissionRequest) -> Option<(Owner, bool)> {
     };
     let (owner, mut keys) = (operators::owner(pod)?, Keys::of_pod(pod));
     keys.inherit(Keys::of_metadata(&review.object["metadata"]));
-    keys.get(Key::Gang).map(|_| (owner, keys.get(Key::GangSize).is_none()))
+    let is_gang = keys.get(Key::Gang).is_some();
+    // Only a RayCluster tells whether its pods are a RayJob's.
+    (is_gang || owner.plural == "rayclusters").then(|| (owner, is_gang && keys.get(Key::GangSize).is_none()))
 }
 
 /// How many nodes could hold as many pods like this one as share a node.
@@ -48,6 +55,25 @@ pub(crate) fn too_few_nodes(request: &Request, inputs: &AdmissionInputs<'_>) -> 
         able * request.pods_per_node() as usize,
         Key::GangPodsPerNode.qualified()
     ))
+}
+
+/// For a gang whose members are all known. `member` is one of them.
+pub(crate) fn too_large(layout: &Layout, member: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+    let (info, name, needed) = (inputs.cluster?, &member.gang.as_ref()?.name, layout.nodes());
+    // Sizing a node lists every member, so that waits until their number is known to be sane.
+    let is_sane = needed as usize <= info.nodes.len() && layout.size() <= MOST_SIZED;
+    let job = is_sane.then(|| layout.job_request(member));
+    let can_serve = |node: &&Node| job.as_ref().is_none_or(|job| node.could_serve(job));
+    let able = info.nodes.values().filter(can_serve).count();
+    (able < needed as usize).then(|| {
+        format!(
+            "gang {name} has {} and needs {}, and Slurm has {able} that could serve it: use fewer or smaller pods, or \
+             change {}",
+            count(layout.size(), "pod"),
+            count(needed, "node"),
+            Key::GangPodsPerNode.qualified()
+        )
+    })
 }
 
 /// For a Job, a Deployment or a StatefulSet, whose pods ask for `request`. Other workloads may bring the rest of a gang.

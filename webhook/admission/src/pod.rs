@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
+use common::api::is_served;
 use common::api::keys::{Key, SLURM_BRIDGE, annotation};
+use common::api::layout::Need;
 use common::api::protocol::{POD_VOLUME, SHIM_CONTAINER, STATE_VOLUME, WAIT_CONTAINER};
 use common::api::request::Request;
 use common::text::one_line;
@@ -12,21 +14,23 @@ use super::inject::containers::Earlier;
 use super::inject::environment::Environment;
 use super::inject::{self, grace, memory, undo};
 use super::policy::{self, MatchedRules, guard};
-use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang, job_memory, other_gpus};
+use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang, job_memory, kueue, other_gpus};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
-use crate::podspec::{is_mirror, request};
+use crate::podspec::roles::Role;
+use crate::podspec::{is_mirror, operators, request};
 
 /// Each gets some thirty variables, so without a limit a small pod could make a huge patch.
 const MOST_CONTAINERS: usize = 200;
 
+/// Returns its request, if it is injected.
 pub(crate) fn admit(
     pod: &mut Value,
     review: &AdmissionRequest,
     limits: &NamespaceLimits,
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
-) -> Result<(), Denial> {
+) -> Result<Option<Request>, Denial> {
     let earlier = Earlier::of(pod);
     // `kubectl debug --copy-to` drops the labels, and the copy must not run outside Slurm.
     let had_shim = undo::undo(pod);
@@ -36,9 +40,11 @@ pub(crate) fn admit(
         had_shim || is_targeted(pod, &review.namespace, inputs),
     );
     let Some(mut request) = request_of(pod, &review.owner, &keys, &matched, by_default, inputs, warnings)? else {
-        return other_gpus::admit_uninjected(pod, review, inputs, warnings);
+        return other_gpus::admit_uninjected(pod, review, inputs, warnings).map(|()| None);
     };
     other_gpus::check_injected(pod, &Value::Null, &review.claims, inputs.settings)?;
+    request.membership.kept_place = place_for_launcher(pod, &request, review, &matched, inputs);
+    warnings.extend(kueue::warnings("Pod", pod, pod, &request));
     limits.check(pod, &request, inputs.settings)?;
     // An operator shows no warning, and its gangs are seldom all alike.
     let too_large = gang::too_few_nodes(&request, inputs).filter(|_| request.membership.group.is_none());
@@ -50,7 +56,55 @@ pub(crate) fn admit(
         .is_some();
     memory::enforce(pod, &mut request, inputs, warnings);
     inject::inject(pod, &request, sets_ntasks, &earlier, &limits.range, inputs, warnings);
-    Ok(())
+    Ok(Some(request))
+}
+
+/// The request of a new pod that Slurm should judge first, since its creator would not notice that it has failed.
+pub fn request_to_test(
+    limits: &NamespaceLimits,
+    review: &AdmissionRequest,
+    inputs: &AdmissionInputs<'_>,
+) -> Option<Request> {
+    let is_notebook = (review.kind.kind.as_str(), review.operation.as_str()) == ("Pod", "CREATE")
+        && review.object["metadata"]["labels"]["component"] == "singleuser-server"
+        && is_served(&review.namespace, inputs.own_namespace);
+    let mut pod = is_notebook.then(|| review.object.clone())?;
+    admit(&mut pod, review, limits, inputs, &mut Vec::new()).ok()?
+}
+
+/// The workers would otherwise hold their GPUs while the launcher waits in the queue for more.
+fn place_for_launcher(
+    pod: &Value,
+    request: &Request,
+    review: &AdmissionRequest,
+    matched: &MatchedRules<'_>,
+    inputs: &AdmissionInputs<'_>,
+) -> Option<Need> {
+    request.membership.group.as_ref()?;
+    let role = operators::tell(pod, &review.owner, None).launcher?;
+    let launcher = request_of_role(&role, 1, matched, inputs, &mut Vec::new()).ok()??;
+    request.can_share_job_with(&launcher).then(|| Need::of(&launcher))
+}
+
+/// The request of the pods that an operator will make from a template, in a gang of `size` if they are in one.
+pub(crate) fn request_of_role(
+    role: &Role<'_>,
+    size: u32,
+    matched: &MatchedRules<'_>,
+    inputs: &AdmissionInputs<'_>,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Request>, Denial> {
+    let (pod, mut keys) = (role.template, role.keys.clone());
+    let given = matched.keys(pod, &role.keys, inputs.settings, &mut Vec::new());
+    if given.get(Key::Gang).is_some() && given.get(Key::GangSize).is_none() {
+        keys.set(Key::GangSize, &size.max(1).to_string());
+    }
+    let by_default = is_targeted(pod, matched.namespace, inputs);
+    let mut request = request_of(pod, &Value::Null, &keys, matched, by_default, inputs, warnings)?;
+    if let Some(Request { membership, .. }) = &mut request {
+        (membership.is_head, membership.comes_late) = (role.is_head, role.comes_late);
+    }
+    Ok(request)
 }
 
 pub(crate) fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> bool {

@@ -1,16 +1,14 @@
 //! Objects that make pods. Their pods are injected one by one; here wrong values are refused while the user is
 //! still looking, and a Job's or CronJob's own keys are handed down.
 
-use std::collections::BTreeMap;
-
 use common::api::keys::Key;
 use serde_json::Value;
 
 use super::inject::undo;
 use super::policy::{self, MatchedRules};
-use super::{AdmissionInputs, AdmissionRequest, Denial, gang, other_gpus, pod};
-use crate::podspec::json::{self, text};
-use crate::podspec::keys::{INHERITED, Keys};
+use super::{AdmissionInputs, AdmissionRequest, Denial, gang, inheritance, kueue, other_gpus, pod};
+use crate::podspec::json;
+use crate::podspec::keys::Keys;
 use crate::podspec::operators::{self, JOB_SET};
 
 const TEMPLATE: [&str; 2] = ["spec", "template"];
@@ -106,6 +104,7 @@ impl TemplateCheck<'_> {
             return other_gpus::check_uninjected(&pod, self.review, self.inputs, warnings).map(|_| None);
         };
         other_gpus::check_injected(&pod, &Value::Null, &self.review.claims, self.inputs.settings)?;
+        warnings.extend(kueue::warnings(kind, &self.review.object, &pod, &request));
         gang::check_workload(kind, spec, &request, self.inputs)
     }
 
@@ -116,12 +115,15 @@ impl TemplateCheck<'_> {
         let switch = self.matched.switch(keys.switch(), &mut Vec::new());
         if switch.unwrap_or_else(|| pod::is_targeted(template, &self.review.namespace, self.inputs)) {
             let has_limit = keys.get(Key::Time).is_some() || !template["spec"]["activeDeadlineSeconds"].is_null();
-            if let Some(seconds) = job["spec"]["activeDeadlineSeconds"].as_u64().filter(|_| !has_limit) {
+            // An MPIJob's deadline is on its launcher's Job alone, and a gang's members must agree on their time.
+            let is_launcher =
+                keys.get(Key::Gang).is_some() && operators::owner(template).is_some_and(|it| it.plural == "mpijobs");
+            let deadline = job["spec"]["activeDeadlineSeconds"].as_u64();
+            if let Some(seconds) = deadline.filter(|_| !has_limit && !is_launcher) {
                 added.push((Key::Time, seconds.div_ceil(60).min(i32::MAX as u64).to_string()));
             }
-            let is_told = |gang| operators::tell(template, &self.review.owner, gang, None).size.is_some();
-            let is_sizeless_gang =
-                keys.get(Key::Gang).is_some_and(|gang| !is_told(gang)) && keys.get(Key::GangSize).is_none();
+            let is_told = operators::tell(template, &self.review.owner, None).size.is_some();
+            let is_sizeless_gang = keys.get(Key::Gang).is_some() && !is_told && keys.get(Key::GangSize).is_none();
             let jobs = operators::number(template, JOB_SET, "replicatedjob-replicas").unwrap_or(1);
             if is_sizeless_gang && job["spec"]["completionMode"] == "Indexed" {
                 added.push((
@@ -163,25 +165,11 @@ impl TemplateCheck<'_> {
 
 /// Copies a CronJob's keys to its Jobs' metadata, in place of those copied before. Returns what is wrong with them.
 fn hand_down_to_jobs(cron_job: &mut Value, warnings: &mut Vec<String>) -> Vec<String> {
-    const ANNOTATIONS: [&str; 4] = ["spec", "jobTemplate", "metadata", "annotations"];
-    if let Some(Value::Object(annotations)) = json::find(cron_job, &ANNOTATIONS)
-        && let Some(record) = annotations.remove(INHERITED)
-    {
-        let copied: BTreeMap<String, Value> = serde_json::from_str(text(&record)).unwrap_or_default();
-        annotations.retain(|name, value| copied.get(name) != Some(value));
-    }
     let mut outer = Keys::of_metadata(&cron_job["metadata"]);
     warnings.append(&mut outer.warnings);
     let problems = std::mem::take(&mut outer.problems);
-    let taken = Keys::of_metadata(&json::at(cron_job, &JOB_TEMPLATE)["metadata"]).inherit(outer);
-    let copied: serde_json::Map<_, _> = taken
-        .into_iter()
-        .map(|(key, value)| (key.qualified(), value.into()))
-        .collect();
-    if !copied.is_empty() {
-        let annotations = json::make_object(cron_job, &ANNOTATIONS);
-        annotations.extend(copied.clone());
-        annotations.insert(INHERITED.to_owned(), Value::Object(copied).to_string().into());
+    if let Some(job) = json::find(cron_job, &JOB_TEMPLATE) {
+        inheritance::hand_down(outer, job);
     }
     problems
 }

@@ -13,6 +13,7 @@ use crate::flags::OnSuspend;
 use crate::queue::Queue;
 use crate::stop::{self, Decision, Evidence, Row, Stop};
 use crate::submit::Taken;
+use crate::submit::owners::Readings;
 
 pub struct PlanInputs<'a> {
     pub now: Epoch,
@@ -31,6 +32,7 @@ pub struct PlanInputs<'a> {
     pub without_room: &'a HashSet<String>,
     /// What all pods take of each node in Kubernetes.
     pub used: &'a Taken,
+    pub owners: &'a Readings,
 }
 
 impl PlanInputs<'_> {

@@ -9,6 +9,7 @@ use crate::inputs::PlanInputs;
 use crate::poll::PollRate;
 use crate::status::StatusUpdate;
 use crate::step::Step;
+use crate::submit::gang;
 
 #[derive(Debug, Default)]
 pub struct JobPlan {
@@ -30,8 +31,7 @@ impl<'a> JobPods<'a> {
 
     /// How many active members the gang lacks.
     pub fn missing(&self) -> usize {
-        let size = self.members.first().map_or(0, |pod| pod.layout().size() as usize);
-        size.saturating_sub(self.active().count())
+        gang::missing(self.members)
     }
 
     pub fn has_started(&self) -> bool {

@@ -102,6 +102,7 @@ fn act(
     let (context, flags, now) = (&*reconciler.context, &reconciler.context.flags, common::now());
     let (nodes, snapshot) = (context.nodes.now().unwrap_or_default(), context.slurm.cache.last());
     let without_room = reconciler.checks.lock().without_room();
+    let owners = reconciler.owners.lock().clone();
     let blank = ClusterInfo::default();
     let info = snapshot.as_ref().map_or(&blank, |it| &it.info);
     let plan = plan::plan(&PlanInputs {
@@ -114,6 +115,7 @@ fn act(
         config: snapshot.as_ref().map(|it| &it.config),
         without_room: &without_room,
         used: &used_on_each_node(pods, &reconciler.others.now().unwrap_or_default()),
+        owners: &owners,
         on_suspend: flags.on_suspend,
         placement_seconds: flags.placement_timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
     });

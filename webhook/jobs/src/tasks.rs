@@ -16,7 +16,7 @@ use super::quota::{self, QuotaInputs};
 use super::reaper::{self, Orphan};
 use super::status::StatusUpdate;
 use super::step::{Grant, Step};
-use super::submit::{self, Candidate};
+use super::submit::{self, Candidate, gang, owners};
 use super::{Reconciler, grant};
 
 /// Status updates can wait for the next plan, so only this many are written at once.
@@ -35,6 +35,8 @@ enum Claim {
     /// Changing jobs that wait. Their excluded nodes depend on their partitions, so one task does both.
     WaitingJobs,
     Holds,
+    /// Reading the operators' objects.
+    Owners,
     /// Writing to a namespace's ResourceQuotas.
     Quotas(String),
     /// A tenant's login can hang, and must then hold up only its own jobs.
@@ -129,7 +131,7 @@ impl Tasks {
     pub fn apply(&mut self, mut steps: Vec<Step>, pods: &[Arc<Pod>], live_jobs: usize) {
         self.await_prologs(&mut steps);
         let (mut updates, mut grants, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
-        let mut to_amend = Vec::new();
+        let (mut to_amend, mut incomplete) = (Vec::new(), Vec::new());
         for step in steps {
             let reconciler = self.reconciler.clone();
             match step {
@@ -182,6 +184,11 @@ impl Tasks {
                     });
                     self.annotate(pod, annotations);
                 }
+                Step::LeaveGang(pod) => {
+                    let annotations = gang::without_place(&pod);
+                    self.annotate(pod, annotations);
+                }
+                Step::ReadOwner(pod) => incomplete.push(pod),
                 Step::SetMaster(pod, master) => {
                     let [plain, for_torchrun] =
                         ["MASTER_ADDR", "PET_MASTER_ADDR"].map(|name| [annotation::ENV, name].concat());
@@ -189,6 +196,7 @@ impl Tasks {
                 }
             }
         }
+        self.read_owners(incomplete);
         self.grant(grants);
         updates.extend(self.queue(candidates, to_amend, pods, live_jobs));
         updates.retain(|(pod, _)| self.is_free(pod));
@@ -205,6 +213,14 @@ impl Tasks {
                 }
                 result
             });
+        }
+    }
+
+    fn read_owners(&mut self, pods: Vec<Arc<Pod>>) {
+        let due = self.reconciler.owners.lock().due(pods, common::now());
+        if !due.is_empty() {
+            let reconciler = self.reconciler.clone();
+            self.start(vec![Claim::Owners], async move { owners::read(&reconciler, due).await });
         }
     }
 

@@ -118,6 +118,7 @@ fn planned_with(config: Option<&Config>, pods: &[Pod], jobs: Result<&[Job], &str
         })
         .into();
     let inputs = PlanInputs {
+        owners: &Default::default(),
         now,
         pods: &pods.iter().cloned().map(Arc::new).collect::<Vec<_>>(),
         queue: &queue(jobs),

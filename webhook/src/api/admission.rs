@@ -2,24 +2,21 @@
 
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
 
-use admission::podspec::operators::Owner;
 use admission::rules::Rules;
 use admission::{AdmissionInputs, AdmissionRequest, Decision, Denial, GpuQuota, LimitRange, NamespaceLimits, Review};
 use common::api::keys::Key;
+use common::api::request::Request as JobRequest;
 use common::callers::Limits;
 use futures::future::OptionFuture;
 use hyper::{Method, StatusCode};
-use kube::Api;
-use kube::api::{ApiResource, DynamicObject};
 use runtime::http::{Handler, Rejection, Request, Response, Seat, Server, read_body, respond};
 use runtime::metrics::{METRICS, ReviewResult};
 use runtime::tls::issue::AUTHORITY;
 use serde::Deserialize;
-use serde_json::Value;
 use tokio::sync::Semaphore;
 
+use super::test_submission::TestSubmissions;
 use super::weight::Weight;
 use crate::context::Context;
 
@@ -32,11 +29,10 @@ const HEAVY: usize = 1 << 20;
 /// A review of this length counts as heavy, since even weighing it would hold up others.
 const LONG: usize = 128 << 10;
 
-const OWNER_TIMEOUT: Duration = Duration::from_secs(3);
-
 pub struct Admission {
     context: Arc<Context>,
     heavy_turn: Semaphore,
+    tests: TestSubmissions,
 }
 
 impl Handler for Admission {
@@ -64,6 +60,7 @@ impl Admission {
         Self {
             context,
             heavy_turn: Semaphore::new(1),
+            tests: TestSubmissions::new(),
         }
     }
 
@@ -83,9 +80,9 @@ impl Admission {
             return Ok(refuse(Denial::Invalid(excess), &uid));
         }
         let Review { request: review } = blocking_if(is_heavy, || serde_json::from_slice(body)).map_err(unreadable)?;
-        let uid = review.uid.clone();
+        let (uid, namespace) = (review.uid.clone(), review.namespace.clone());
         let mut lookup = std::pin::pin!(self.look_up(review));
-        let (found, _turn) = match futures::poll!(&mut lookup) {
+        let (found, turn) = match futures::poll!(&mut lookup) {
             Poll::Ready(found) => (found, turn),
             // A caller can make this last seconds. Meanwhile the parsed review counts against it, and others go on.
             Poll::Pending => {
@@ -94,23 +91,29 @@ impl Admission {
                 (lookup.await, take_turn().await)
             }
         };
-        match found {
-            Ok(found) => blocking_if(is_heavy, || answer(&self.context, found)),
-            Err(denial) => Ok(refuse(denial, &uid)),
+        let (decision, to_test) = match found {
+            Ok(found) => blocking_if(is_heavy, || decide(&self.context, found))?,
+            Err(denial) => return Ok(refuse(denial, &uid)),
+        };
+        // A heavy review must not wait for Slurm, since it holds the others up.
+        if let Some(request) = to_test.filter(|_| turn.is_none())
+            && let Some(why) = self.tests.refusal(&self.context, &namespace, request).await
+        {
+            return Ok(refuse(Denial::Unservable(why), &uid));
         }
+        Ok(blocking_if(is_heavy, || conclude(decision, &uid)))
     }
 
     /// All that a review may have to wait for.
     async fn look_up(&self, mut review: AdmissionRequest) -> Result<Prepared, Denial> {
         let context = &self.context;
         if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
-            match read_owner(&context.client, &review.namespace, &owner).await {
+            match common::k8s::owner::read(&context.client, &review.namespace, &owner).await {
                 Ok(object) => review.owner = object,
                 Err(error) if is_needed => {
-                    let (Owner { plural, name, .. }, key) = (owner, Key::GangSize.qualified());
-                    let why = format!(
-                        "cannot read {plural}/{name} for the size of the gang: {error:#}. Try again, or set {key}"
-                    );
+                    let key = Key::GangSize.qualified();
+                    let why =
+                        format!("cannot read {owner} for the size of the gang: {error:#}. Try again, or set {key}");
                     return Err(Denial::Unservable(why));
                 }
                 Err(_) => {}
@@ -132,24 +135,6 @@ struct Prepared {
     review: AdmissionRequest,
     rules: Option<Rules>,
     warnings: Vec<String>,
-}
-
-/// Null if it does not exist.
-async fn read_owner(client: &kube::Client, namespace: &str, owner: &Owner) -> anyhow::Result<Value> {
-    let resource = ApiResource {
-        group: owner.api_version.split('/').next().unwrap_or_default().to_owned(),
-        version: String::new(),
-        api_version: owner.api_version.to_owned(),
-        kind: String::new(),
-        plural: owner.plural.to_owned(),
-    };
-    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
-    let found = tokio::time::timeout(OWNER_TIMEOUT, api.get(&owner.name)).await?;
-    match found {
-        // With no CRD, the answer is plain text and has no reason.
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(Value::Null),
-        found => Ok(found?.data),
-    }
 }
 
 /// Builds nothing of the rest.
@@ -183,7 +168,8 @@ fn blocking_if<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
     }
 }
 
-fn answer(context: &Context, prepared: Prepared) -> Result<Response, Rejection> {
+/// With the request that Slurm should judge before the decision stands, if any.
+fn decide(context: &Context, prepared: Prepared) -> Result<(Decision, Option<JobRequest>), Rejection> {
     let review = &prepared.review;
     let (state, nodes, snapshot) = (context.state.now(), context.nodes.now(), context.slurm.cache.current());
     let (Some(authority), Some(nodes), Some(rules), Some(ranges), Some(quotas)) = (
@@ -209,11 +195,13 @@ fn answer(context: &Context, prepared: Prepared) -> Result<Response, Rejection> 
         nodes: &nodes,
         rules: &rules,
     };
+    let mut to_test = None;
     let mut decision = accounting::review(&context.accounting, review).unwrap_or_else(|| {
         let limits = NamespaceLimits {
             range: LimitRange::of_namespace(&ranges, &review.namespace),
             quotas: GpuQuota::of_namespace(&quotas, &review.namespace),
         };
+        to_test = admission::request_to_test(&limits, review, &inputs);
         admission::decide(&limits, review, &inputs)
     });
     decision.warnings.extend(prepared.warnings);
@@ -227,7 +215,7 @@ fn answer(context: &Context, prepared: Prepared) -> Result<Response, Rejection> 
         outcome = <&str>::from(outcome(&decision)),
         "Reviewed"
     );
-    Ok(conclude(decision, &review.uid))
+    Ok((decision, to_test))
 }
 
 pub async fn serve(server: Server, context: Arc<Context>) -> anyhow::Result<()> {

@@ -5,4 +5,5 @@ mod claims;
 pub(crate) mod health;
 pub(crate) mod inspection;
 pub mod shims;
+mod test_submission;
 mod weight;

@@ -113,7 +113,7 @@ fn a_gang_keeps_its_gate_and_its_place_while_our_waiting_pods_fill_a_node() {
     });
 }
 
-async fn create_all<const N: usize>(cluster: &Cluster, specs: [PodSpec; N]) -> Vec<Pod> {
+pub async fn create_all<const N: usize>(cluster: &Cluster, specs: [PodSpec; N]) -> Vec<Pod> {
     let mut pods = Vec::new();
     for spec in specs {
         pods.push(cluster.create(spec).await);
@@ -121,7 +121,7 @@ async fn create_all<const N: usize>(cluster: &Cluster, specs: [PodSpec; N]) -> V
     pods
 }
 
-async fn await_all(pods: &[Pod]) {
+pub async fn await_all(pods: &[Pod]) {
     until(60, "all run", || pods.iter().all(Pod::has_started)).await;
 }
 

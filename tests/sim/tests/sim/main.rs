@@ -4,6 +4,7 @@ mod agents;
 mod faults;
 mod gangs;
 mod manners;
+mod operators;
 mod placement;
 mod quotas;
 mod random;

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::json::{containers, entries, list, text};
 
-/// On a CronJob's template: which keys we copied there, so that an update can take them back.
+/// On a template: which keys we copied there, so that an update can take them back.
 pub(crate) const INHERITED: &str = "k8s-slurm-injector/inherited";
 
 /// Nobody reads more, and each costs time or memory.

@@ -5,6 +5,8 @@ pub mod keys;
 pub mod operators;
 pub mod request;
 pub mod resources;
+pub(crate) mod roles;
+pub(crate) mod scheduling;
 pub mod variables;
 
 pub use common::k8s::json;

@@ -73,6 +73,7 @@ pub(crate) fn build(
         membership: membership.unwrap_or_default(),
         signal: reader.read(Key::Signal, WarningSignal::parse),
         restart_rules: restart_rules(pod),
+        ends_with: operators::ends_with(pod, owner),
         ..Request::default()
     };
     reader.settle_mode(&mut request, text(&spec["nodeName"]));
@@ -248,7 +249,7 @@ impl Reader<'_> {
                 .extend(given.map(|key| format!("{} needs {gang}, the gang's name", key.qualified())));
         }
         let name = name.filter(|_| !operators::is_outside_its_gang(pod))?;
-        let told = operators::tell(pod, owner, &name, size);
+        let told = operators::tell(pod, owner, size);
         let size = size.or(told.size.map(|size| size.max(1)));
         if size.is_none() && self.keys.get(Key::GangSize).is_none() {
             self.problems.push(format!(

@@ -72,12 +72,22 @@ pub(crate) fn is_controller(review: &AdmissionRequest, inputs: &AdmissionInputs<
     inputs.settings.rules.controllers().any(|controller| controller == user) || is_us()
 }
 
+fn verified(pod: &Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Option<Stamp> {
+    let stamp: Stamp = serde_json::from_str(pod["metadata"]["annotations"][STAMP].as_str()?).ok()?;
+    let (sealed, seal) = (stamp.sealed_text(&review.namespace), BASE64.decode(&stamp.seal).ok()?);
+    hmac::verify(&key(&inputs.rules.secret), sealed.as_bytes(), &seal).ok()?;
+    Some(stamp)
+}
+
+/// The creator that a stored template names.
+pub(crate) fn recorded(template: &Value, review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Option<Creator> {
+    verified(template, review, inputs).map(|stamp| stamp.creator)
+}
+
 /// The creator of the pod or the template that a request brings.
 pub(crate) fn of<'a>(pod: &Value, review: &'a AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Cow<'a, Creator> {
     let stamped = || {
-        let stamp: Stamp = serde_json::from_str(pod["metadata"]["annotations"][STAMP].as_str()?).ok()?;
-        let (sealed, seal) = (stamp.sealed_text(&review.namespace), BASE64.decode(&stamp.seal).ok()?);
-        hmac::verify(&key(&inputs.rules.secret), sealed.as_bytes(), &seal).ok()?;
+        let stamp = verified(pod, review, inputs)?;
         text(&controller_of(&review.object)?["name"])
             .starts_with(&stamp.workload)
             .then_some(stamp.creator)

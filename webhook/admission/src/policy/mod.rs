@@ -6,6 +6,7 @@ mod limits;
 mod matched;
 mod tolerations;
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 
 use common::api::keys::annotation;
@@ -17,6 +18,7 @@ pub(crate) use self::matched::MatchedRules;
 use super::{AdmissionInputs, AdmissionRequest, Denial, STAMP};
 use crate::podspec::is_mirror;
 use crate::podspec::json::{self, list, text};
+use crate::podspec::scheduling::without_scheduling;
 use crate::rules::selector::labels_of;
 use crate::rules::spec::PodRuleSpec;
 use crate::rules::{Creator, NamespaceRules, Rule};
@@ -53,6 +55,16 @@ pub(crate) fn pod<'a>(
         *json::make(pod, &["metadata", "annotations", annotation::RULES]) = names.join(",").into();
     }
     Ok(matched)
+}
+
+/// The rules that a template's pods would have, if whoever sends the request made them.
+pub(crate) fn template<'a>(
+    template: &Value,
+    review: &'a AdmissionRequest,
+    inputs: &AdmissionInputs<'a>,
+) -> MatchedRules<'a> {
+    let here = inputs.rules.of_namespace(&review.namespace);
+    matching(template, &review.namespace, &here, &review.user_info, inputs)
 }
 
 /// The rules of a new pod or of a template.
@@ -120,13 +132,16 @@ pub(crate) fn workload<'a>(
         return Ok(MatchedRules::new(namespace, Vec::new()));
     };
     let (here, old) = (inputs.rules.of_namespace(namespace), json::at(&review.old_object, path));
-    let creator = creator::of(template, review, inputs);
+    let old_unstamped = unstamped(old);
+    // Whoever makes such an edit, as Kueue does when it resumes a Job, has no say in what the pods run or ask for.
+    let keeps_user = !old.is_null() && without_scheduling(&unstamped(template)) == without_scheduling(&old_unstamped);
+    let recorded = keeps_user.then(|| creator::recorded(old, review, inputs)).flatten();
+    let creator = recorded.map_or_else(|| creator::of(template, review, inputs), Cow::Owned);
     let matched = matching(template, namespace, &here, &creator, inputs);
     // A Deployment's controller must find its ReplicaSet as it wrote it.
     if creator::is_controller(review, inputs) {
         return Ok(matched);
     }
-    let old_unstamped = unstamped(old);
     if unstamped(template) != old_unstamped {
         let is_selected = |key: &str| selects_by(&review.object, key);
         drop_forged_labels(template, &here, &matched, is_selected, warnings)?;
@@ -138,7 +153,7 @@ pub(crate) fn workload<'a>(
         }
     }
     // An update that is about something else must neither change the user nor start a rollout.
-    let stamp = match unstamped(template) == old_unstamped {
+    let stamp = match keeps_user || unstamped(template) == old_unstamped {
         true => old["metadata"]["annotations"][STAMP].as_str().map(str::to_owned),
         false => here.asks_who().then(|| creator::stamp(review, &inputs.rules.secret)),
     };

@@ -87,6 +87,75 @@ fn a_job_sets_gang_is_the_jobs_that_have_the_key_and_are_made_together() {
     assert_eq!(place(&set, &pods[2]), "4/6");
 }
 
+/// The groups of the replicated jobs that have these dependencies.
+fn groups(dependencies: &[&[(&str, &str)]]) -> Vec<String> {
+    let mut jobs = vec![replicated_job("server", 1, 1), replicated_job("data", 1, 1)];
+    for (place, waits) in dependencies.iter().enumerate() {
+        let waits = Vec::from_iter(
+            waits
+                .iter()
+                .map(|(name, status)| json!({ "name": name, "status": status })),
+        );
+        jobs.push(merged(
+            replicated_job(&place.to_string(), 1, 1),
+            json!({ "dependsOn": waits }),
+        ));
+    }
+    let site = owned_by(&json!({ "replicatedJobs": jobs }));
+    let request = |place: usize| {
+        site.create(&job_set_pod(&place.to_string(), "0", "0"))
+            .unwrap()
+            .request()
+    };
+    Vec::from_iter((0..dependencies.len()).map(|place| request(place).membership.group.unwrap()))
+}
+
+#[test]
+fn a_dependencys_status_counts_and_the_lists_order_does_not() {
+    let (ready, complete, data) = (("server", "Ready"), ("server", "Complete"), ("data", "Ready"));
+    let groups = groups(&[&[ready], &[complete], &[ready, data], &[data, ready]]);
+    assert!(groups[0] != groups[1] && groups[2] == groups[3], "{groups:?}");
+    // As the pods have it that an earlier release admitted.
+    assert_eq!(groups[0], "jobsets/set/0/after server");
+}
+
+#[test]
+fn workers_keep_a_place_for_a_launcher_that_waits_until_they_are_ready_and_can_share_their_job() {
+    let kept_places = |status: &str, keys: &[(&str, &str)]| {
+        let mut launcher = replicated_job("launcher", 1, 1);
+        launcher["dependsOn"] = json!([{ "name": "node", "status": status }]);
+        launcher["template"]["metadata"] = json!({ "labels": qualified(keys) });
+        let set = json!({ "replicatedJobs": [replicated_job("node", 1, 2), launcher] });
+        let pods = [job_set_pod("node", "0", "1"), job_set_pod("launcher", "0", "0")];
+        let [worker, launcher] = pods
+            .each_ref()
+            .map(|pod| owned_by(&set).create(pod).unwrap().request().membership);
+        let is_together = worker.group == launcher.group && launcher.comes_late;
+        (
+            pods.map(|pod| place(&set, &pod)).join(" "),
+            is_together,
+            json!(worker.kept_place)["gpus"]["count"].take(),
+        )
+    };
+    assert_eq!(
+        kept_places("Ready", &[("ngpus", "4")]),
+        ("1/2 2/3*".into(), true, json!(4))
+    );
+    assert_eq!(kept_places("Ready", &[("ngpus", "4"), ("time", "5m")]).2, Value::Null);
+    assert_eq!(
+        kept_places("Complete", &[("ngpus", "4")]),
+        ("1/2 0/1*".into(), false, Value::Null)
+    );
+}
+
+#[test]
+fn an_mpi_jobs_deadline_gives_its_launcher_no_time_that_its_workers_lack() {
+    let site = owned_by(&json!({ "mpiReplicaSpecs": { "Launcher": { "template": template() } } }));
+    let launcher = kubeflow_pod("mpi-operator", "job-role", "launcher", "");
+    let job = json!({ "kind": "Job", "spec": { "activeDeadlineSeconds": 600, "template": launcher } });
+    assert_eq!(site.create(&job).unwrap().object, job);
+}
+
 #[test]
 fn a_job_sets_job_leaves_the_size_to_the_set_or_else_counts_its_siblings() {
     let role = replicated_job("workers", 3, 1);
@@ -132,7 +201,7 @@ fn a_pytorch_jobs_workers_follow_its_master_by_the_job_or_by_their_own_variables
 }
 
 #[test]
-fn an_mpi_jobs_launcher_comes_last_unless_it_works_too_and_is_alone_if_it_waits() {
+fn an_mpi_jobs_launcher_comes_last_unless_it_works_too_and_is_made_at_once() {
     let roles = json!({ "Launcher": { "template": template() }, "Worker": { "replicas": 2, "template": template() } });
     let pods = [("launcher", "job-launcher-24567"), ("worker", "job-worker-1")];
     let places = |fields: Value| {
@@ -143,7 +212,7 @@ fn an_mpi_jobs_launcher_comes_last_unless_it_works_too_and_is_alone_if_it_waits(
     assert_eq!(places(json!({ "runLauncherAsWorker": true })), ["0/3", "2/3"]);
     assert_eq!(
         places(json!({ "launcherCreationPolicy": "WaitForWorkersReady" })),
-        ["0/1*", "1/2"]
+        ["2/3*", "1/2"]
     );
 }
 

@@ -6,6 +6,7 @@ mod golden;
 mod gpu_amounts;
 mod job_memory;
 mod memory;
+mod operator_objects;
 mod pods;
 mod policies;
 mod properties;

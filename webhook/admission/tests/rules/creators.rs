@@ -94,3 +94,41 @@ fn swapping_only_the_stamp_changes_nothing() {
     let [of_bob, of_alice] = [&["bob"], STUDENT].map(|identity| site.create_as(identity, &deployment).object);
     assert_eq!(site.review(&["bob"], &of_alice, &of_bob).unwrap().object, of_bob);
 }
+
+/// The user whom a Job's template names after Kueue has made this edit to it.
+fn user_after(edit: Value) -> Value {
+    let site = class();
+    let job = site.create_as(STUDENT, &workload("Job", pod(json!({})))).object;
+    let edited = merged(job.clone(), json!({ "spec": { "template": edit } }));
+    let stored = site.review(&["kueue"], &edited, &job).unwrap().object;
+    let stamp = stored["spec"]["template"]["metadata"]["annotations"][STAMP].as_str();
+    serde_json::from_str::<Value>(stamp.unwrap()).unwrap()["username"].take()
+}
+
+#[test]
+fn an_edit_that_only_schedules_keeps_the_user() {
+    let resumed = json!({
+        "metadata": {
+            "labels": { "kueue.x-k8s.io/podset": "main" }, "annotations": { "kueue.x-k8s.io/workload": "job-web-1" },
+        },
+        "spec": {
+            "nodeSelector": { "flavor": "a100" }, "tolerations": [{ "key": "gpu" }],
+            "schedulingGates": [{ "name": "kueue.x-k8s.io/topology" }],
+        },
+    });
+    assert_eq!(user_after(resumed), "alice");
+}
+
+#[test]
+fn any_other_edit_beside_it_makes_the_editor_the_user() {
+    for other in [
+        json!({ "spec": { "containers": [{ "name": "main", "image": "other" }] } }),
+        json!({ "spec": { "serviceAccountName": "other" } }),
+        json!({ "metadata": { "annotations": { "k8s-slurm-injector/account": "other" } } }),
+        json!({ "metadata": { "labels": { "app": "other" } } }),
+        json!({ "metadata": { "annotations": { "kueue.x-k8s.io/workload": "$(id)" } } }),
+    ] {
+        let edit = merged(json!({ "spec": { "nodeSelector": { "flavor": "a100" } } }), other);
+        assert_eq!(user_after(edit.clone()), "kueue", "{edit}");
+    }
+}

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use common::api::Outcome;
-use common::k8s::Pod;
+use common::api::{Cause, Outcome};
+use common::k8s::{Pod, owner};
 use tokio::time::{Instant, sleep};
 
 use super::caller::Caller;
@@ -22,6 +22,18 @@ pub async fn find(context: &Context, caller: &Caller, mut pod: Pod) -> Result<Op
     }
     Ok(match &pod.annotations.stopped {
         Some(reason) => Outcome::of_early_stop(reason, common::now()),
-        None => pod.outcome,
+        None if pod.outcome.is_some() => pod.outcome,
+        None => of_owner(context, &pod).await,
+    })
+}
+
+/// An MPI worker or a Ray pod never exits. Its operator deletes it once the work has succeeded.
+async fn of_owner(context: &Context, pod: &Pod) -> Option<Outcome> {
+    let name = pod.request.ends_with.as_ref().filter(|_| !pod.is_active())?;
+    let object = owner::read(&context.client, &pod.namespace, name).await.ok()?;
+    owner::has_succeeded(&object).then(|| Outcome {
+        at: common::now(),
+        code: 0,
+        cause: Cause::Exited,
     })
 }

@@ -1,5 +1,6 @@
 //! The jobs that the leader submits: those of gated pods and gangs, and those that a shim could not or may not submit.
 
+mod absent;
 pub mod amend;
 mod due;
 mod exclusions;
@@ -9,6 +10,7 @@ pub mod gang;
 mod hidden;
 mod hold;
 mod memory;
+pub mod owners;
 mod pin;
 mod room;
 mod search;

@@ -1,0 +1,185 @@
+//! JobSets, LeaderWorkerSets, and Ray's and Kubeflow's objects, as they are applied.
+
+use serde_json::{Value, json};
+
+use crate::site::*;
+
+/// Two pods with these keys on the object's own metadata, and a pointer to each template or Job.
+fn objects(keys: &[(&str, &str)], pods: u32) -> Vec<(Value, Vec<&'static str>)> {
+    let template = limited(
+        json!({ "spec": { "containers": [{ "name": "main" }] } }),
+        json!({ "nvidia.com/gpu": 4 }),
+    );
+    let job = json!({ "spec": { "completionMode": "Indexed", "parallelism": pods, "completions": pods, "template": template } });
+    let rest = json!({ "groupName": "gpu", "replicas": pods - 1, "template": template });
+    let ray = json!({ "headGroupSpec": { "template": template }, "workerGroupSpecs": [rest] });
+    let roles = json!({ "Launcher": { "template": template }, "Worker": rest });
+    [
+        (
+            "JobSet",
+            json!({ "replicatedJobs": [{ "name": "a", "template": job }] }),
+            vec!["/spec/replicatedJobs/0/template"],
+        ),
+        (
+            "LeaderWorkerSet",
+            json!({ "leaderWorkerTemplate": { "size": pods, "workerTemplate": template } }),
+            vec!["/spec/leaderWorkerTemplate/workerTemplate"],
+        ),
+        (
+            "RayCluster",
+            ray.clone(),
+            vec!["/spec/headGroupSpec/template", "/spec/workerGroupSpecs/0/template"],
+        ),
+        (
+            "RayJob",
+            json!({ "rayClusterSpec": ray, "shutdownAfterJobFinishes": true }),
+            vec!["/spec/rayClusterSpec/headGroupSpec/template"],
+        ),
+        (
+            "MPIJob",
+            json!({ "mpiReplicaSpecs": roles, "runPolicy": { "cleanPodPolicy": "Running" } }),
+            vec![
+                "/spec/mpiReplicaSpecs/Launcher/template",
+                "/spec/mpiReplicaSpecs/Worker/template",
+            ],
+        ),
+    ]
+    .map(|(kind, spec, heirs)| {
+        let labels = merged(qualified(&[("injection", "enabled")]), qualified(keys));
+        (
+            json!({ "kind": kind, "metadata": { "labels": labels }, "spec": spec }),
+            heirs,
+        )
+    })
+    .into()
+}
+
+fn of_kind(kind: &str, keys: &[(&str, &str)], pods: u32) -> Value {
+    let mut all = objects(keys, pods).into_iter().map(|(object, _)| object);
+    all.find(|object| object["kind"] == kind).unwrap()
+}
+
+fn update(object: &Value, old: &Value) -> Admitted {
+    Site::new(&[]).review("team", object, old).unwrap()
+}
+
+#[test]
+fn an_objects_own_keys_reach_its_pods_and_applying_it_again_changes_nothing() {
+    for (object, heirs) in objects(&[("gang", "g"), ("time", "1h")], 2) {
+        let stored = create(&object).unwrap();
+        assert_eq!(stored.warnings, [""; 0], "{object}");
+        assert_eq!(create(&stored.object).unwrap().object, stored.object);
+        assert_eq!(update(&object, &stored.object).object, stored.object);
+        for heir in heirs {
+            let mut pod = stored.object.pointer(heir).unwrap().clone();
+            if object["kind"] == "JobSet" {
+                pod = create(&merged(pod, json!({ "kind": "Job" }))).unwrap().object["spec"]["template"].take();
+            }
+            pod["metadata"]["annotations"]["k8s-slurm-injector/gang-size"] = "2".into();
+            assert_eq!(create(&pod).unwrap().request().minutes, Some(60), "{heir}");
+        }
+    }
+}
+
+#[test]
+fn a_templates_own_key_wins_and_a_changed_key_replaces_its_copies_but_in_a_job_set() {
+    let time = |template: &Value| template["metadata"]["annotations"]["k8s-slurm-injector/time"].clone();
+    let relabelled = |object: &Value| {
+        merged(
+            object.clone(),
+            json!({ "metadata": { "labels": qualified(&[("time", "2h")]) } }),
+        )
+    };
+    let mut cluster = of_kind("RayCluster", &[("time", "1h")], 2);
+    cluster["spec"]["headGroupSpec"]["template"]["metadata"] = json!({ "annotations": qualified(&[("time", "5m")]) });
+    let stored = create(&cluster).unwrap().object;
+    let spec = &update(&relabelled(&stored), &stored).object["spec"];
+    assert_eq!(time(&spec["headGroupSpec"]["template"]), "5m");
+    assert_eq!(time(&spec["workerGroupSpecs"][0]["template"]), "2h");
+
+    let stored = create(&of_kind("JobSet", &[("time", "1h")], 2)).unwrap().object;
+    let updated = update(&relabelled(&stored), &stored);
+    assert!(updated.patch.is_empty() && updated.warnings[0].contains("keep the keys that it was made with"));
+}
+
+#[test]
+fn an_object_that_an_earlier_release_stored_can_be_suspended_and_gets_no_copies() {
+    for (old, _) in objects(&[], 2) {
+        let suspended = merged(old.clone(), json!({ "spec": { "suspend": true } }));
+        assert_eq!(update(&suspended, &old).object, suspended);
+    }
+}
+
+#[test]
+fn a_wrong_value_or_too_many_pods_are_refused_when_the_object_is_applied() {
+    for (object, _) in objects(&[("time", "soon")], 2) {
+        assert!(create(&object).unwrap_err().contains("time is \"soon\""), "{object}");
+    }
+    for pods in [3, 2_000_000_000] {
+        for (object, _) in objects(&[("gang", "g")], pods) {
+            let refusal = create(&object).unwrap_err();
+            assert!(refusal.contains(&format!("needs {pods} nodes")), "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn a_head_without_gpus_needs_no_node_and_scaling_is_only_warned_of() {
+    let mut cluster = of_kind("RayCluster", &[("gang", "g")], 3);
+    cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"] = json!([{ "name": "head" }]);
+    let stored = create(&cluster).unwrap().object;
+    let mut scaled = stored.clone();
+    scaled["spec"]["workerGroupSpecs"][0]["replicas"] = 3.into();
+    assert!(update(&scaled, &stored).warnings[0].contains("needs 3 nodes"));
+}
+
+#[test]
+fn what_would_hang_or_do_nothing_is_told_with_the_way_out() {
+    let gang = |kind| of_kind(kind, &[("gang", "g")], 2);
+    let keyed = |keys| json!({ "metadata": { "labels": qualified(keys) }, "spec": { "containers": [] } });
+    let leader = json!({ "leaderWorkerTemplate": { "leaderTemplate": keyed(&[("injection", "disabled")]) } });
+    let head = json!({ "headGroupSpec": { "template": keyed(&[("time", "5m")]) } });
+    let topology = json!({ "metadata": { "annotations": { "kueue.x-k8s.io/podset-required-topology": "rack" } } });
+    for (object, spec, words) in [
+        (gang("LeaderWorkerSet"), leader, "set k8s-slurm-injector/gang-size to 1"),
+        (gang("RayCluster"), head, "gang g will never start"),
+        (
+            gang("MPIJob"),
+            json!({ "runPolicy": null }),
+            "set runPolicy.cleanPodPolicy to Running",
+        ),
+        (
+            gang("RayJob"),
+            json!({ "shutdownAfterJobFinishes": false }),
+            "set shutdownAfterJobFinishes",
+        ),
+        (
+            gang("LeaderWorkerSet"),
+            json!({ "leaderWorkerTemplate": { "workerTemplate": topology } }),
+            "remove the annotation kueue.x-k8s.io/podset-required-topology",
+        ),
+        (
+            merged(keyed(&[("gang", "g")]), json!({ "kind": "TrainJob" })),
+            json!({}),
+            "spec.runtimePatches",
+        ),
+    ] {
+        let told = create(&merged(object, json!({ "spec": spec }))).unwrap().warnings;
+        assert!(told.iter().any(|warning| warning.contains(words)), "{words}: {told:?}");
+    }
+}
+
+#[test]
+fn a_pod_or_a_deployment_is_told_that_kueue_counts_none_of_its_gpus_and_a_job_is_not() {
+    let queued = json!({ "metadata": { "labels": { "kueue.x-k8s.io/queue-name": "q" } } });
+    let template = pod(&[("ngpus", "1")]);
+    let workload = |kind| json!({ "kind": kind, "spec": { "template": template } });
+    let is_told = |object| {
+        let warnings = create(&merged(object, queued.clone())).unwrap().warnings;
+        warnings.concat().contains("Kueue's quota does not count")
+    };
+    assert_eq!(
+        [template.clone(), workload("Deployment"), workload("Job"), pod(&[])].map(is_told),
+        [true, true, false, false]
+    );
+}
