@@ -72,7 +72,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, resourceclaimtemplates, deviceclasses]
     verbs: [get]
-  # For the size of a gang that an operator makes.
+  # For the size of a gang that an operator makes, and for how its work ended.
   - apiGroups: [jobset.x-k8s.io]
     resources: [jobsets]
     verbs: [get]
@@ -80,7 +80,7 @@ rules:
     resources: [pytorchjobs, tfjobs, mpijobs]
     verbs: [get]
   - apiGroups: [ray.io]
-    resources: [rayclusters]
+    resources: [rayclusters, rayjobs]
     verbs: [get]
   # For MiniClusters. A Job's Events say why its pods are refused. The Secrets are written and never read.
   - apiGroups: [k8s-slurm-injector.io]

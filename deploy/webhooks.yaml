@@ -128,7 +128,49 @@ webhooks:
             [level.?metadata.?labels.orValue({}), level.?metadata.?annotations.orValue({})].exists(names,
               names.exists(name, name.contains('slurm-injector') && (request.kind.kind == 'Namespace' ||
                 !name.matches('^k8s-slurm-injector(/|.io/(creator|minicluster|part|headless)$)')))))
-  # Warns of a gang that its operator would never make whole, and checks a MiniCluster as its controller will.
+  # Hands the keys of an operator's object down to its templates. Without an answer its pods would run outside Slurm.
+  - name: inheritance.k8s-slurm-injector.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service: { name: k8s-slurm-injector, namespace: k8s-slurm-injector, path: /wh/mutating/injectsidecar }
+    namespaceSelector:
+      matchExpressions:
+        - { key: kubernetes.io/metadata.name, operator: NotIn, values: [k8s-slurm-injector, kube-system] }
+    rules:
+      - { apiGroups: [jobset.x-k8s.io], apiVersions: [v1alpha2], resources: [jobsets], operations: [CREATE, UPDATE] }
+      - { apiGroups: [leaderworkerset.x-k8s.io], apiVersions: [v1], resources: [leaderworkersets], operations: [CREATE, UPDATE] }
+      - { apiGroups: [ray.io], apiVersions: [v1], resources: [rayclusters, rayjobs, rayservices], operations: [CREATE, UPDATE] }
+      - { apiGroups: [kubeflow.org], apiVersions: [v1, v2beta1], resources: [mpijobs, pytorchjobs, tfjobs], operations: [CREATE, UPDATE] }
+      - { apiGroups: [trainer.kubeflow.org], apiVersions: [v1alpha1], resources: [trainjobs], operations: [CREATE, UPDATE] }
+    matchConditions:
+      - name: has-own-keys
+        expression: >-
+          [object, oldObject].exists(side, side != null &&
+            [side.metadata.?labels.orValue({}), side.metadata.?annotations.orValue({})].exists(names,
+              names.exists(name, name.startsWith('k8s-slurm-injector/'))))
+      # Scaling, or removing a finalizer, must work while the webhook is down.
+      - name: keys-or-copies-changed
+        expression: >-
+          request.operation == 'CREATE' ||
+          [[object, oldObject].map(side, [side.?spec.orValue({})].map(spec, [
+            [dyn({'template': side})],
+            spec.?replicatedJobs.orValue([]),
+            spec.?runtimePatches.orValue([]).map(patch, patch.?trainingRuntimeSpec.orValue({})),
+            ['leaderTemplate', 'workerTemplate'].map(name,
+              dyn({'template': spec.?leaderWorkerTemplate[?name].orValue({})})),
+            [spec, spec.?rayClusterSpec.orValue({}), spec.?rayClusterConfig.orValue({})].map(ray,
+              ray.?headGroupSpec.orValue({})),
+            spec.?workerGroupSpecs.orValue([]) + spec.?rayClusterSpec.?workerGroupSpecs.orValue([]) +
+              spec.?rayClusterConfig.?workerGroupSpecs.orValue([]),
+            ['Launcher', 'Master', 'Chief', 'Worker', 'PS', 'Evaluator'].map(name,
+              spec.?mpiReplicaSpecs.or(spec.?pytorchReplicaSpecs).or(spec.?tfReplicaSpecs)[?name].orValue({}))
+          ].map(roles, roles.map(role,
+            [role.?template.?metadata.?labels.orValue({}), role.?template.?metadata.?annotations.orValue({})]))))
+          ].exists(sides, sides[0] != sides[1])
+  # Checks the templates of an operator's object, and a MiniCluster as its controller will. Their pods are checked anyway.
   - name: operators.k8s-slurm-injector.io
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -137,16 +179,15 @@ webhooks:
     clientConfig:
       service: { name: k8s-slurm-injector, namespace: k8s-slurm-injector, path: /wh/mutating/injectsidecar }
     rules:
+      - { apiGroups: [jobset.x-k8s.io], apiVersions: [v1alpha2], resources: [jobsets], operations: [CREATE, UPDATE] }
       - { apiGroups: [leaderworkerset.x-k8s.io], apiVersions: [v1], resources: [leaderworkersets], operations: [CREATE, UPDATE] }
-      - { apiGroups: [jobset.x-k8s.io], apiVersions: [v1alpha2], resources: [jobsets], operations: [CREATE] }
+      - { apiGroups: [ray.io], apiVersions: [v1], resources: [rayclusters, rayjobs, rayservices], operations: [CREATE, UPDATE] }
+      - { apiGroups: [kubeflow.org], apiVersions: [v1, v2beta1], resources: [mpijobs, pytorchjobs, tfjobs], operations: [CREATE, UPDATE] }
       - { apiGroups: [k8s-slurm-injector.io], apiVersions: [v1alpha1], resources: [miniclusters], operations: [CREATE] }
     matchConditions:
-      - name: worth-a-look
-        expression: >-
-          request.kind.kind == 'MiniCluster' || object.?spec.?startupPolicy.orValue('') == 'LeaderReady' ||
-          ([object] + object.?spec.?replicatedJobs.orValue([]).map(job, job.template)).exists(level,
-            level.?metadata.?annotations.orValue({}).exists(name, name.endsWith('/exclusive-topology')))
-  # The same for a change that leaves the template as it is.
+      - name: spec-changed
+        expression: request.operation == 'CREATE' || object.?spec != oldObject.?spec
+  # Warns of a gang that a change of its replicas would keep from being whole.
   - name: scaling.k8s-slurm-injector.io
     admissionReviewVersions: [v1]
     sideEffects: None

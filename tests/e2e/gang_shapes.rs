@@ -3,22 +3,8 @@
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
+use crate::operators::define;
 use crate::support::*;
-
-/// It stands in for the operator's, which the lab does not run.
-fn define(lab: &Lab, group: &str, kind: &str) {
-    let plural = format!("{}s", kind.to_lowercase());
-    let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
-    lab.apply(&json!({
-        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": { "name": format!("{plural}.{group}") },
-        "spec": {
-            "group": group, "scope": "Namespaced", "names": { "kind": kind, "plural": plural },
-            "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }],
-        },
-    }));
-    eventually("the kind is served", || lab.try_kubectl(&format!("get {plural}")));
-}
 
 fn teller(name: &str) -> PodSpec {
     let traps = "trap 'echo USR2' USR2; trap exit TERM";
@@ -42,7 +28,7 @@ fn a_head_with_no_gpu_and_two_whole_nodes_of_workers_start_together_and_stop_tog
             .refusal()
             .contains("needs k8s-slurm-injector/gang-size")
     );
-    define(&lab, "ray.io", "RayCluster");
+    define(&lab, "ray.io/v1", "RayCluster");
     let workers = json!({ "groupName": "worker", "replicas": 2, "template": worker("").template() });
     lab.apply(&json!({
         "apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": { "name": "ray" },
@@ -154,7 +140,7 @@ fn a_rolling_update_makes_a_new_gang_and_one_that_cannot_is_told_so() {
 #[test]
 fn a_leader_worker_set_that_waits_for_its_leader_is_told_so() {
     let lab = Lab::shared();
-    define(&lab, "leaderworkerset.x-k8s.io", "LeaderWorkerSet");
+    define(&lab, "leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet");
     let group = json!({ "size": 2, "workerTemplate": teller("").template() });
     let set: Value = json!({
         "apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "metadata": { "name": "set" },

@@ -22,6 +22,7 @@ mod minicluster;
 mod minicluster_operator;
 mod monitoring;
 mod operations;
+mod operators;
 mod outages;
 mod owners;
 mod placement;

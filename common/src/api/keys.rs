@@ -150,9 +150,9 @@ pub mod annotation {
     /// The Kubernetes node that Slurm picked.
     pub const PINNED: &str = "k8s-slurm-injector/pinned";
     pub const PINNED_AT: &str = "k8s-slurm-injector/pinned-at";
-    /// The UID in the name of a gang's job.
-    /// How many gangs the pod has left because their operator shrank them.
+    /// How many gangs the pod has left because their owner shrank them.
     pub const GANGS_LEFT: &str = "k8s-slurm-injector/gangs-left";
+    /// The UID in the name of a gang's job.
     pub const GANG_ID: &str = "k8s-slurm-injector/gang-id";
     pub const RANK: &str = "k8s-slurm-injector/rank";
     /// The gang's [`Layout`](crate::api::layout::Layout).

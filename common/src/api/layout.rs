@@ -51,6 +51,19 @@ impl Need {
             && (need.is_head || !self.is_head)
     }
 
+    /// With what a pod has gained over its template, as from a LimitRange or another webhook's sidecar.
+    pub fn grown_like(self, template: &Request, pod: &Request) -> Self {
+        let gained = pod
+            .memory_mib
+            .unwrap_or(0)
+            .saturating_sub(template.memory_mib.unwrap_or(0));
+        Self {
+            cpus: self.cpus.saturating_add(pod.cpus().saturating_sub(template.cpus())),
+            memory_mib: Some(self.memory_mib.unwrap_or(0).saturating_add(gained)).filter(|mib| *mib > 0),
+            ..self
+        }
+    }
+
     /// For a place that was sized by a template, which need not be just what its pod asks for.
     pub fn covers(&self, request: &Request) -> bool {
         let need = Self::of(request);

@@ -166,6 +166,9 @@ pub struct Membership {
     pub is_head: bool,
     /// Its operator may add pods. Those that the gang has no rank for get jobs of their own.
     pub is_elastic: bool,
+    /// The size of its gang is its Indexed Job's `completions`, which can shrink.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_sized_by_job: bool,
     /// It is a launcher that is made only once the others are Ready, so the gang starts without it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub comes_late: bool,

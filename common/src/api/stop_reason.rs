@@ -42,6 +42,11 @@ impl StopReason {
         )
     }
 
+    /// A refusal or a timeout is the pod's own fault, so a Job should count it.
+    pub fn is_disruption(self) -> bool {
+        self.is_slurms() || self == Self::Unplaceable
+    }
+
     pub fn describe(self, job: u32) -> String {
         let what = match self {
             Self::Cancelled => "was cancelled",

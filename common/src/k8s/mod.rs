@@ -10,7 +10,6 @@ pub mod json;
 mod node;
 mod origin;
 mod outcome;
-pub mod owner;
 mod pod;
 mod probes;
 mod progress;

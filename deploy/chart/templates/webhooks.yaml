@@ -141,6 +141,7 @@ webhooks:
       - { apiGroups: [leaderworkerset.x-k8s.io], apiVersions: [v1], resources: [leaderworkersets], operations: [CREATE, UPDATE] }
       - { apiGroups: [ray.io], apiVersions: [v1], resources: [rayclusters, rayjobs, rayservices], operations: [CREATE, UPDATE] }
       - { apiGroups: [kubeflow.org], apiVersions: [v1, v2beta1], resources: [mpijobs, pytorchjobs, tfjobs], operations: [CREATE, UPDATE] }
+      - { apiGroups: [trainer.kubeflow.org], apiVersions: [v1alpha1], resources: [trainjobs], operations: [CREATE, UPDATE] }
     matchConditions:
       - name: has-own-keys
         expression: >-
@@ -154,6 +155,7 @@ webhooks:
           [[object, oldObject].map(side, [side.?spec.orValue({})].map(spec, [
             [dyn({'template': side})],
             spec.?replicatedJobs.orValue([]),
+            spec.?runtimePatches.orValue([]).map(patch, patch.?trainingRuntimeSpec.orValue({})),
             ['leaderTemplate', 'workerTemplate'].map(name,
               dyn({'template': spec.?leaderWorkerTemplate[?name].orValue({})})),
             [spec, spec.?rayClusterSpec.orValue({}), spec.?rayClusterConfig.orValue({})].map(ray,
@@ -178,7 +180,6 @@ webhooks:
       - { apiGroups: [leaderworkerset.x-k8s.io], apiVersions: [v1], resources: [leaderworkersets], operations: [CREATE, UPDATE] }
       - { apiGroups: [ray.io], apiVersions: [v1], resources: [rayclusters, rayjobs, rayservices], operations: [CREATE, UPDATE] }
       - { apiGroups: [kubeflow.org], apiVersions: [v1, v2beta1], resources: [mpijobs, pytorchjobs, tfjobs], operations: [CREATE, UPDATE] }
-      - { apiGroups: [trainer.kubeflow.org], apiVersions: [v1alpha1], resources: [trainjobs], operations: [CREATE] }
       - { apiGroups: [k8s-slurm-injector.io], apiVersions: [v1alpha1], resources: [miniclusters], operations: [CREATE] }
     matchConditions:
       - name: spec-changed

@@ -103,7 +103,7 @@ fn read(pod: &Value, matched: &MatchedRules<'_>, inputs: &AdmissionInputs<'_>) -
         keys.set(key, all.get(key).unwrap_or_default());
     }
     let bare = json!({ "spec": { "activeDeadlineSeconds": pod["spec"]["activeDeadlineSeconds"] } });
-    request::build(&bare, &Value::Null, &keys, inputs.settings, &mut Vec::new()).map_err(Denial::Invalid)
+    request::build(&bare, &|_| Default::default(), &keys, inputs.settings, &mut Vec::new()).map_err(Denial::Invalid)
 }
 
 /// Refuses an edit that something else would overrule. It would seem to work, and do nothing.

@@ -26,6 +26,7 @@ mod review;
 pub mod rules;
 mod settings;
 mod success;
+mod train_job;
 mod workload;
 
 pub use decide::decide;

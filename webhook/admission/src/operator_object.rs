@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::podspec::keys::Keys;
 use crate::podspec::roles::{self, Role};
 use crate::podspec::scheduling::without_scheduling;
-use crate::{AdmissionInputs, AdmissionRequest, Denial, gang, inheritance, kueue, pod, policy};
+use crate::{AdmissionInputs, AdmissionRequest, Denial, gang, inheritance, kueue, pod, policy, train_job};
 
 pub(crate) const KINDS: [&str; 9] = [
     "JobSet",
@@ -36,7 +36,7 @@ pub(crate) fn admit(
     if !object["metadata"]["deletionTimestamp"].is_null() {
         return Ok(());
     }
-    hand_down(object, review, warnings)?;
+    hand_down(object, review, inputs, warnings)?;
     let (roles, old) = (roles::of(object), roles::of(&review.old_object));
     let checked = check(
         object,
@@ -63,16 +63,25 @@ fn essence(role: &Role<'_>) -> (Vec<Option<String>>, Value) {
     (keys.collect(), without_scheduling(role.template)["spec"].take())
 }
 
-fn hand_down(object: &mut Value, review: &AdmissionRequest, warnings: &mut Vec<String>) -> Result<(), Denial> {
+fn hand_down(
+    object: &mut Value,
+    review: &AdmissionRequest,
+    inputs: &AdmissionInputs<'_>,
+    warnings: &mut Vec<String>,
+) -> Result<(), Denial> {
     let (kind, old) = (review.kind.kind.as_str(), &review.old_object);
     let mut outer = Keys::of_metadata(&object["metadata"]);
     warnings.append(&mut outer.warnings);
-    if kind == "TrainJob" && !outer.is_empty() {
-        warnings.push(
-            "our keys do nothing on a TrainJob's own metadata, so its pods run outside Slurm unless their runtime has \
-             them: put them in spec.runtimePatches[].trainingRuntimeSpec.template.metadata"
-                .to_owned(),
-        );
+    let before = Keys::of_metadata(&old["metadata"]);
+    let is_changed = Key::ALL.iter().any(|key| outer.get(*key) != before.get(*key));
+    let is_fixed = ["JobSet", "TrainJob"].contains(&kind) && !old.is_null();
+    if is_fixed && is_changed {
+        warnings.push(format!(
+            "a {kind}'s templates cannot change, so its pods keep the keys that it was made with"
+        ));
+    }
+    if kind == "TrainJob" {
+        return train_job::hand_down(outer, object, old, inputs.settings);
     }
     let heirs = Vec::from_iter(roles::of(object).into_iter().map(|role| role.heir));
     if heirs.len() > MOST_TEMPLATES && !outer.is_empty() {
@@ -84,20 +93,14 @@ fn hand_down(object: &mut Value, review: &AdmissionRequest, warnings: &mut Vec<S
     // An object from before keys were handed down has keys and no copies. It stays as it runs until they change.
     let has_copies = || {
         let mut heirs = roles::of(old).into_iter().filter_map(|role| old.pointer(&role.heir));
-        heirs.any(|heir| !inheritance::recorded(heir).is_empty())
+        heirs.any(|heir| !Keys::inherited_by(heir).is_empty())
     };
-    let before = Keys::of_metadata(&old["metadata"]);
-    let is_changed = Key::ALL.iter().any(|key| outer.get(*key) != before.get(*key));
-    let is_fixed = kind == "JobSet" && !old.is_null();
-    if is_fixed && is_changed {
-        warnings.push("a JobSet's templates cannot change, so its pods keep the keys that it was made with".to_owned());
-    }
     if !is_changed && !old.is_null() && !has_copies() {
         return Ok(());
     }
     for pointer in heirs.iter().take(MOST_TEMPLATES) {
         let keys = match is_fixed {
-            true => old.pointer(pointer).map(inheritance::recorded).unwrap_or_default(),
+            true => old.pointer(pointer).map(Keys::inherited_by).unwrap_or_default(),
             false => outer.clone(),
         };
         if let Some(heir) = object.pointer_mut(pointer).filter(|heir| heir.is_object()) {

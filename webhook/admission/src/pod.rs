@@ -17,6 +17,7 @@ use super::policy::{self, MatchedRules, guard};
 use super::{AdmissionInputs, AdmissionRequest, Denial, NamespaceLimits, check, gang, job_memory, kueue, other_gpus};
 use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
+use crate::podspec::operators::Teller;
 use crate::podspec::roles::Role;
 use crate::podspec::{is_mirror, operators, request};
 
@@ -39,11 +40,12 @@ pub(crate) fn admit(
         Keys::of_pod(pod),
         had_shim || is_targeted(pod, &review.namespace, inputs),
     );
-    let Some(mut request) = request_of(pod, &review.owner, &keys, &matched, by_default, inputs, warnings)? else {
+    let tell = |size| operators::tell(pod, &review.owner, size);
+    let Some(mut request) = request_of(pod, &tell, &keys, &matched, by_default, inputs, warnings)? else {
         return other_gpus::admit_uninjected(pod, review, inputs, warnings).map(|()| None);
     };
     other_gpus::check_injected(pod, &Value::Null, &review.claims, inputs.settings)?;
-    request.membership.kept_place = place_for_launcher(pod, &request, review, &matched, inputs);
+    request.ends_with = operators::ends_with(pod, &review.owner);
     warnings.extend(kueue::warnings("Pod", pod, pod, &request));
     limits.check(pod, &request, inputs.settings)?;
     // An operator shows no warning, and its gangs are seldom all alike.
@@ -55,6 +57,7 @@ pub(crate) fn admit(
         .get(Key::Ntasks)
         .is_some();
     memory::enforce(pod, &mut request, inputs, warnings);
+    request.membership.kept_place = place_for_launcher(pod, &request, review, &matched, inputs);
     inject::inject(pod, &request, sets_ntasks, &earlier, &limits.range, inputs, warnings);
     Ok(Some(request))
 }
@@ -81,30 +84,25 @@ fn place_for_launcher(
     inputs: &AdmissionInputs<'_>,
 ) -> Option<Need> {
     request.membership.group.as_ref()?;
-    let role = operators::tell(pod, &review.owner, None).launcher?;
-    let launcher = request_of_role(&role, 1, matched, inputs, &mut Vec::new()).ok()??;
-    request.can_share_job_with(&launcher).then(|| Need::of(&launcher))
+    let roles = operators::with_late_launcher(pod, &review.owner)?;
+    let [own, launcher] =
+        roles.map(|role| request_of_role(&role, request.gang_size(), matched, inputs, &mut Vec::new()));
+    let (own, launcher) = (own.ok()??, launcher.ok()??);
+    let need = Need::of(&launcher).grown_like(&own, request);
+    request.can_share_job_with(&launcher).then_some(need)
 }
 
-/// The request of the pods that an operator will make from a template, in a gang of `size` if they are in one.
+/// The request of the pods that an operator will make from a template, in a gang of `pods` if they are in one.
 pub(crate) fn request_of_role(
     role: &Role<'_>,
-    size: u32,
+    pods: u32,
     matched: &MatchedRules<'_>,
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Request>, Denial> {
-    let (pod, mut keys) = (role.template, role.keys.clone());
-    let given = matched.keys(pod, &role.keys, inputs.settings, &mut Vec::new());
-    if given.get(Key::Gang).is_some() && given.get(Key::GangSize).is_none() {
-        keys.set(Key::GangSize, &size.max(1).to_string());
-    }
-    let by_default = is_targeted(pod, matched.namespace, inputs);
-    let mut request = request_of(pod, &Value::Null, &keys, matched, by_default, inputs, warnings)?;
-    if let Some(Request { membership, .. }) = &mut request {
-        (membership.is_head, membership.comes_late) = (role.is_head, role.comes_late);
-    }
-    Ok(request)
+    let tell = |size| operators::tell_role(role, pods, size);
+    let by_default = is_targeted(role.template, matched.namespace, inputs);
+    request_of(role.template, &tell, &role.keys, matched, by_default, inputs, warnings)
 }
 
 pub(crate) fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> bool {
@@ -117,7 +115,7 @@ pub(crate) fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs
 /// The request of a pod or a template, if it is to be injected.
 pub(crate) fn request_of(
     pod: &Value,
-    owner: &Value,
+    tell: Teller<'_>,
     keys: &Keys,
     matched: &MatchedRules<'_>,
     by_default: bool,
@@ -143,7 +141,7 @@ pub(crate) fn request_of(
     }
     check_containers(pod)?;
     let keys = matched.keys(pod, keys, inputs.settings, warnings);
-    let mut request = request::build(pod, owner, &keys, inputs.settings, warnings).map_err(Denial::Invalid)?;
+    let mut request = request::build(pod, tell, &keys, inputs.settings, warnings).map_err(Denial::Invalid)?;
     matched.check_request(&request, &keys)?;
     matched.record_in(&mut request)?;
     request.grace = grace::to_be_capped(pod, inputs);

@@ -93,7 +93,7 @@ impl TemplateCheck<'_> {
         let by_default = undo::undo(&mut pod) || pod::is_targeted(&pod, &self.review.namespace, self.inputs);
         let request = pod::request_of(
             &pod,
-            &self.review.owner,
+            &|size| operators::tell(&pod, &self.review.owner, size),
             keys,
             &self.matched,
             by_default,
@@ -114,22 +114,19 @@ impl TemplateCheck<'_> {
         let mut added = keys.inherit(Keys::of_metadata(&job["metadata"]));
         let switch = self.matched.switch(keys.switch(), &mut Vec::new());
         if switch.unwrap_or_else(|| pod::is_targeted(template, &self.review.namespace, self.inputs)) {
-            let has_limit = keys.get(Key::Time).is_some() || !template["spec"]["activeDeadlineSeconds"].is_null();
             // An MPIJob's deadline is on its launcher's Job alone, and a gang's members must agree on their time.
             let is_launcher =
                 keys.get(Key::Gang).is_some() && operators::owner(template).is_some_and(|it| it.plural == "mpijobs");
-            let deadline = job["spec"]["activeDeadlineSeconds"].as_u64();
-            if let Some(seconds) = deadline.filter(|_| !has_limit && !is_launcher) {
-                added.push((Key::Time, seconds.div_ceil(60).min(i32::MAX as u64).to_string()));
-            }
+            let time = keys.time_from_deadline(job).filter(|_| !is_launcher);
+            added.extend(time.map(|minutes| (Key::Time, minutes)));
             let is_told = operators::tell(template, &self.review.owner, None).size.is_some();
             let is_sizeless_gang = keys.get(Key::Gang).is_some() && !is_told && keys.get(Key::GangSize).is_none();
             let jobs = operators::number(template, JOB_SET, "replicatedjob-replicas").unwrap_or(1);
             if is_sizeless_gang && job["spec"]["completionMode"] == "Indexed" {
-                added.push((
-                    Key::GangSize,
-                    self.size_of_gang(job)?.saturating_mul(jobs.into()).to_string(),
-                ));
+                let size = self.size_of_gang(job)?.saturating_mul(jobs.into()).to_string();
+                keys.set(Key::GangSize, &size);
+                // By the record, the leader tells a Job that has shrunk from one that is only a part of its gang.
+                inheritance::record(vec![(Key::GangSize, size)], json::make(job, &TEMPLATE));
             }
         }
         for (key, value) in added {

@@ -13,7 +13,6 @@ use crate::flags::OnSuspend;
 use crate::queue::Queue;
 use crate::stop::{self, Decision, Evidence, Row, Stop};
 use crate::submit::Taken;
-use crate::submit::owners::Readings;
 
 pub struct PlanInputs<'a> {
     pub now: Epoch,
@@ -32,7 +31,7 @@ pub struct PlanInputs<'a> {
     pub without_room: &'a HashSet<String>,
     /// What all pods take of each node in Kubernetes.
     pub used: &'a Taken,
-    pub owners: &'a Readings,
+    pub owners: &'a gangs::Readings,
 }
 
 impl PlanInputs<'_> {

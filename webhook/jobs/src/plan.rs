@@ -46,7 +46,7 @@ pub fn plan(inputs: &PlanInputs<'_>) -> JobPlan {
             plan.follow(pod, inputs.go_on_stopping(pod));
         }
     }
-    plan.steps.extend(gang::assign_ranks(inputs.pods, inputs.owners));
+    plan.steps.extend(gang::plan(inputs.pods, inputs.owners));
     for ((namespace, owner), members) in by_job {
         JobPods {
             inputs,

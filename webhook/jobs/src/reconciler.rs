@@ -40,7 +40,7 @@ pub struct Reconciler {
     /// Namespaces' own accounts. Each stays while its user has jobs, since a namespace's Secret goes with its pods.
     pub own_accounts: Mutex<Vec<SshLogin>>,
     pub checks: Mutex<submit::Checks>,
-    pub(super) owners: Mutex<submit::owners::Readings>,
+    pub(super) owners: Mutex<gangs::Readings>,
     pub(super) prologs: Mutex<Prologs>,
     /// The queue or a quota has changed by our own doing, and no pod shows that yet.
     pub(super) submitted: Notify,

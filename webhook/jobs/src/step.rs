@@ -32,9 +32,9 @@ pub enum Step {
         rank: u32,
         layout: Arc<Layout>,
     },
-    /// Its gang's operator wants fewer pods than the job that waits was made for.
+    /// Its owner wants fewer pods than the job that waits was made for.
     LeaveGang(Arc<Pod>),
-    /// Its gang lacks a member, and its operator's object tells whether one is to come.
+    /// Its gang lacks a member, and its owner tells whether one is to come.
     ReadOwner(Arc<Pod>),
     /// Rank 0 has a new address.
     SetMaster(Arc<Pod>, String),

@@ -16,7 +16,7 @@ use super::quota::{self, QuotaInputs};
 use super::reaper::{self, Orphan};
 use super::status::StatusUpdate;
 use super::step::{Grant, Step};
-use super::submit::{self, Candidate, gang, owners};
+use super::submit::{self, Candidate, gang};
 use super::{Reconciler, grant};
 
 /// Status updates can wait for the next plan, so only this many are written at once.
@@ -35,7 +35,7 @@ enum Claim {
     /// Changing jobs that wait. Their excluded nodes depend on their partitions, so one task does both.
     WaitingJobs,
     Holds,
-    /// Reading the operators' objects.
+    /// Reading the owners of gangs.
     Owners,
     /// Writing to a namespace's ResourceQuotas.
     Quotas(String),
@@ -220,7 +220,9 @@ impl Tasks {
         let due = self.reconciler.owners.lock().due(pods, common::now());
         if !due.is_empty() {
             let reconciler = self.reconciler.clone();
-            self.start(vec![Claim::Owners], async move { owners::read(&reconciler, due).await });
+            self.start(vec![Claim::Owners], async move {
+                gang::read_owners(&reconciler.context.client, &reconciler.owners, due).await
+            });
         }
     }
 

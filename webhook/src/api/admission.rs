@@ -108,7 +108,7 @@ impl Admission {
     async fn look_up(&self, mut review: AdmissionRequest) -> Result<Prepared, Denial> {
         let context = &self.context;
         if let Some((owner, is_needed)) = admission::owner_to_read(&review) {
-            match common::k8s::owner::read(&context.client, &review.namespace, &owner).await {
+            match runtime::k8s::read_owner(&context.client, &review.namespace, &owner).await {
                 Ok(object) => review.owner = object,
                 Err(error) if is_needed => {
                     let key = Key::GangSize.qualified();

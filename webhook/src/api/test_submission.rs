@@ -40,28 +40,32 @@ impl TestSubmissions {
 
     /// Nothing if in doubt, as when Slurm is slow. The real submission then decides.
     pub async fn refusal(&self, context: &Arc<Context>, namespace: &str, request: Request) -> Option<String> {
-        let (key, now) = (format!("{namespace} {request:?}"), common::now());
-        {
-            let mut recent = self.recent.lock();
-            recent.retain(|_, (at, _)| now < *at + REMEMBER_SECONDS);
-            if let Some((_, refusal)) = recent.get(&key) {
-                return refusal.clone();
-            }
+        let key = format!("{namespace} {request:?}");
+        if let Some(known) = self.recall(&key) {
+            return known;
         }
-        let turn = self.turns.clone().try_acquire_owned().ok()?;
-        let (context, namespace) = (context.clone(), namespace.to_owned());
-        // A task of its own, so that a login is never dropped halfway, and a slow one keeps its turn.
-        let asking = tokio::spawn(async move {
-            let _turn = turn;
-            ask(&context, &namespace, &request).await
-        });
-        let refusal = tokio::time::timeout(TIMEOUT, asking)
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .flatten();
-        self.recent.lock().insert(key, (now, refusal.clone()));
-        refusal
+        let asking = async {
+            let turn = self.turns.clone().acquire_owned().await.ok()?;
+            if let Some(known) = self.recall(&key) {
+                return known;
+            }
+            let (context, namespace) = (context.clone(), namespace.to_owned());
+            // A task of its own, so that a login is never dropped halfway, and a slow one keeps its turn.
+            let task = tokio::spawn(async move { (ask(&context, &namespace, &request).await, turn) });
+            let (refusal, _turn) = task.await.ok()?;
+            self.recent.lock().insert(key.clone(), (common::now(), refusal.clone()));
+            refusal
+        };
+        let answer = tokio::time::timeout(TIMEOUT, asking).await;
+        // The API server's next call for this pod must not wait as long again.
+        self.recent.lock().entry(key).or_insert((common::now(), None));
+        answer.ok().flatten()
+    }
+
+    fn recall(&self, key: &str) -> Option<Option<String>> {
+        let (mut recent, now) = (self.recent.lock(), common::now());
+        recent.retain(|_, (at, _)| now < *at + REMEMBER_SECONDS);
+        recent.get(key).map(|(_, refusal)| refusal.clone())
     }
 }
 

@@ -158,6 +158,34 @@ fn a_queued_gang_is_formed_anew_only_when_its_operator_wants_fewer_pods() {
 }
 
 #[test]
+fn a_queued_indexed_job_that_shrinks_is_formed_anew() {
+    simulate(async {
+        let cluster = Cluster::start(2, &[]).await;
+        let put_job = |completions: u32| {
+            cluster
+                .api
+                .put("jobs", "job", json!({ "spec": { "completions": completions } }))
+        };
+        let indexed = |index: &str| {
+            let labels =
+                json!({ "batch.kubernetes.io/job-completion-index": index, "batch.kubernetes.io/job-name": "job" });
+            let record = json!({ "k8s-slurm-injector/inherited": r#"{"k8s-slurm-injector/gang-size":"2"}"# });
+            let metadata = json!({ "labels": labels, "annotations": record });
+            pod(&format!("job-{index}")).gpus(4).in_gang("g", 2).metadata(&metadata)
+        };
+        put_job(2);
+        cluster.slurm().sbatch("--nodelist=node1 --gres=gpu:4");
+        let pods = create_all(&cluster, ["0", "1"].map(indexed)).await;
+        pods[0].job().await;
+        put_job(1);
+        pods[1].delete();
+        pods[0].await_start().await;
+        assert_eq!(pods[0].env("WORLD_SIZE"), "1");
+        cluster.finish().await;
+    });
+}
+
+#[test]
 fn a_worker_that_a_running_mpi_job_gains_has_its_own_job_and_replacements_go_on() {
     simulate(async {
         let cluster = Cluster::start(3, &[]).await;
@@ -218,16 +246,23 @@ fn a_late_launcher_that_outgrows_its_place_has_its_own_job() {
 
 #[test]
 fn workers_that_slurm_stops_before_their_launcher_is_made_are_deleted() {
-    simulate(async {
-        let cluster = Cluster::start(2, &[]).await;
-        put_mpi_job(&cluster, 1, 4, &waits_for_workers());
-        cluster.slurm().sbatch("--gres=gpu:4");
-        let queued = cluster.create(worker("w-0")).await;
-        let job = queued.job().await;
-        cluster.slurm().run(&format!("scancel {job}"));
-        await_gone(&[queued]).await;
-        cluster.finish().await;
-    });
+    let outside = json!({ "template": { "metadata": { "labels": null, "annotations": null } } });
+    for launcher in [json!({}), outside] {
+        simulate(async move {
+            let cluster = Cluster::start(2, &[]).await;
+            let mut fields = waits_for_workers();
+            fields["spec"]["mpiReplicaSpecs"] = json!({ "Launcher": launcher });
+            put_mpi_job(&cluster, 1, 4, &fields);
+            for node in ["node1", "node2"] {
+                cluster.slurm().sbatch(&format!("--nodelist={node} --gres=gpu:4"));
+            }
+            let queued = cluster.create(worker("w-0")).await;
+            let job = queued.job().await;
+            cluster.slurm().run(&format!("scancel {job}"));
+            await_gone(&[queued]).await;
+            cluster.finish().await;
+        });
+    }
 }
 
 #[test]

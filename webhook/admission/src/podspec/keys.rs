@@ -6,7 +6,7 @@ use common::api::keys::{ENV_PREFIX, Key, PREFIX, annotation};
 use common::text::one_line;
 use serde_json::Value;
 
-use super::json::{containers, entries, list, text};
+use super::json::{self, containers, entries, list, text};
 
 /// On a template: which keys we copied there, so that an update can take them back.
 pub(crate) const INHERITED: &str = "k8s-slurm-injector/inherited";
@@ -92,6 +92,20 @@ impl Keys {
             }
         }
         keys
+    }
+
+    /// The keys that were copied to this template or pod.
+    pub(crate) fn inherited_by(heir: &Value) -> Self {
+        let copied = serde_json::from_str(text(&heir["metadata"]["annotations"][INHERITED])).unwrap_or_default();
+        Self::of_metadata(&json::object([("annotations", copied)]))
+    }
+
+    /// The `time` that a Job's deadline gives its pods, if they have these keys and no limit of their own.
+    pub(crate) fn time_from_deadline(&self, job: &Value) -> Option<String> {
+        let spec = &job["spec"];
+        let has_limit = self.get(Key::Time).is_some() || !spec["template"]["spec"]["activeDeadlineSeconds"].is_null();
+        let seconds = spec["activeDeadlineSeconds"].as_u64().filter(|_| !has_limit)?;
+        Some(seconds.div_ceil(60).min(i32::MAX as u64).to_string())
     }
 
     fn read_env<'a>(&mut self, container: &'a Value) -> BTreeMap<Key, &'a str> {

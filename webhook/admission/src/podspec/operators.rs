@@ -1,10 +1,12 @@
 //! What a pod that an operator made, and the object that it was made for, tell of its gang.
 
 use common::api::Owner;
+use common::api::keys::{Key, PREFIX};
 use common::api::request::Membership;
 use serde_json::Value;
 
 use super::json::{containers, list, text};
+use super::keys::Keys;
 use super::roles::{self, LAUNCHER, Role};
 
 pub(crate) const JOB_SET: &str = "jobset.sigs.k8s.io/";
@@ -13,12 +15,13 @@ const KUBEFLOW: &str = "training.kubeflow.org/";
 const RAY: &str = "ray.io/";
 
 #[derive(Debug, Default)]
-pub(crate) struct Told<'a> {
+pub(crate) struct Told {
     pub size: Option<u32>,
     pub membership: Membership,
-    /// The launcher that joins the gang once this pod is Ready.
-    pub launcher: Option<Role<'a>>,
 }
+
+/// Tells of a pod's gang, given the size that the pod's own key says.
+pub(crate) type Teller<'a> = &'a dyn Fn(Option<u32>) -> Told;
 
 /// Operators write some of their keys as labels, some as annotations and some as both.
 pub(crate) fn key<'a>(pod: &'a Value, prefix: &str, name: &str) -> Option<&'a str> {
@@ -33,7 +36,7 @@ pub(crate) fn number(pod: &Value, prefix: &str, name: &str) -> Option<u32> {
 }
 
 /// A TrainJob's pods are a JobSet's, and a RayJob's or a RayService's are a RayCluster's.
-pub fn owner(pod: &Value) -> Option<Owner> {
+pub(crate) fn owner(pod: &Value) -> Option<Owner> {
     let kubeflow = || {
         let kind = text(&pod["metadata"]["ownerReferences"][0]["kind"]);
         let (api_version, plural) = match (key(pod, KUBEFLOW, "operator-name").unwrap_or_default(), kind) {
@@ -68,42 +71,57 @@ pub(crate) fn is_outside_its_gang(pod: &Value) -> bool {
     key(pod, RAY, "node-type") == Some("redis-cleanup")
 }
 
-/// How many pods the pod's [`owner`] wants in its gang, without a launcher that comes late.
+/// Whether the pod's `gang-size` is the one that we took from its Indexed Job.
+fn is_sized_by_job(pod: &Value) -> bool {
+    let (recorded, keys) = (Keys::inherited_by(pod), Keys::of_metadata(&pod["metadata"]));
+    recorded.get(Key::GangSize).is_some()
+        && keys.get(Key::GangSize) == recorded.get(Key::GangSize)
+        && job_of(pod).is_some()
+}
+
+fn job_of(pod: &Value) -> Option<Owner> {
+    Owner::new("batch/v1", "jobs", key(pod, "batch.kubernetes.io/", "job-name")?)
+}
+
+/// The object that can change the size of the pod's gang.
+pub fn sizing_owner(pod: &Value) -> Option<Owner> {
+    owner(pod).or_else(|| job_of(pod))
+}
+
+/// How many pods the [`sizing_owner`] now wants in the pod's gang, without a launcher that comes late.
 pub fn size_of_gang(pod: &Value, object: &Value) -> Option<u32> {
-    tell(pod, object, None).size.filter(|_| !object.is_null())
+    if owner(pod).is_some() {
+        return tell(pod, object, None).size.filter(|_| !object.is_null());
+    }
+    // The pods that a Job gains are in no gang.
+    let completions = roles::amount(&object["spec"]["completions"])?;
+    Some(completions.min(number(pod, PREFIX, Key::GangSize.name())?))
 }
 
 /// `object` is the pod's [`owner`], or null if there is none to read. `size` is what the pod's own key says.
-pub(crate) fn tell<'a>(pod: &Value, object: &'a Value, size: Option<u32>) -> Told<'a> {
+pub(crate) fn tell(pod: &Value, object: &Value, size: Option<u32>) -> Told {
     let Some(owner) = owner(pod) else {
         return Told {
             size: number(pod, LEADER_WORKER_SET, "size"),
-            ..Told::default()
+            membership: Membership {
+                is_sized_by_job: is_sized_by_job(pod),
+                ..Membership::default()
+            },
         };
     };
-    let spec = &object["spec"];
-    let (mut told, (role, index)) = match owner.plural.as_str() {
-        "jobsets" => job_set(pod, spec, size),
-        "rayclusters" => ray(pod),
-        _ => kubeflow(pod, spec),
-    };
+    let (mut told, (role, index)) = read(pod, &owner, &object["spec"], size);
     let mut group = owner.to_string();
     group.extend(number(pod, JOB_SET, "restart-attempt").map(|attempt| format!("/{attempt}")));
-    let mut roles = roles::of(object);
+    let roles = roles::of(object);
     if let Some(own) = roles.iter().find(|it| it.name == role) {
         let members = roles.iter().filter(|it| own.is_with(it));
         let before = roles::count(members.clone().take_while(|it| it.name != role));
-        told.size = Some(roles::count(
-            members.clone().filter(|it| own.comes_late || !it.comes_late),
-        ));
+        told.size = Some(roles::count(members.filter(|it| own.comes_late || !it.comes_late)));
         told.membership.rank = index
             .filter(|index| *index < own.pods)
             .map(|index| before.saturating_add(index));
         told.membership.comes_late = own.comes_late && size.is_none();
         group.extend((!own.stage.is_empty()).then(|| format!("/after {}", own.stage)));
-        let is_followed = !own.comes_late && size.is_none() && members.clone().any(|it| it.comes_late);
-        // It is the last, and there is only one.
-        told.launcher = is_followed.then(|| roles.pop()).flatten();
     }
     // A size that the user gives may count the pods of other objects. Any other changes with the object.
     told.membership.group = size.is_none().then_some(group);
@@ -111,8 +129,54 @@ pub(crate) fn tell<'a>(pod: &Value, object: &'a Value, size: Option<u32>) -> Tol
     told
 }
 
+/// What the pods of a role will be told, in a gang of `pods`. `size` is what their own key says.
+pub(crate) fn tell_role(role: &Role<'_>, pods: u32, size: Option<u32>) -> Told {
+    let is_grouped = size.is_none() && role.is_sized_by_owner;
+    Told {
+        size: Some(pods),
+        membership: Membership {
+            group: is_grouped.then(String::new),
+            is_head: role.is_head,
+            comes_late: role.comes_late,
+            ..Membership::default()
+        },
+    }
+}
+
+/// The pod's own role, and that of the launcher which joins its gang once it is Ready.
+pub(crate) fn with_late_launcher<'a>(pod: &Value, object: &'a Value) -> Option<[Role<'a>; 2]> {
+    let (_, (name, _)) = read(pod, &owner(pod)?, &object["spec"], None);
+    let mut roles = roles::of(object);
+    let launcher = roles.pop().filter(|last| last.comes_late)?;
+    let own = roles.into_iter().find(|it| it.name == name && it.is_with(&launcher))?;
+    Some([own, launcher])
+}
+
+pub fn has_succeeded(object: &Value) -> bool {
+    // A RayJob has no conditions.
+    has_condition(object, &["Succeeded", "Completed"]) || object["status"]["jobStatus"] == "SUCCEEDED"
+}
+
+/// Its operator makes no more pods for it.
+pub fn has_ended(object: &Value) -> bool {
+    has_succeeded(object) || has_condition(object, &["Failed"])
+}
+
+fn has_condition(object: &Value, types: &[&str]) -> bool {
+    let mut conditions = list(&object["status"]["conditions"]).iter();
+    conditions.any(|it| it["status"] == "True" && types.contains(&text(&it["type"])))
+}
+
+fn read(pod: &Value, owner: &Owner, spec: &Value, size: Option<u32>) -> Reading {
+    match owner.plural.as_str() {
+        "jobsets" => job_set(pod, spec, size),
+        "rayclusters" => ray(pod),
+        _ => kubeflow(pod, spec),
+    }
+}
+
 /// What the pod alone tells, and its role and its number in that.
-type Reading = (Told<'static>, (String, Option<u32>));
+type Reading = (Told, (String, Option<u32>));
 
 fn job_set(pod: &Value, spec: &Value, size: Option<u32>) -> Reading {
     let (jobs, name) = (
@@ -183,12 +247,5 @@ fn kubeflow(pod: &Value, spec: &Value) -> Reading {
         ..Membership::default()
     };
     let size = variable("PET_NNODES");
-    (
-        Told {
-            size,
-            membership,
-            launcher: None,
-        },
-        (name, index),
-    )
+    (Told { size, membership }, (name, index))
 }

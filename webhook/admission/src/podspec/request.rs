@@ -12,13 +12,13 @@ use serde_json::Value;
 
 use super::json::{containers, entries, list, text};
 use super::keys::{Keys, complaint, parse_switch};
+use super::operators::{Teller, Told};
 use super::{gpu_amounts, operators, resources};
 use crate::settings::{GpuResource, Settings};
 
-/// `owner` is the object that an operator made the pod for, or null.
 pub(crate) fn build(
     pod: &Value,
-    owner: &Value,
+    tell: Teller<'_>,
     keys: &Keys,
     settings: &Settings,
     warnings: &mut Vec<String>,
@@ -44,7 +44,7 @@ pub(crate) fn build(
         .problems
         .extend(gpu_amounts::problem(pod, &settings.gpu_resources));
     let (gpus, gres) = reader.devices(pod, &settings.gpu_resources);
-    let (gang, membership) = reader.gang(pod, owner).unzip();
+    let (gang, membership) = reader.gang(pod, tell).unzip();
     let mut request = Request {
         mode: reader
             .read(Key::Mode, |mode| mode.parse().ok())
@@ -73,7 +73,6 @@ pub(crate) fn build(
         membership: membership.unwrap_or_default(),
         signal: reader.read(Key::Signal, WarningSignal::parse),
         restart_rules: restart_rules(pod),
-        ends_with: operators::ends_with(pod, owner),
         ..Request::default()
     };
     reader.settle_mode(&mut request, text(&spec["nodeName"]));
@@ -89,7 +88,7 @@ pub(crate) fn accepts(key: Key, value: &str, settings: &Settings) -> bool {
     let mut keys = Keys::default();
     keys.set(key, value);
     let wrong = complaint(key, value, key.allowed());
-    let built = build(&Value::Null, &Value::Null, &keys, settings, &mut Vec::new());
+    let built = build(&Value::Null, &|_| Told::default(), &keys, settings, &mut Vec::new());
     !value.is_empty() && !built.is_err_and(|problems| problems.contains(&wrong))
 }
 
@@ -235,7 +234,7 @@ impl Reader<'_> {
         first.or(known.first())
     }
 
-    fn gang(&mut self, pod: &Value, owner: &Value) -> Option<(Gang, Membership)> {
+    fn gang(&mut self, pod: &Value, tell: Teller<'_>) -> Option<(Gang, Membership)> {
         let name = self.read(Key::Gang, name);
         let size = self.read(Key::GangSize, |size| number(size).filter(|n| *n > 0));
         let per_node = |text: &str| number(text).filter(|n| (1..=MOST_PODS_PER_NODE).contains(n));
@@ -249,7 +248,7 @@ impl Reader<'_> {
                 .extend(given.map(|key| format!("{} needs {gang}, the gang's name", key.qualified())));
         }
         let name = name.filter(|_| !operators::is_outside_its_gang(pod))?;
-        let told = operators::tell(pod, owner, size);
+        let told = tell(size);
         let size = size.or(told.size.map(|size| size.max(1)));
         if size.is_none() && self.keys.get(Key::GangSize).is_none() {
             self.problems.push(format!(

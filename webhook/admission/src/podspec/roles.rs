@@ -25,6 +25,8 @@ pub(crate) struct Role<'a> {
     pub is_head: bool,
     /// It is a launcher that is made once the rest of its stage is Ready.
     pub comes_late: bool,
+    /// Its pods learn their gang's size from the object. A LeaderWorkerSet's carry it themselves.
+    pub is_sized_by_owner: bool,
 }
 
 impl<'a> Role<'a> {
@@ -38,6 +40,7 @@ impl<'a> Role<'a> {
             stage: String::new(),
             is_head: false,
             comes_late: false,
+            is_sized_by_owner: true,
         }
     }
 
@@ -80,7 +83,7 @@ pub(crate) fn count<'r, 'a: 'r>(roles: impl Iterator<Item = &'r Role<'a>>) -> u3
     roles.fold(0, |sum, role| sum.saturating_add(role.pods))
 }
 
-fn amount(value: &Value) -> Option<u32> {
+pub(crate) fn amount(value: &Value) -> Option<u32> {
     value.as_u64()?.try_into().ok()
 }
 
@@ -105,6 +108,9 @@ fn job_set(spec: &Value) -> Vec<Role<'_>> {
         let heir = format!("/spec/replicatedJobs/{place}/template");
         let mut role = Role::new(text(&job["name"]), pods, &job["template"]["spec"]["template"], heir);
         role.keys.inherit(Keys::of_metadata(&job["template"]["metadata"]));
+        if let Some(minutes) = role.keys.time_from_deadline(&job["template"]) {
+            role.keys.set(Key::Time, &minutes);
+        }
         role.is_head = role.name == LAUNCHER;
         let listed = list(&job["dependsOn"]).iter();
         let listed = listed.map(|it| (text(&it["name"]), text(&it["status"])));
@@ -154,7 +160,10 @@ fn leader_worker_set(group: &Value) -> Vec<Role<'_>> {
     let role = |name: &str, pods| {
         let template = group.get(format!("{name}Template")).filter(|it| it.is_object())?;
         let heir = format!("/spec/leaderWorkerTemplate/{name}Template");
-        Some(Role::new(name, pods, template, heir))
+        Some(Role {
+            is_sized_by_owner: false,
+            ..Role::new(name, pods, template, heir)
+        })
     };
     let leader = role("leader", 1);
     let workers = amount(&group["size"])

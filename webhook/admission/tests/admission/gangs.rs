@@ -148,6 +148,49 @@ fn workers_keep_a_place_for_a_launcher_that_waits_until_they_are_ready_and_can_s
     );
 }
 
+/// The place that `worker` keeps for a launcher whose Job has these fields.
+fn kept_place(worker: &Value, fields: Value) -> Value {
+    let waits = json!({ "dependsOn": [{ "name": "node", "status": "Ready" }], "template": { "spec": fields } });
+    let jobs = [
+        replicated_job("node", 1, 2),
+        merged(replicated_job("launcher", 1, 1), waits),
+    ];
+    let site = owned_by(&json!({ "replicatedJobs": jobs }));
+    json!(site.create(worker).unwrap().request().membership.kept_place)
+}
+
+#[test]
+fn a_launchers_place_has_what_a_limit_range_added_to_the_workers() {
+    let worker = limited(job_set_pod("node", "0", "0"), json!({ "cpu": 3, "memory": "1Gi" }));
+    let place = kept_place(&worker, json!({}));
+    assert_eq!([&place["cpus"], &place["memoryMib"]], [3, 1024]);
+}
+
+#[test]
+fn no_place_is_kept_for_a_launcher_whose_jobs_deadline_gives_it_another_time() {
+    let worker = job_set_pod("node", "0", "0");
+    let deadline = json!({ "activeDeadlineSeconds": 600 });
+    assert_eq!(kept_place(&worker, deadline.clone()), Value::Null);
+    let timed = merged(
+        worker,
+        json!({ "metadata": { "annotations": qualified(&[("time", "10")]) } }),
+    );
+    assert_ne!(kept_place(&timed, deadline), Value::Null);
+}
+
+#[test]
+fn a_pod_is_sized_by_its_job_only_if_the_user_gave_no_size() {
+    let is_sized_by_job = |keys: &[(&str, &str)]| {
+        let spec = json!({ "completionMode": "Indexed", "completions": 2, "parallelism": 2, "template": pod(keys) });
+        let mut job = create(&json!({ "kind": "Job", "spec": spec })).unwrap().object;
+        let mut pod = job["spec"]["template"].take();
+        pod["metadata"]["labels"]["batch.kubernetes.io/job-name"] = "train".into();
+        create(&pod).unwrap().request().membership.is_sized_by_job
+    };
+    assert!(is_sized_by_job(&[("gang", "g")]));
+    assert!(!is_sized_by_job(&[("gang", "g"), ("gang-size", "2")]));
+}
+
 #[test]
 fn an_mpi_jobs_deadline_gives_its_launcher_no_time_that_its_workers_lack() {
     let site = owned_by(&json!({ "mpiReplicaSpecs": { "Launcher": { "template": template() } } }));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::site::*;
 
-/// Two pods with these keys on the object's own metadata, and a pointer to each template or Job.
+/// Each kind with these keys on its own metadata, and a pointer to each template or Job.
 fn objects(keys: &[(&str, &str)], pods: u32) -> Vec<(Value, Vec<&'static str>)> {
     let template = limited(
         json!({ "spec": { "containers": [{ "name": "main" }] } }),
@@ -103,6 +103,45 @@ fn a_templates_own_key_wins_and_a_changed_key_replaces_its_copies_but_in_a_job_s
 }
 
 #[test]
+fn a_train_jobs_own_keys_become_a_patch_that_outlasts_applying_it_again() {
+    let job = |time| {
+        let labels = qualified(&[("injection", "enabled"), ("time", time)]);
+        json!({ "kind": "TrainJob", "metadata": { "labels": labels }, "spec": { "runtimePatches": [{ "manager": "a/b" }] } })
+    };
+    let stored = create(&job("1h")).unwrap().object;
+    let patches = &stored["spec"]["runtimePatches"];
+    assert_eq!(patches[1]["manager"], "a/b");
+    let mut set = of_kind("JobSet", &[], 1);
+    set["metadata"] = patches[0]["trainingRuntimeSpec"]["template"]["metadata"].clone();
+    let set = create(&set).unwrap();
+    let copies = &set.object["spec"]["replicatedJobs"][0]["template"]["metadata"]["annotations"];
+    assert_eq!(
+        (&copies["k8s-slurm-injector/time"], set.warnings.len()),
+        (&json!("1h"), 0)
+    );
+
+    assert_eq!(create(&stored).unwrap().object, stored);
+    assert_eq!(update(&job("1h"), &stored).object, stored);
+    let changed = update(&job("2h"), &stored);
+    assert!(changed.object["spec"] == stored["spec"] && changed.warnings[0].contains("keep the keys"));
+    assert!(create(&job("soon")).unwrap_err().contains("time is \"soon\""));
+}
+
+#[test]
+fn memory_limits_that_admission_would_cap_do_not_make_a_gang_too_large() {
+    let mut site = Site::new(&[]);
+    site.constraining_cluster = site.cluster.clone();
+    let mut cluster = of_kind("RayCluster", &[("gang", "g")], 3);
+    let containers = |gpus| {
+        let limits = json!({ "memory": "1Ti", "nvidia.com/gpu": gpus });
+        json!([{ "name": "main", "resources": { "requests": { "memory": "1Gi" }, "limits": limits } }])
+    };
+    cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"] = containers(0);
+    cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"] = containers(4);
+    assert_eq!(site.create(&cluster).err(), None);
+}
+
+#[test]
 fn an_object_that_an_earlier_release_stored_can_be_suspended_and_gets_no_copies() {
     for (old, _) in objects(&[], 2) {
         let suspended = merged(old.clone(), json!({ "spec": { "suspend": true } }));
@@ -157,11 +196,6 @@ fn what_would_hang_or_do_nothing_is_told_with_the_way_out() {
             gang("LeaderWorkerSet"),
             json!({ "leaderWorkerTemplate": { "workerTemplate": topology } }),
             "remove the annotation kueue.x-k8s.io/podset-required-topology",
-        ),
-        (
-            merged(keyed(&[("gang", "g")]), json!({ "kind": "TrainJob" })),
-            json!({}),
-            "spec.runtimePatches",
         ),
     ] {
         let told = create(&merged(object, json!({ "spec": spec }))).unwrap().warnings;

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use admission::podspec::operators;
 use common::api::{Cause, Outcome};
-use common::k8s::{Pod, owner};
+use common::k8s::Pod;
 use tokio::time::{Instant, sleep};
 
 use super::caller::Caller;
 use crate::context::Context;
 use runtime::http::Rejection;
+use runtime::k8s::read_owner;
 
 /// The kubelet reports a container's exit at the same time as it stops the shim.
 const TIMEOUT: Duration = Duration::from_millis(400);
@@ -30,8 +32,8 @@ pub async fn find(context: &Context, caller: &Caller, mut pod: Pod) -> Result<Op
 /// An MPI worker or a Ray pod never exits. Its operator deletes it once the work has succeeded.
 async fn of_owner(context: &Context, pod: &Pod) -> Option<Outcome> {
     let name = pod.request.ends_with.as_ref().filter(|_| !pod.is_active())?;
-    let object = owner::read(&context.client, &pod.namespace, name).await.ok()?;
-    owner::has_succeeded(&object).then(|| Outcome {
+    let object = read_owner(&context.client, &pod.namespace, name).await.ok()?;
+    operators::has_succeeded(&object).then(|| Outcome {
         at: common::now(),
         code: 0,
         cause: Cause::Exited,

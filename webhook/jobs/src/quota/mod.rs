@@ -141,7 +141,7 @@ impl Demand<'_> {
         if is_in_queue || !is_ours_to_start || any(&|pod| pod.annotations.granted) {
             return Standing::Queued;
         }
-        let is_whole = any(&|pod| pod.layout().size() as usize <= self.members.len());
+        let is_whole = any(&|pod| pod.layout().size_at_start() as usize <= self.members.len());
         let can_start = is_whole && !inputs.without_room.contains(self.key);
         match tally.was_reserved(self) && (can_start || any(inputs.is_busy)) {
             true => Standing::Reserved,

@@ -135,7 +135,7 @@ fn mark(why: &Stop) -> Value {
 }
 
 async fn set_condition(context: &Context, pod: &Pod, why: &Stop) -> kube::Result<()> {
-    if !why.is_disruption() {
+    if !why.reason.is_disruption() {
         return Ok(());
     }
     let condition = json!({

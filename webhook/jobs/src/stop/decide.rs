@@ -99,7 +99,7 @@ impl Action {
         let method = match pod.restarts_always {
             // It stays in Init with its reason for a while, since its replacement would fare no better.
             true if controlled && why.reason == StopReason::Refused && !pod.annotations.granted => Method::MarkOnly,
-            true if controlled || (bound && why.is_disruption()) => Method::Delete,
+            true if controlled || (bound && why.reason.is_disruption()) => Method::Delete,
             _ if bound => Method::Deadline,
             _ => Method::Fail,
         };

@@ -95,9 +95,4 @@ impl Stop {
     pub fn is_unexplained(&self) -> bool {
         self.detail.code == ReasonCode::Unexplained
     }
-
-    /// A refusal or a timeout is the pod's own fault, so a Job should count it.
-    pub fn is_disruption(&self) -> bool {
-        self.reason.is_slurms() || self.reason == StopReason::Unplaceable
-    }
 }

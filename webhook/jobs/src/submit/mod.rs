@@ -1,6 +1,5 @@
 //! The jobs that the leader submits: those of gated pods and gangs, and those that a shim could not or may not submit.
 
-mod absent;
 pub mod amend;
 mod due;
 mod exclusions;
@@ -10,7 +9,6 @@ pub mod gang;
 mod hidden;
 mod hold;
 mod memory;
-pub mod owners;
 mod pin;
 mod room;
 mod search;

@@ -1,18 +1,17 @@
-//! Reads an operator's object, and how its work has ended.
+//! Reads the object that a pod was made for, such as a JobSet.
 
 use std::time::Duration;
 
+use common::api::Owner;
+use common::k8s::json::make;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::json::{list, make, text};
-use crate::api::Owner;
-
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Null if it does not exist. Of its metadata only the owners are kept.
-pub async fn read(client: &Client, namespace: &str, owner: &Owner) -> kube::Result<Value> {
+pub async fn read_owner(client: &Client, namespace: &str, owner: &Owner) -> kube::Result<Value> {
     let resource = ApiResource {
         group: owner.api_version.split('/').next().unwrap_or_default().to_owned(),
         version: String::new(),
@@ -31,19 +30,4 @@ pub async fn read(client: &Client, namespace: &str, owner: &Owner) -> kube::Resu
             Ok(data)
         }
     }
-}
-
-pub fn has_succeeded(object: &Value) -> bool {
-    // A RayJob has no conditions.
-    has_condition(object, &["Succeeded", "Completed"]) || object["status"]["jobStatus"] == "SUCCEEDED"
-}
-
-/// Its operator makes no more pods for it.
-pub fn has_ended(object: &Value) -> bool {
-    has_succeeded(object) || has_condition(object, &["Failed"])
-}
-
-fn has_condition(object: &Value, types: &[&str]) -> bool {
-    let mut conditions = list(&object["status"]["conditions"]).iter();
-    conditions.any(|it| it["status"] == "True" && types.contains(&text(&it["type"])))
 }

@@ -1,44 +1,51 @@
-//! Keeps a gang from waiting for a member that nothing will make. No I/O and no clock.
+//! Keeps a gang from waiting for a member that nothing will make.
 //!
 //! A Job replaces a pod that failed, and never one that succeeded. The MPI operator replaces neither until it is deleted.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use common::api::StopReason;
 use common::k8s::{Pod, PodState};
 
 use crate::step::Step;
-use crate::stop::Stop;
 
 fn is_remade_if_deleted(pod: &Pod) -> bool {
     pod.life == PodState::Finished && pod.origin.as_ref().is_some_and(|origin| origin.is_remade_if_deleted)
 }
 
 /// It has succeeded, so its Job makes no other pod of its number.
-pub(super) fn is_done_for_good(pod: &Pod) -> bool {
+pub(crate) fn is_done_for_good(pod: &Pod) -> bool {
     let has_succeeded = pod.annotations.stopped.is_none() && pod.outcome.is_some_and(|outcome| outcome.code == 0);
     has_succeeded && pod.index.is_some() && !is_remade_if_deleted(pod)
 }
 
 /// For a gang that lacks members. Until then the workers stay with their logs, so the launcher's Job decides on a restart.
-pub(super) fn make_way(finished: &[&Arc<Pod>]) -> Vec<Step> {
+pub(crate) fn make_way(finished: &[&Arc<Pod>]) -> Vec<Step> {
     let in_the_way = finished.iter().filter(|pod| is_remade_if_deleted(pod));
     in_the_way.map(|pod| Step::Delete((*pod).clone())).collect()
 }
 
-/// Has the workers made anew that Slurm stopped before their launcher was made, since nothing else would start again.
-pub(super) fn without_launcher(pods: &[&Arc<Pod>]) -> Vec<Step> {
-    if pods.iter().any(|pod| pod.request.membership.comes_late) {
+/// Has an MPIJob's workers made anew that Slurm stopped before their launcher was made, since nothing else would start again.
+pub(crate) fn without_launcher(pods: &[&Arc<Pod>]) -> Vec<Step> {
+    let is_worker = |pod: &&Arc<Pod>| {
+        let is_mpi = pod.request.ends_with.as_ref().is_some_and(|it| it.plural == "mpijobs");
+        is_mpi && pod.origin.as_ref().is_some_and(|origin| origin.is_remade_if_deleted)
+    };
+    if !pods.iter().all(is_worker) {
         return Vec::new();
     }
     let is_awaited = |pod: &&Arc<Pod>| {
-        pod.request.membership.kept_place.is_some() && Stop::recorded(pod).is_some_and(|why| why.is_disruption())
+        let reason = pod.annotations.stopped.as_ref().and_then(|reason| reason.parse().ok());
+        // A launcher outside the gang may have been made once they ran.
+        (pod.request.membership.kept_place.is_some() || !pod.annotations.granted)
+            && reason.is_some_and(StopReason::is_disruption)
     };
     make_way(&Vec::from_iter(pods.iter().copied().filter(is_awaited)))
 }
 
 /// `finished` are the earlier pods of the gang's name and origin.
-pub(super) fn why_never_whole(waiting: &[&Arc<Pod>], finished: &[&Arc<Pod>], owner_has_ended: bool) -> Option<String> {
+pub(crate) fn why_never_whole(waiting: &[&Arc<Pod>], finished: &[&Arc<Pod>], owner_has_ended: bool) -> Option<String> {
     let gang = waiting.first()?.title();
     if owner_has_ended {
         return Some(format!(
