@@ -22,7 +22,7 @@ pub use annotations::Annotations;
 pub use constraints::Constraints;
 pub use footprint::{AntiAffinity, Footprint};
 pub use node::Node;
-pub use origin::Origin;
+pub use origin::{Origin, is_kueue_topology};
 pub use pod::{Pod, PodState};
 pub use progress::Progress;
 pub use quota_scopes::QuotaScopes;

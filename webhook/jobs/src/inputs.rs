@@ -31,6 +31,7 @@ pub struct PlanInputs<'a> {
     pub without_room: &'a HashSet<String>,
     /// What all pods take of each node in Kubernetes.
     pub used: &'a Taken,
+    pub owners: &'a gangs::Readings,
 }
 
 impl PlanInputs<'_> {
