@@ -54,6 +54,9 @@ fn the_shim_fits_every_limit_range_that_the_app_fits() {
             |reply| !reply.is_ok(),
         );
         for spec in pods {
+            if spec.json == budgeted.json && !lab.has_kubernetes(34, "a pod's own resources") {
+                continue;
+            }
             let admitted = assert_admitted_either_way(&lab, spec);
             assert_eq!(
                 admitted.text.contains(r#"\"count\":1"#),

@@ -31,6 +31,12 @@ fn slowdown() -> u32 {
     std::env::var("LAB_SLOWDOWN").map_or(1, |factor| factor.parse().expect("LAB_SLOWDOWN is a whole number"))
 }
 
+/// `LAB_TIMEOUT`, in seconds, makes a test that is expected to fail do so sooner.
+fn timeout() -> Duration {
+    let seconds = |text: String| Duration::from_secs(text.parse().expect("LAB_TIMEOUT is a whole number"));
+    std::env::var("LAB_TIMEOUT").map_or(TIMEOUT * slowdown(), seconds)
+}
+
 /// Waits for `look` to succeed, and fails with its last error if it never does.
 #[track_caller]
 pub fn eventually<T, E: Debug>(what: &str, mut look: impl FnMut() -> Result<T, E>) -> T {
@@ -38,7 +44,7 @@ pub fn eventually<T, E: Debug>(what: &str, mut look: impl FnMut() -> Result<T, E
     loop {
         match look() {
             Ok(found) => return found,
-            Err(last) if start.elapsed() > TIMEOUT * slowdown() => {
+            Err(last) if start.elapsed() > timeout() => {
                 panic!("timed out until {what}; last seen: {last:?}")
             }
             Err(_) => {
@@ -171,6 +177,19 @@ impl Lab {
         format!("/{group}/namespaces/{}/{plural}", self.namespace)
     }
 
+    /// Whether the lab has Kubernetes `1.minor` or later. If not, says that the check of `feature` is skipped.
+    pub fn has_kubernetes(&self, minor: u32, feature: &str) -> bool {
+        let version = || get("/version")["minor"].as_str().and_then(|it| it.parse::<u32>().ok());
+        let has = until("the API server tells its version", version, Option::is_some) >= Some(minor);
+        if !has {
+            let test = std::thread::current().name().unwrap_or_default().to_owned();
+            let line = format!("SKIPPED in {test}: {feature}, for want of Kubernetes 1.{minor}\n");
+            // The test runner would hide what `eprintln!` writes in a test that passes.
+            std::io::stderr().write_all(line.as_bytes()).unwrap();
+        }
+        has
+    }
+
     /// Has this done when the test ends, however it ends.
     pub fn afterwards(&self, undo: impl FnOnce() + 'static) {
         self.undo.borrow_mut().push(Box::new(undo));
@@ -212,7 +231,7 @@ impl Lab {
         let script = format!(
             "kubectl -n {0} get pods -o wide; kubectl -n {0} get events | tail -n 20; squeue; \
              for pod in $(kubectl -n {0} get pods -o name | head -n 4); do kubectl -n {0} logs $pod --all-containers --prefix --ignore-errors --tail 15; done; \
-             kubectl -n {NAME} logs deployment/{NAME} --all-pods --tail 12; \
+             kubectl -n {NAME} logs --selector app={NAME} --prefix --tail 12; \
              kubectl -n {NAME} logs daemonset/{NAME}-agent --tail 12",
             self.namespace
         );

@@ -50,20 +50,21 @@ pub fn stay_off_slurms_gpus_by_every_road(lab: &Lab) {
     let own_file = json!({ "volumes": [{ "name": "v", "hostPath": { "path": "/dev/nvidia0" } }] });
     let mount = json!({ "volumeMounts": [{ "name": "v", "mountPath": "/run/nvidia-container-devices/0" }] });
     let limit = |name: &str| plain("p").container(json!({ "resources": { "limits": { name: "1" } } }));
-    for spec in [
+    let has_claims = lab.has_kubernetes(34, "an unlabelled pod's resource claim");
+    let by_claim = has_claims.then(|| plain("p").spec(claim(lab, "fast", "gpu.nvidia.com")));
+    for spec in by_claim.into_iter().chain([
         plain("p").gpus(1),
         plain("p").gpus(1).key("injection", "disabled"),
         limit("nvidia.com/mig-1g.5gb"),
         limit("amd.com/gpu"),
         limit("deviceclass.resource.kubernetes.io/mig.nvidia.com"),
-        plain("p").spec(claim(lab, "fast", "gpu.nvidia.com")),
         plain("p").merge(cdi.clone()),
         plain("p").container(variable.clone()),
         plain("p").spec(own_file.clone()),
         plain("p")
             .spec(json!({ "volumes": [{ "name": "v" }] }))
             .container(mount),
-    ] {
+    ]) {
         let made = lab.dry_run(&spec);
         assert!(
             made.warnings.contains(LABEL) && made.text.contains("slurm-shared"),
@@ -169,6 +170,9 @@ pub fn outlive_their_nodes_return_to_slurm_and_doctor_names_them(lab: &Lab) {
 }
 
 pub fn a_labelled_pod_may_claim_any_device_but_a_gpu(lab: &Lab) {
+    if !lab.has_kubernetes(34, "a labelled pod's resource claims") {
+        return;
+    }
     let for_a_gpu = pod("p").spec(claim(lab, "fast", "gpu.nvidia.com"));
     let refusal = lab.dry_run(&for_a_gpu).refusal();
     assert!(

@@ -99,10 +99,13 @@ fn a_students_pod_is_labelled_limited_and_billed_to_the_class() {
     for (command, wrong) in [
         ("set image pod/idle main=busybox:1", "limits.images"),
         ("debug work --image busybox:1 --profile general", "limits.images"),
-        (&resize("3"), "3 CPUs, and limits.maxCpu is 2"),
     ] {
         let refusal = lab.try_kubectl(command).unwrap_err();
         assert!(refusal.contains(wrong), "{command}: {refusal}");
+    }
+    if lab.has_kubernetes(33, "resizing a pod") {
+        let refusal = lab.try_kubectl(&resize("3")).unwrap_err();
+        assert!(refusal.contains("3 CPUs, and limits.maxCpu is 2"), "{refusal}");
     }
     lab.kubectl("set image pod/idle main=lab.local/busybox:1");
 }

@@ -1,7 +1,6 @@
 # shellcheck shell=bash
 # What is fetched once and shared by all labs: a root file system and the Kubernetes programs.
 
-KUBERNETES_VERSION=1.34.3
 HELM_VERSION=3.19.0
 COREDNS_VERSION=1.12.1
 KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl)

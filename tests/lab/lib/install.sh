@@ -73,7 +73,7 @@ install_product() {
   echo "$sum" >"$running"
   if ! kube rollout status deployment $NAME --namespace $NAME --timeout $((120 * LAB_SLOWDOWN))s >&2; then
     kube get pods --namespace $NAME >&2
-    kube logs deployment/$NAME --namespace $NAME --all-pods --tail 20 >&2
+    kube logs --selector app=$NAME --namespace $NAME --prefix --tail 20 >&2
     die "the webhook did not become ready"
   fi
   kube apply --filename deploy/webhooks.yaml >&2

@@ -27,7 +27,8 @@ status() {
 }
 
 up() {
-  local identity="Slurm $SLURM_VERSION, $LAB_CGROUP_DRIVER driver, $LAB_GPUS GPUs, for $REPO" host slurm
+  local host slurm
+  local identity="Kubernetes $KUBERNETES_VERSION, Slurm $SLURM_VERSION, $LAB_CGROUP_DRIVER driver, $LAB_GPUS GPUs, for $REPO"
   if is_up && [[ $(<"$LAB/booted") == "$identity" ]]; then return; fi
   hash unshare nsenter setsid pivot_root || die "install util-linux"
   unshare --mount --net --pid --fork true || die "the lab needs to make namespaces: a container must be privileged"

@@ -55,7 +55,8 @@ run_controllers() {
 ready_controllers() { listening 10257 && kubectl get --raw /healthz --server https://127.0.0.1:10257; }
 
 run_scheduler() { exec kube-scheduler "${CONTROLLER_FLAGS[@]}"; }
-ready_scheduler() { listening 10259 && kubectl get --raw /readyz --server https://127.0.0.1:10259; }
+# Before 1.31 it has no /readyz.
+ready_scheduler() { listening 10259 && kubectl get --raw /healthz --server https://127.0.0.1:10259; }
 
 # Tests poll through this socket, since a kubectl for each look would take most of the machine.
 run_apiproxy() { rm -f /lab/api.sock && exec kubectl proxy --unix-socket /lab/api.sock; }
