@@ -4,7 +4,7 @@ LAB_PROGRAMS = $(lastword $(wildcard $(or $(LAB_CACHE),/var/cache/k8s-slurm-inje
 # Naming a test turns on the features that tests use, so that `cargo test` builds no dependency a second time.
 BUILD := cargo build --locked --workspace --bins --test fuzz
 
-.PHONY: lab demo check test test-long test-vm test-frameworks test-upgrade lint deny down generate images golden fuzz simulate soak release bench
+.PHONY: lab demo check test test-long test-vm test-frameworks test-ecosystem test-upgrade lint deny down generate images golden fuzz simulate soak release bench
 
 # The lab boots while cargo builds, and a failure of either fails the target.
 lab:
@@ -31,6 +31,11 @@ test-vm:
 test-frameworks: lab
 	tests/frameworks/fetch.sh
 	cargo test --locked --workspace --test frameworks -- --test-threads 1
+
+# make test-ecosystem ECOSYSTEM=DIRECTORY. docs/lab.md has the directory's layout.
+test-ecosystem:
+	$(BUILD)
+	tests/ecosystem/run.sh $(ONLY)
 
 test-upgrade:
 	$(BUILD)

@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 use crate::site::*;
 
 const PAGE: &str = include_str!("../../../../docs/recipes.md");
+/// Only `make test-ecosystem` runs these, through their real controllers.
+const NOT_IMITATED: [&str; 4] = ["A JobSet", "A TrainJob", "A PyTorchJob", "An MPIJob"];
 const KUEUE_GATE: &str = "kueue.x-k8s.io/admission";
 
 /// The guard refuses the most, so what passes here passes without it too.
@@ -233,7 +235,8 @@ fn every_recipes_pods_ask_slurm_for_what_the_page_says() {
         ("Airflow", vec![step]),
         ("Beside Kueue", vec!["Slurm: 1 CPU, 1024 MiB, 1 GPU, time 1h"]),
     ];
-    assert_eq!(recipes().count(), expected.len(), "a recipe has no expected request");
+    let imitated = recipes().filter(|recipe| !NOT_IMITATED.contains(&recipe.0));
+    assert_eq!(imitated.count(), expected.len(), "a recipe has no expected request");
     for (heading, requests) in expected {
         let asked: Vec<_> = pods_of(&recipe(heading)).iter().map(request_of).collect();
         assert_eq!(asked, requests, "{heading}");
@@ -248,6 +251,19 @@ fn the_guard_refuses_a_notebook_with_the_charts_own_metadata_blocker() {
         refusal.contains("privileged in container block-cloud-metadata"),
         "{refusal}"
     );
+}
+
+#[test]
+fn the_airflow_recipes_amounts_are_strings_as_the_python_client_needs() {
+    let limits = &recipe("Airflow")["spec"]["containers"][0]["resources"]["limits"];
+    assert!(limits.as_object().unwrap().values().all(Value::is_string), "{limits}");
+}
+
+#[test]
+fn the_sweep_does_not_count_a_preemption_against_a_trial() {
+    let ignore = json!({ "action": "Ignore", "onPodConditions": [{ "type": "DisruptionTarget" }] });
+    let job = admit(&recipe("A sweep")).object;
+    assert_eq!(job["spec"]["podFailurePolicy"]["rules"], json!([ignore]));
 }
 
 #[test]
