@@ -1,6 +1,6 @@
 //! The recipes that need only Kubernetes' own controllers.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
 use crate::manual::*;
@@ -53,13 +53,29 @@ fn the_sweep_runs_each_trial_in_a_job_of_its_own() {
     assert_eq!(jobs.len(), 20);
 }
 
-#[test]
-fn a_trial_of_the_sweep_runs_again_after_three_preemptions() {
-    let lab = Lab::alone();
+/// A sweep of one trial, which works until it is told to end.
+fn lasting_sweep() -> Value {
     let mut sweep = recipe("A sweep");
     sweep["spec"]["completions"] = 1.into();
     sweep["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["app"]);
+    sweep
+}
+
+#[test]
+fn a_trial_of_the_sweep_that_hangs_counts_as_failed() {
+    let lab = Lab::both_nodes();
+    let mut sweep = lasting_sweep();
+    sweep["spec"]["backoffLimitPerIndex"] = 0.into();
+    *sweep.pointer_mut("/spec/template/spec/activeDeadlineSeconds").unwrap() = 10.into();
     submit(&lab, &sweep);
+    await_status(&lab, "job/sweep", "failedIndexes", "0");
+    await_members(&lab, 0);
+}
+
+#[test]
+fn a_trial_of_the_sweep_runs_again_after_three_preemptions() {
+    let lab = Lab::alone();
+    submit(&lab, &lasting_sweep());
     for _ in 0..3 {
         let trial = await_members(&lab, 1).remove(0);
         let node = trial.pod.node();

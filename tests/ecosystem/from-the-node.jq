@@ -11,6 +11,9 @@ if .kind == "Deployment" then
       # A busy machine must not starve or restart it.
       | del(.resources.limits, .livenessProbe)
     )
+elif .kind == "APIService" then
+  # The lab's API server has no front proxy, and a failed discovery would keep namespaces from being deleted.
+  empty
 else
   .
 end

@@ -77,14 +77,14 @@ pub fn stay_off_slurms_gpus_by_every_road(lab: &Lab) {
         );
     }
     let exporter = plain("p").spec(own_file).container(variable.clone());
-    for spec in [
+    let by_claim = has_claims.then(|| plain("p").spec(claim(lab, "nic", "dra.net")));
+    for spec in by_claim.into_iter().chain([
         plain("p"),
-        plain("p").spec(claim(lab, "nic", "dra.net")),
         exporter
             .clone()
             .container(json!({ "securityContext": { "privileged": true } })),
         exporter.container(json!({ "securityContext": { "capabilities": { "add": ["SYS_ADMIN"] } } })),
-    ] {
+    ]) {
         let made = lab.dry_run(&spec.on("node1"));
         assert!(
             made.is_ok() && made.warnings.is_empty() && !made.text.contains("affinity"),

@@ -260,10 +260,13 @@ fn the_airflow_recipes_amounts_are_strings_as_the_python_client_needs() {
 }
 
 #[test]
-fn the_sweep_does_not_count_a_preemption_against_a_trial() {
+fn the_sweep_counts_an_overrun_against_a_trial_and_no_preemption() {
     let ignore = json!({ "action": "Ignore", "onPodConditions": [{ "type": "DisruptionTarget" }] });
     let job = admit(&recipe("A sweep")).object;
     assert_eq!(job["spec"]["podFailurePolicy"]["rules"], json!([ignore]));
+    // Slurm's time limit of 30 minutes would be a disruption too.
+    let deadline = job["spec"]["template"]["spec"]["activeDeadlineSeconds"].as_u64();
+    assert!(deadline.is_some_and(|seconds| seconds < 30 * 60), "{deadline:?}");
 }
 
 #[test]
