@@ -21,7 +21,7 @@ fn make_global(lab: &Lab, api: &str, kind: &str, spec: Value) {
 }
 
 /// The recipe's LocalQueue, with a quota of so many GPUs in one flavor.
-fn open_queue(lab: &Lab, gpus: u32, flavor: Value) {
+pub fn open_queue(lab: &Lab, gpus: u32, flavor: Value) {
     let name = &lab.namespace;
     make_global(lab, API, "ResourceFlavor", flavor);
     let quotas = [
@@ -48,6 +48,16 @@ fn open_queue(lab: &Lab, gpus: u32, flavor: Value) {
         &json!({ "apiVersion": API, "kind": "LocalQueue", "metadata": { "name": "research" }, "spec": spec }),
     );
     await_condition(lab, "localqueue/research", "Active");
+}
+
+pub fn evict_and_admit_again(lab: &Lab) {
+    let stop = |policy: &str| {
+        let patch = json!({ "spec": { "stopPolicy": policy } });
+        lab.kubectl(&format!("patch localqueue research --type merge --patch '{patch}'"));
+    };
+    stop("HoldAndDrain");
+    await_members(lab, 0);
+    stop("None");
 }
 
 /// The recipe's Job, which works until it is told to end.
@@ -99,13 +109,7 @@ fn a_job_that_kueue_evicts_leaves_slurm_and_comes_back() {
     open_queue(&lab, 1, on_node2());
     submit(&lab, &lasting_job("evicted"));
     let first = await_members(&lab, 1)[0].job;
-    let stop = |policy: &str| {
-        let patch = json!({ "spec": { "stopPolicy": policy } });
-        lab.kubectl(&format!("patch localqueue research --type merge --patch '{patch}'"));
-    };
-    stop("HoldAndDrain");
-    await_members(&lab, 0);
-    stop("None");
+    evict_and_admit_again(&lab);
     assert_ne!(await_members(&lab, 1)[0].job, first);
 }
 

@@ -8,6 +8,7 @@ mod built_in;
 mod jobset;
 mod jupyterhub;
 mod kueue;
+mod kueue_and_trainer;
 mod lws;
 mod manual;
 mod members;

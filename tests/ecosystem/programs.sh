@@ -9,6 +9,7 @@ declare -A NEEDS=(
   [jobset]=jobset
   [jupyterhub]=jupyterhub
   [kueue]=kueue
+  [kueue_and_trainer]='kueue trainer jobset'
   [lws]=lws
   [mpi]=mpi-operator
   [ray]=kuberay

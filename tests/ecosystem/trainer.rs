@@ -7,7 +7,7 @@ use crate::manual::*;
 use crate::members::*;
 use crate::objects::*;
 
-fn await_gang(lab: &Lab) -> (Vec<Member>, u32) {
+pub fn await_gang(lab: &Lab) -> (Vec<Member>, u32) {
     let members = await_members(lab, 2);
     let job = assert_gang(&members, &[("0/2", 4), ("1/2", 4)]);
     (members, job)
@@ -26,6 +26,27 @@ fn a_torch_job_outlives_a_deleted_member_and_scancel_and_then_completes() {
     members.iter().for_each(|member| member.finish(&lab));
     await_condition(&lab, "trainjob/train", "Complete");
     assert_eq!(final_state(second), "COMPLETED");
+}
+
+/// The recipe, with our labels on the TrainJob itself and no patch.
+pub fn labelled_on_top() -> Value {
+    let mut train = recipe("A TrainJob");
+    let patches = train["spec"].as_object_mut().unwrap().remove("runtimePatches").unwrap();
+    let labels = "/0/trainingRuntimeSpec/template/spec/replicatedJobs/0/template/spec/template/metadata/labels";
+    train["metadata"]["labels"] = patches.pointer(labels).unwrap().clone();
+    train
+}
+
+#[test]
+fn labels_on_the_job_itself_reach_its_pods_and_it_can_be_applied_again() {
+    let lab = Lab::both_nodes();
+    let mut train = labelled_on_top();
+    submit(&lab, &train);
+    let job = await_gang(&lab).1;
+    assert_eq!(lab.job_field(job, "TimeLimit"), "01:00:00");
+    train["metadata"]["labels"]["colour"] = "red".into();
+    submit(&lab, &train);
+    assert_eq!(await_gang(&lab).1, job);
 }
 
 /// Copies a stock runtime to the test's namespace, with the stand-in for its images.
