@@ -32,6 +32,19 @@ fn names(indexes: &[u32], gres: &str, lines: &[&str]) -> Result<String, Unidenti
     names.map(|names| names.join(","))
 }
 
+/// What the probe printed on a virtual machine with one H100.
+#[test]
+fn a_real_driver_and_its_nvidia_smi_each_name_the_gpu() {
+    let uuid = "GPU-7295fde1-ebc7-1a1d-8465-8ca26b878c0b";
+    let file = "driver /proc/driver/nvidia/gpus/0000:00:06.0/information";
+    let job = "CUDA_VISIBLE_DEVICES=0\nconf Name=gpu File=/dev/nvidia0";
+    let smi = format!("smi GPU 0: NVIDIA H100 80GB HBM3 (UUID: {uuid})");
+    let driver = format!("{file}:GPU UUID: \t {uuid}\n{file}:Device Minor: \t 0\n{file}:GPU Excluded:\t No\n{file}");
+    for lines in [[job, &smi, &driver], [job, "", &driver], [job, &smi, ""]] {
+        assert_eq!(names(&[0], "gpu:1", &lines).unwrap(), uuid, "{lines:?}");
+    }
+}
+
 #[test]
 fn an_index_counts_the_files_that_gres_conf_lists() {
     let (conf, driver) = ("conf Name=gpu File=/dev/nvidia[2-3]", driver(&IN_ORDER));

@@ -153,17 +153,17 @@ webhooks:
         expression: >-
           request.operation == 'CREATE' ||
           [[object, oldObject].map(side, [side.?spec.orValue({})].map(spec, [
-            [dyn({'template': side})],
+            dyn([{'template': side}]),
             spec.?replicatedJobs.orValue([]),
-            spec.?runtimePatches.orValue([]).map(patch, patch.?trainingRuntimeSpec.orValue({})),
-            ['leaderTemplate', 'workerTemplate'].map(name,
-              dyn({'template': spec.?leaderWorkerTemplate[?name].orValue({})})),
-            [spec, spec.?rayClusterSpec.orValue({}), spec.?rayClusterConfig.orValue({})].map(ray,
-              ray.?headGroupSpec.orValue({})),
-            spec.?workerGroupSpecs.orValue([]) + spec.?rayClusterSpec.?workerGroupSpecs.orValue([]) +
-              spec.?rayClusterConfig.?workerGroupSpecs.orValue([]),
-            ['Launcher', 'Master', 'Chief', 'Worker', 'PS', 'Evaluator'].map(name,
-              spec.?mpiReplicaSpecs.or(spec.?pytorchReplicaSpecs).or(spec.?tfReplicaSpecs)[?name].orValue({}))
+            dyn(spec.?runtimePatches.orValue([]).map(patch, patch.?trainingRuntimeSpec.orValue({}))),
+            dyn(['leaderTemplate', 'workerTemplate'].map(name, {'template': spec.?leaderWorkerTemplate[?name].orValue({})})),
+            dyn([spec, spec.?rayClusterSpec.orValue({}), spec.?rayClusterConfig.orValue({})].map(ray,
+              ray.?headGroupSpec.orValue({}))),
+            spec.?workerGroupSpecs.orValue([]),
+            spec.?rayClusterSpec.?workerGroupSpecs.orValue([]),
+            spec.?rayClusterConfig.?workerGroupSpecs.orValue([]),
+            dyn(['Launcher', 'Master', 'Chief', 'Worker', 'PS', 'Evaluator'].map(name,
+              spec.?mpiReplicaSpecs.or(spec.?pytorchReplicaSpecs).or(spec.?tfReplicaSpecs)[?name].orValue({})))
           ].map(roles, roles.map(role,
             [role.?template.?metadata.?labels.orValue({}), role.?template.?metadata.?annotations.orValue({})]))))
           ].exists(sides, sides[0] != sides[1])
