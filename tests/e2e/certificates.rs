@@ -33,7 +33,8 @@ fn no_certificate_is_issued_while_any_login_host_would_make_it_a_shell() {
     use_both_login_hosts(&lab);
 
     // The first host is sound, and shares its authorized_keys with the second.
-    let (bound, gated) = (lab.create(&pod("bound")), lab.create(&pod("gated").by_slurm()));
+    let bound = lab.create(&pod("bound").on("node2"));
+    let gated = lab.create(&pod("gated").by_slurm());
     bound.await_log(
         "slurm-shim",
         "login2.lab.example runs whatever a certificate's holder asks for",
@@ -51,7 +52,8 @@ fn no_certificate_is_issued_while_any_login_host_would_make_it_a_shell() {
     // A host that is down keeps its last result, also for replicas that never saw it.
     lab.stop("login2-sshd");
     webhook::replace();
-    lab.create(&pod("later")).await_log("slurm-shim", "ForceCommand");
+    lab.create(&pod("later").on("node2"))
+        .await_log("slurm-shim", "ForceCommand");
     assert!(certificate_check().starts_with("FAIL"));
 
     for (lines, words) in [

@@ -33,15 +33,43 @@ fn objects(lab: &Lab, name: &str, labels: &Value) -> [(Value, &'static str); 6] 
     let group = json!({ "leaderWorkerTemplate": { "workerTemplate": template } });
     [
         (JOB_SET, "JobSet", jobs, "/spec/replicatedJobs/0/template"),
-        ("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", group, "/spec/leaderWorkerTemplate/workerTemplate"),
-        ("ray.io/v1", "RayCluster", ray.clone(), "/spec/workerGroupSpecs/0/template"),
-        ("ray.io/v1", "RayJob", json!({ "rayClusterSpec": ray }), "/spec/rayClusterSpec/headGroupSpec/template"),
-        ("kubeflow.org/v2beta1", "MPIJob", json!({ "mpiReplicaSpecs": { "Worker": role } }), "/spec/mpiReplicaSpecs/Worker/template"),
-        ("trainer.kubeflow.org/v1alpha1", "TrainJob", json!({}), "/spec/runtimePatches/0/trainingRuntimeSpec/template"),
+        (
+            "leaderworkerset.x-k8s.io/v1",
+            "LeaderWorkerSet",
+            group,
+            "/spec/leaderWorkerTemplate/workerTemplate",
+        ),
+        (
+            "ray.io/v1",
+            "RayCluster",
+            ray.clone(),
+            "/spec/workerGroupSpecs/0/template",
+        ),
+        (
+            "ray.io/v1",
+            "RayJob",
+            json!({ "rayClusterSpec": ray }),
+            "/spec/rayClusterSpec/headGroupSpec/template",
+        ),
+        (
+            "kubeflow.org/v2beta1",
+            "MPIJob",
+            json!({ "mpiReplicaSpecs": { "Worker": role } }),
+            "/spec/mpiReplicaSpecs/Worker/template",
+        ),
+        (
+            "trainer.kubeflow.org/v1alpha1",
+            "TrainJob",
+            json!({}),
+            "/spec/runtimePatches/0/trainingRuntimeSpec/template",
+        ),
     ]
     .map(|(version, kind, spec, heir)| {
         let metadata = json!({ "name": name, "namespace": lab.namespace, "labels": labels });
-        (json!({ "apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec }), heir)
+        (
+            json!({ "apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec }),
+            heir,
+        )
     })
 }
 
@@ -50,7 +78,11 @@ fn send(lab: &Lab, method: &str, object: &Value, body: &Value) -> Reply {
     let all = lab.path(&format!("apis/{version}"), &format!("{}s", kind.to_lowercase()));
     match method {
         "POST" => request(method, &all, body),
-        _ => request(method, &format!("{all}/{}", object["metadata"]["name"].as_str().unwrap()), body),
+        _ => request(
+            method,
+            &format!("{all}/{}", object["metadata"]["name"].as_str().unwrap()),
+            body,
+        ),
     }
 }
 
@@ -60,7 +92,11 @@ fn an_objects_keys_are_handed_down_and_only_they_need_the_webhook() {
     let labels = |time| json!({ "k8s-slurm-injector/injection": "enabled", TIME: time });
     let create = |object: &Value| send(&lab, "POST", object, object);
     for (object, _) in objects(&lab, "wrong", &labels("soon")) {
-        define(&lab, object["apiVersion"].as_str().unwrap(), object["kind"].as_str().unwrap());
+        define(
+            &lab,
+            object["apiVersion"].as_str().unwrap(),
+            object["kind"].as_str().unwrap(),
+        );
         assert!(create(&object).refusal().contains("time is \"soon\""));
     }
     let labelled = objects(&lab, "labelled", &labels("5m"));
@@ -92,7 +128,8 @@ fn a_late_launcher_gets_the_node_that_was_kept_and_the_sets_success_completes_th
     define(&lab, JOB_SET, "JobSet");
     let member = |role: &str| {
         let labels = json!({ "jobset.sigs.k8s.io/jobset-name": "set", "jobset.sigs.k8s.io/replicatedjob-name": role });
-        let script = "trap exit TERM; echo started $RANK $WORLD_SIZE $SLURMD_NODENAME; while :; do sleep 600 & wait; done";
+        let script =
+            "trap exit TERM; echo started $RANK $WORLD_SIZE $SLURMD_NODENAME; while :; do sleep 600 & wait; done";
         let spec = pod(role).key("gang", "g").gpus(4).script(script);
         spec.merge(json!({ "metadata": { "labels": labels } }))
     };

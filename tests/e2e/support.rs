@@ -57,11 +57,6 @@ pub fn restore_afterwards(lab: &Lab, path: &str, then: impl FnOnce() + 'static) 
     });
 }
 
-pub fn restart(services: &[&str]) {
-    lab(&[&["stop"], services].concat());
-    lab(&[&["start"], services].concat());
-}
-
 /// Restarts the webhook with the second login host after the first, until the test ends.
 pub fn use_both_login_hosts(lab: &Lab) {
     let destination = |hosts: &str| {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 pub use api::{Reply, get, items, request, request_as};
 pub use pods::{App, Pod, PodSpec, pod};
-pub use shell::{lab, memory_kib, on, repository, run, try_lab, try_on, try_run, with_input};
+pub use shell::{lab, memory_kib, on, repository, restart, run, try_lab, try_on, try_run, with_input};
 pub use slurm::{Job, add_user, queue, sbatch};
 use turn::{LABS, Need, Turn};
 pub use turn::{in_this_lab, state_dir};
@@ -198,12 +198,12 @@ impl Lab {
     /// Stops a service until `start`, or until the test ends.
     pub fn stop(&self, service: &'static str) {
         assert!(self.turn.is_alone(), "a fault needs Lab::alone()");
-        self.afterwards(move || _ = lab(&["start", service]));
+        self.afterwards(move || shell::start(&[service]));
         lab(&["stop", service]);
     }
 
     pub fn start(&self, service: &str) {
-        lab(&["start", service]);
+        shell::start(&[service]);
     }
 
     /// Restarts the webhook with these `SLURM_INJECTOR_NAME=value` settings, until the test ends.

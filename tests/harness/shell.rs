@@ -42,6 +42,20 @@ pub fn lab(arguments: &[&str]) -> String {
     call(arguments, "").unwrap()
 }
 
+/// Starts those that do not run.
+pub fn start(services: &[&str]) {
+    lab(&[&["start"], services].concat());
+    // They would otherwise back off for minutes after the API server's outage.
+    if services.contains(&"apiserver") {
+        restart(&["controllers", "scheduler"]);
+    }
+}
+
+pub fn restart(services: &[&str]) {
+    lab(&[&["stop"], services].concat());
+    start(services);
+}
+
 pub fn try_lab(arguments: &[&str]) -> Result<String, String> {
     call(arguments, "")
 }
