@@ -4,7 +4,7 @@ use serde_json::json;
 use slurm_injector_tests::*;
 
 use crate::chart::{DESTINATION, HOME, clear_the_cluster};
-use crate::support::{doctor_says, restart};
+use crate::support::doctor_says;
 
 /// Installs or upgrades the chart with the agent on one node, and waits for it.
 fn helm(values: &str) {

@@ -3,8 +3,6 @@
 use serde_json::{Value, json};
 use slurm_injector_tests::*;
 
-use crate::support::*;
-
 #[track_caller]
 fn assert_admitted_either_way(lab: &Lab, spec: &PodSpec) -> Reply {
     let without = lab.dry_run(&spec.clone().unlabelled());
