@@ -21,11 +21,11 @@ use crate::session::{LONGEST_BACKOFF, Session};
 use crate::tracker::{Action, Input, JobTracker};
 use crate::webhook::Webhook;
 
-/// The kubelet may allow only 2 s. What is not released by then falls to the reaper and the keeper.
-const RELEASE_TIMEOUT: Duration = Duration::from_millis(1800);
+/// For each step of a job's release. Giving up would record a success as cancelled, so it allows for a busy cluster.
+/// If the kubelet kills the shim sooner, the job falls to the reaper and the keeper.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The shim hears nothing else meanwhile.
 const ASK_TIMEOUT: Duration = Duration::from_secs(2);
-const RECORD_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Sidecar {
     webhook: Arc<dyn Webhook>,
@@ -41,7 +41,6 @@ pub struct Sidecar {
     interval: PollInterval,
     tick: Pin<Box<Sleep>>,
     timer: Option<Instant>,
-    terminated_at: Option<Instant>,
 }
 
 impl Sidecar {
@@ -70,7 +69,6 @@ impl Sidecar {
             interval: PollInterval::from_now(),
             tick: Box::pin(sleep(Duration::ZERO)),
             timer: None,
-            terminated_at: None,
             webhook,
             volumes,
         })
@@ -83,7 +81,6 @@ impl Sidecar {
             result = self.follow_tracker() => return result,
             () = termination => {}
         }
-        self.terminated_at = Some(Instant::now());
         self.inputs.push_front(Input::Terminated);
         self.follow_tracker().await
     }
@@ -177,8 +174,8 @@ impl Sidecar {
             }
             Action::CloseGate => self.volumes.set_gate(false)?,
             Action::Record(outcome) => return Ok(Some(self.record(Some(outcome)).await)),
-            Action::RecordOutcome(limit) => {
-                let outcome = timeout(limit, self.webhook.outcome()).await.ok().flatten();
+            Action::RecordOutcome => {
+                let outcome = timeout(RELEASE_TIMEOUT, self.webhook.outcome()).await.ok().flatten();
                 return Ok(Some(self.record(outcome).await));
             }
             Action::ThawIfStopping => {
@@ -191,7 +188,7 @@ impl Sidecar {
             Action::Evict => self.volumes.evict()?,
             Action::LeaveAgent => self.agent = None,
             Action::Cancel { in_the_queue } => {
-                let deadline = self.terminated_at.unwrap_or_else(Instant::now) + RELEASE_TIMEOUT;
+                let deadline = Instant::now() + RELEASE_TIMEOUT;
                 match self.session.cancel(in_the_queue, deadline).await {
                     Ok(is_cancelled) => return Ok(is_cancelled.then_some(Input::Cancelled)),
                     Err(error) => warn!("Could not release the job: {error:#}. It ends when the pod's processes have."),
@@ -216,6 +213,6 @@ impl Sidecar {
                 _ => None,
             }
         };
-        Input::Recorded(matches!(timeout(RECORD_TIMEOUT, record).await, Ok(Some(()))))
+        Input::Recorded(matches!(timeout(RELEASE_TIMEOUT, record).await, Ok(Some(()))))
     }
 }

@@ -208,7 +208,7 @@ fn a_namespace_that_brings_its_own_key_runs_as_its_own_user() {
 fn at_a_site_that_takes_no_certificates_pods_wait_for_their_namespaces_own_key() {
     let lab = Lab::alone();
     lab.configure(&["SLURM_INJECTOR_SSH_CERTIFICATES=false"]);
-    let pods = [pod("auto"), pod("gated").by_slurm()].map(|spec| lab.create(&spec));
+    let pods = [pod("bound").on("node2"), pod("gated").by_slurm()].map(|spec| lab.create(&spec));
     pods.iter()
         .for_each(|pod| drop(pod.await_annotation("reason", "needs its own Secret")));
     pods[0].await_log("slurm-shim", "needs its own Secret");

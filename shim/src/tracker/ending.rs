@@ -17,11 +17,6 @@ use common::budget::{Budget, seconds};
 use super::step::{Action, Input};
 use crate::pod::Record;
 
-/// For how long the job's devices may wait for word of how the pod ended.
-const OUTCOME_TIMEOUT: Duration = Duration::from_millis(450);
-/// A gang's job ends with its last member, so no device waits for one.
-const MEMBERS_OUTCOME_TIMEOUT: Duration = Duration::from_millis(1300);
-
 /// What the shim knew as it ceased to track the job.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Held {
@@ -204,11 +199,7 @@ impl Ending {
         }));
         let next = if reaches_keeper && !self.held.is_recorded {
             self.phase = Phase::Releasing;
-            Some(Action::RecordOutcome(if is_gang {
-                MEMBERS_OUTCOME_TIMEOUT
-            } else {
-                OUTCOME_TIMEOUT
-            }))
+            Some(Action::RecordOutcome)
         } else {
             self.cancel()
         };
@@ -328,7 +319,7 @@ mod tests {
             let mut ending = Ending::new(Held { is_gang, ..held(true) });
             assert!(matches!(
                 ending.step(Input::Terminated, 0)[..],
-                [.., Action::RecordOutcome(_)]
+                [.., Action::RecordOutcome]
             ));
             let last = ending.step(Input::Recorded(is_recorded), 0).pop();
             assert!(ending.is_done());

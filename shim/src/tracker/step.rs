@@ -70,8 +70,8 @@ pub enum Action {
     CloseGate,
     /// Tell the keeper. An agent also takes it as the word to stop the app.
     Record(Outcome),
-    /// The same with the outcome that the webhook tells within this time.
-    RecordOutcome(Duration),
+    /// The same with the outcome that the webhook tells.
+    RecordOutcome,
     /// Ask the webhook whether the kubelet is stopping the pod, and if so tell the agent.
     ThawIfStopping,
     /// Have the kubelet evict the pod.

@@ -12,14 +12,14 @@ use crate::context::Context;
 use runtime::http::Rejection;
 use runtime::k8s::read_owner;
 
-/// The kubelet reports a container's exit at the same time as it stops the shim.
-const TIMEOUT: Duration = Duration::from_millis(400);
+/// The kubelet reports a container's exit at the same time as it stops the shim, and a busy one takes a while.
+const TIMEOUT: Duration = Duration::from_millis(2500);
 const PAUSE: Duration = Duration::from_millis(30);
 
 pub async fn find(context: &Context, caller: &Caller, mut pod: Pod) -> Result<Option<Outcome>, Rejection> {
-    let deadline = Instant::now() + TIMEOUT;
-    while pod.is_active() && !pod.restarts_always && Instant::now() < deadline {
-        sleep(PAUSE).await;
+    let start = Instant::now();
+    while pod.is_active() && !pod.restarts_always && start.elapsed() < TIMEOUT {
+        sleep(PAUSE.max(start.elapsed() / 4)).await;
         pod = caller.pod(context).await?;
     }
     Ok(match &pod.annotations.stopped {

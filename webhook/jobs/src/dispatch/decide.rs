@@ -9,7 +9,7 @@
 //! | Is in `kubernetes` mode, or asks what only kube-scheduler can judge | Is offered all able nodes, and prefers those where it could start |
 //! | Has one able node, with room in Kubernetes | Is offered that node |
 //! | Could start now on some nodes, in Slurm or outside | Is offered those, and prefers the one that Slurm would pick |
-//! | Could, but for the pods that were just offered those nodes | Is decided once their jobs are there, which its own would overtake |
+//! | Could run on a node that was just offered to a pod | Is decided once Slurm shows that pod's job, which its own would overtake |
 //! | Anything else, and whenever in doubt | Is left to Slurm |
 
 use std::cell::LazyCell;
@@ -69,6 +69,8 @@ pub struct Cluster<'a> {
     as_read: (Vacancies<'a>, Taken),
     /// The same after the pods that are on their way. One that has no node yet counts on all that it was offered.
     expected: (Vacancies<'a>, Taken),
+    /// By Slurm's names, the nodes where a pod should start at once that has yet to submit its job.
+    awaited: HashSet<&'a str>,
     /// Our pods that wait because of a limit of their user, account or QOS.
     at_a_limit: Vec<&'a Pod>,
     /// Our pods whose jobs Slurm has started, and where.
@@ -89,15 +91,19 @@ impl<'a> Cluster<'a> {
             map: NodeMap::new(nodes, info),
             as_read: now.clone(),
             expected: now,
+            awaited: HashSet::new(),
             at_a_limit: Vec::new(),
             started: Vec::new(),
         }
     }
 
     /// For a pod that has just been sent to this node, and whose job Slurm may not show yet.
-    pub fn count_on(&mut self, pod: &Pod, node: &str) {
-        if let Some(node) = self.map.in_slurm(node) {
+    pub fn count_on(&mut self, pod: &Pod, offer: &Offer, name: &str) {
+        if let Some(node) = self.map.in_slurm(name) {
             self.expected.0.promise(node, &pod.request);
+            if pod.annotations.job.is_none() && offer.vacant.iter().any(|it| it == name) {
+                self.awaited.insert(&node.name);
+            }
         }
     }
 
@@ -126,8 +132,8 @@ impl<'a> Cluster<'a> {
     pub fn count_offer(&mut self, pod: &Pod, offer: &Offer) {
         let is_sure = !offer.is_inverse && offer.nodes.len() == 1;
         for name in if is_sure { &offer.nodes } else { &offer.vacant } {
-            if let Some((node, own)) = self.nodes.get(name.as_str()).zip(self.map.in_slurm(name)) {
-                self.expected.0.promise(own, &pod.request);
+            self.count_on(pod, offer, name);
+            if let Some(node) = self.nodes.get(name.as_str()) {
                 self.expected.1.add(node, &pod.footprint);
             }
         }
@@ -227,7 +233,8 @@ impl<'a> Cluster<'a> {
         if !vacant.is_empty() || has_room_outside {
             return offer(&vacant, has_room_outside, &vacant);
         }
-        if safe.iter().any(|pair| starts(&self.as_read, pair)) {
+        let would_overtake = able.iter().any(|(_, own)| self.awaited.contains(own.name.as_str()));
+        if would_overtake || safe.iter().any(|pair| starts(&self.as_read, pair)) {
             return Decision::Later;
         }
         let is_crowded = |pair: &&Pair<'a>| by_slurm(&self.as_read.0, pair.1) && !starts(&self.as_read, pair);

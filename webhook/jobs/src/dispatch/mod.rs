@@ -203,7 +203,7 @@ impl Dispatcher<'_> {
         {
             match (self.offers.get(&pod.uid), &pod.node) {
                 (Some((offer, at)), None) if at.elapsed() < SCHEDULING => cluster.count_offer(pod, offer),
-                (Some(_), Some(node)) => cluster.count_on(pod, node),
+                (Some((offer, _)), Some(node)) => cluster.count_on(pod, offer, node),
                 _ => {}
             }
             cluster.count_waiting(pod);

@@ -8,7 +8,7 @@ use common::k8s::{Constraints, Footprint, Items, Node, Pod, Size};
 use common::slurm::ClusterInfo;
 use serde_json::json;
 
-use super::decide::{Cluster, Decision, Undecided};
+use super::decide::{Cluster, Decision, Offer, Undecided};
 use crate::submit::{Taken, Topology};
 
 fn size(memory: &str) -> Size {
@@ -96,7 +96,11 @@ impl Site<'_> {
             if pod.annotations.granted {
                 cluster.count_started(pod);
             } else {
-                pod.node.iter().for_each(|node| cluster.count_on(pod, node));
+                let offer = Offer {
+                    vacant: Vec::from_iter(pod.node.clone()),
+                    ..Offer::default()
+                };
+                pod.node.iter().for_each(|node| cluster.count_on(pod, &offer, node));
                 cluster.count_waiting(pod);
             }
         }
@@ -178,6 +182,27 @@ fn a_burst_is_never_offered_more_than_is_free() {
 }
 
 #[test]
+fn a_pod_in_doubt_does_not_queue_ahead_of_one_whose_shim_has_yet_to_submit() {
+    let mut bound = Pod {
+        node: Some("a".into()),
+        ..pod(4)
+    };
+    for (job, decision) in [(None, "Later"), (Some(7), "Queue")] {
+        bound.annotations.job = job;
+        let counted = &[bound.clone()];
+        assert_eq!(
+            Site {
+                counted,
+                rivals: None,
+                ..site([IDLE, FULL])
+            }
+            .decides([pod(1)]),
+            decision
+        );
+    }
+}
+
+#[test]
 fn a_pod_with_one_possible_node_waits_there_if_kubernetes_has_room() {
     assert_eq!(site([FULL, IDLE]).decides([on("a", pod(1))]), "a()");
     let no_room = |states| {
@@ -242,7 +267,7 @@ fn a_limit_that_keeps_one_pod_waiting_keeps_the_next_off_the_nodes() {
             ..site([IDLE; 2])
         }
         .decides([elsewhere, pod(1)]),
-        "ab Queue"
+        "ab Later"
     );
 }
 
@@ -257,12 +282,12 @@ fn a_pod_prefers_the_node_that_slurm_would_pick() {
 fn a_pod_is_bound_only_where_it_loses_no_partition_or_a_like_pod_has_started() {
     let split = [IDLE, "State=IDLE Partitions=cpu"];
     let named = with(pod(1), |it, _| it.partition = Some("main,cpu".into()));
-    assert_eq!(site(split).decides([named, pod(1)]), "ab Queue");
+    assert_eq!(site(split).decides([named, pod(1)]), "ab Later");
     assert_eq!(site([IDLE, "State=IDLE Partitions=main,cpu"]).decides([pod(1)]), "b");
     let mut started = pod(1);
     (started.node, started.annotations.granted) = (Some("b".into()), true);
     let counted = &[started];
-    assert_eq!(Site { counted, ..site(split) }.decides([pod(1), pod(2)]), "b Queue");
+    assert_eq!(Site { counted, ..site(split) }.decides([pod(1), pod(2)]), "b Later");
 }
 
 #[test]
