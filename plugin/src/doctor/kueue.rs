@@ -2,6 +2,7 @@
 
 use common::k8s::Pod;
 use k8s_openapi::api::core::v1 as core;
+use kube::ResourceExt;
 use kube::api::ListParams;
 
 use super::finding::{Finding, some_of};
@@ -16,17 +17,22 @@ pub async fn check(cluster: &Cluster) -> Option<Finding> {
     // A Job's pods do not have this label.
     let managed = ListParams::default().labels(&format!("{},{GROUP}/managed=true", Pod::SELECTOR));
     Some(match cluster.all::<core::Pod>().list(&managed).await {
-        Ok(pods) => judge(pods.into_iter().filter_map(Pod::read)),
+        Ok(pods) => judge(pods.into_iter().filter(is_counted_by_itself).filter_map(Pod::read)),
         Err(error) => Finding::skip(describe(error)),
     })
+}
+
+/// Of a StatefulSet, and so of a LeaderWorkerSet, Kueue counts the template.
+fn is_counted_by_itself(pod: &core::Pod) -> bool {
+    pod.owner_references().iter().all(|owner| owner.kind != "StatefulSet")
 }
 
 fn judge(managed: impl Iterator<Item = Pod>) -> Finding {
     let uncounted = managed.filter(|pod| pod.needs_its_job() && pod.request.gpus.is_some());
     match some_of(uncounted.map(|pod| format!("{}/{}", pod.namespace, pod.name))) {
         names if names.is_empty() => Finding::pass(
-            "Kueue's quota on GPUs does not hold for bare pods, Deployments, StatefulSets and LeaderWorkerSets under \
-             Slurm, and it manages none that has a GPU",
+            "Kueue's quota on GPUs does not hold for bare pods and Deployments under Slurm, and it manages none that \
+             has a GPU",
         ),
         names => Finding::warn(
             format!("Kueue's quota on GPUs does not hold for {names}, since it counts the pods after injection"),

@@ -7,8 +7,8 @@ use serde_json::Value;
 use crate::podspec::json::entries;
 
 const QUEUE: &str = "kueue.x-k8s.io/queue-name";
-/// Kueue suspends other kinds, and counts their templates. Of these it counts the pods, whose GPUs we have taken out.
-const COUNTED_BY_POD: [&str; 4] = ["Pod", "Deployment", "StatefulSet", "LeaderWorkerSet"];
+/// Of other kinds Kueue counts the templates. Of these it counts the pods, whose GPUs we have taken out.
+const COUNTED_BY_POD: [&str; 2] = ["Pod", "Deployment"];
 
 /// `template` is the object's, or the pod itself.
 pub(crate) fn warnings(kind: &str, object: &Value, template: &Value, request: &Request) -> Vec<String> {

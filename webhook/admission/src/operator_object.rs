@@ -24,6 +24,8 @@ pub(crate) const KINDS: [&str; 9] = [
     "TFJob",
     "TrainJob",
 ];
+/// Their templates cannot change, or a pod that they make anew must ask for the same as the rest.
+const KINDS_WITH_FIXED_KEYS: [&str; 5] = ["JobSet", "MPIJob", "PyTorchJob", "TFJob", "TrainJob"];
 /// Each takes a copy of the keys, so without a limit a small object could make a huge patch.
 const MOST_TEMPLATES: usize = 200;
 
@@ -58,9 +60,19 @@ pub(crate) fn admit(
 }
 
 /// What decides a role's request. An operator writes the rest of a template back in a form of its own.
-fn essence(role: &Role<'_>) -> (Vec<Option<String>>, Value) {
-    let keys = Key::ALL.iter().map(|key| role.keys.get(*key).map(str::to_owned));
-    (keys.collect(), without_scheduling(role.template)["spec"].take())
+fn essence(role: &Role<'_>) -> (Values, Value) {
+    (values(&role.keys), without_scheduling(role.template)["spec"].take())
+}
+
+type Values = Vec<Option<String>>;
+
+fn values(keys: &Keys) -> Values {
+    Key::ALL.iter().map(|key| keys.get(*key).map(str::to_owned)).collect()
+}
+
+fn keys_of_templates(object: &Value) -> Vec<Keys> {
+    let heirs = roles::of(object).into_iter().take(MOST_TEMPLATES);
+    Vec::from_iter(heirs.filter_map(|role| object.pointer(&role.heir).map(Keys::of_pod)))
 }
 
 fn hand_down(
@@ -72,13 +84,17 @@ fn hand_down(
     let (kind, old) = (review.kind.kind.as_str(), &review.old_object);
     let mut outer = Keys::of_metadata(&object["metadata"]);
     warnings.append(&mut outer.warnings);
-    let before = Keys::of_metadata(&old["metadata"]);
-    let is_changed = Key::ALL.iter().any(|key| outer.get(*key) != before.get(*key));
-    let is_fixed = ["JobSet", "TrainJob"].contains(&kind) && !old.is_null();
-    if is_fixed && is_changed {
+    let is_changed = !old.is_null() && values(&outer) != values(&Keys::of_metadata(&old["metadata"]));
+    let is_fixed = KINDS_WITH_FIXED_KEYS.contains(&kind) && !old.is_null();
+    if is_changed && is_fixed {
         warnings.push(format!(
-            "a {kind}'s templates cannot change, so its pods keep the keys that it was made with"
+            "the {kind}'s pods keep the keys that it was made with: to change them, create it anew"
         ));
+    }
+    if is_changed && kind == "RayCluster" {
+        warnings.push(
+            "the RayCluster's pods keep their old keys, and new pods cannot join their gang: delete them all".into(),
+        );
     }
     if kind == "TrainJob" {
         return train_job::hand_down(outer, object, old, inputs.settings);
@@ -90,12 +106,9 @@ fn hand_down(
             heirs.len()
         )));
     }
-    // An object from before keys were handed down has keys and no copies. It stays as it runs until they change.
-    let has_copies = || {
-        let mut heirs = roles::of(old).into_iter().filter_map(|role| old.pointer(&role.heir));
-        heirs.any(|heir| !Keys::inherited_by(heir).is_empty())
-    };
-    if !is_changed && !old.is_null() && !has_copies() {
+    // An object from before keys were handed down has no copies. It stays as it runs until a key changes anywhere.
+    let (written, stored) = (keys_of_templates(object), keys_of_templates(old));
+    if !old.is_null() && !is_changed && written.iter().map(values).eq(stored.iter().map(values)) {
         return Ok(());
     }
     for pointer in heirs.iter().take(MOST_TEMPLATES) {
@@ -107,7 +120,23 @@ fn hand_down(
             inheritance::hand_down(keys, heir);
         }
     }
+    warnings.extend(taken_back(kind, &written, &keys_of_templates(object)));
     Ok(())
+}
+
+/// A key that moves from the object to a template's annotations looks just like its copy, and goes with it.
+fn taken_back(kind: &str, written: &[Keys], admitted: &[Keys]) -> Option<String> {
+    let is_lost = |key: Key| {
+        let mut templates = written.iter().zip(admitted);
+        templates.any(|(written, admitted)| written.get(key).is_some() && admitted.get(key).is_none())
+    };
+    let lost = Vec::from_iter(Key::ALL.iter().filter(|key| is_lost(**key)).map(|key| key.qualified()));
+    (!lost.is_empty()).then(|| {
+        format!(
+            "the templates lose {}, which they had from the {kind}: if you moved that to a template, apply it again",
+            lost.join(", ")
+        )
+    })
 }
 
 fn check(

@@ -82,7 +82,7 @@ fn an_objects_own_keys_reach_its_pods_and_applying_it_again_changes_nothing() {
 }
 
 #[test]
-fn a_templates_own_key_wins_and_a_changed_key_replaces_its_copies_but_in_a_job_set() {
+fn a_templates_own_key_wins_and_a_changed_key_replaces_its_copies_but_in_a_job() {
     let time = |template: &Value| template["metadata"]["annotations"]["k8s-slurm-injector/time"].clone();
     let relabelled = |object: &Value| {
         merged(
@@ -97,9 +97,25 @@ fn a_templates_own_key_wins_and_a_changed_key_replaces_its_copies_but_in_a_job_s
     assert_eq!(time(&spec["headGroupSpec"]["template"]), "5m");
     assert_eq!(time(&spec["workerGroupSpecs"][0]["template"]), "2h");
 
-    let stored = create(&of_kind("JobSet", &[("time", "1h")], 2)).unwrap().object;
-    let updated = update(&relabelled(&stored), &stored);
-    assert!(updated.patch.is_empty() && updated.warnings[0].contains("keep the keys that it was made with"));
+    for kind in ["JobSet", "MPIJob"] {
+        let stored = create(&of_kind(kind, &[("time", "1h")], 2)).unwrap().object;
+        let updated = update(&relabelled(&stored), &stored);
+        assert!(updated.patch.is_empty() && updated.warnings[0].contains("keep the keys that it was made with"));
+    }
+}
+
+#[test]
+fn a_key_that_moves_between_an_object_and_its_template_is_not_lost_in_silence() {
+    let template = "/spec/leaderWorkerTemplate/workerTemplate";
+    let on_top = of_kind("LeaderWorkerSet", &[], 2);
+    let mut on_both = on_top.clone();
+    on_both.pointer_mut(template).unwrap()["metadata"] = on_top["metadata"].clone();
+    let mut stored = update(&on_top, &create(&on_both).unwrap().object).object;
+    assert_eq!(stored, create(&on_top).unwrap().object);
+
+    let old = stored.clone();
+    stored["metadata"] = json!({});
+    assert!(update(&stored, &old).warnings[0].contains("lose k8s-slurm-injector/injection"));
 }
 
 #[test]
