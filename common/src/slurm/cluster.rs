@@ -24,6 +24,8 @@ pub struct Node {
     pub available: bool,
     /// Slurm fills the nodes with the lowest first.
     pub weight: u32,
+    /// Its place in Slurm's list, which goes by name or by topology. Of like nodes, Slurm fills the first.
+    pub position: usize,
     pub cpus: u64,
     pub used_cpus: u64,
     pub memory_mib: u64,
@@ -118,7 +120,9 @@ impl ClusterInfo {
         let nodes = nodes
             .lines()
             .filter(|line| line.starts_with("NodeName="))
-            .filter_map(Node::parse);
+            .filter_map(Node::parse)
+            .enumerate()
+            .map(|(position, node)| Node { position, ..node });
         let partitions = partitions.lines().filter(|line| line.starts_with("PartitionName="));
         Self {
             nodes: nodes.map(|node| (node.name.clone(), node)).collect(),
@@ -200,6 +204,7 @@ impl Node {
             partitions: list(line, "Partitions"),
             available: !flags.clone().any(|flag| CLOSED.contains(&flag)),
             weight: number(line, "Weight").unwrap_or(1),
+            position: 0,
             cpus: number(line, "CPUEfctv").or_else(|| number(line, "CPUTot"))?,
             used_cpus: number(line, "CPUAlloc").unwrap_or(0),
             memory_mib: number::<u64>(line, "RealMemory")?.saturating_sub(number(line, "MemSpecLimit").unwrap_or(0)),

@@ -20,6 +20,8 @@ const MINUTES: [u64; 8] = [5, 10, 15, 30, 30, 60, 90, 240];
 /// A second's difference changes which job gets a node, and so a run's mean by a tenth. Batch jobs cost little to
 /// simulate, so the floor is the mean of several runs whose submissions are up to a second late.
 const FLOORS: u64 = 8;
+/// A pod whose job starts within so many seconds did not wait for a GPU.
+const AT_ONCE: f64 = 10.0;
 const LOOK: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
@@ -61,8 +63,8 @@ async fn as_batch_jobs(list: &[Work]) -> f64 {
     ids.iter().filter_map(|id| slurm.wait(*id)).sum::<f64>() / list.len() as f64
 }
 
-/// The mean wait until a pod's job starts, and until its app does.
-async fn as_pods(list: &[Work], mode: &str) -> [f64; 2] {
+/// The mean wait until a pod's job starts and until its app does, and how many pods were bound and then had to wait.
+async fn as_pods(list: &[Work], mode: &str) -> ([f64; 2], usize) {
     let site = Site {
         nodes: NODES,
         agents: (0..NODES).collect(),
@@ -81,12 +83,17 @@ async fn as_pods(list: &[Work], mode: &str) -> [f64; 2] {
                 assert!(pod.phase() != "Failed" && start.elapsed().as_secs_f64() < 3.0 * LENGTH);
                 sleep(LOOK).await;
             }
+            let was_bound_first = pod.annotation("placed-by") == "kubernetes";
             pod.delete();
-            pod.waits().unwrap()
+            (pod.waits().unwrap(), was_bound_first)
         });
     }
     let waits = lives.join_all().await;
-    [0, 1].map(|until| waits.iter().map(|it| it[until]).sum::<f64>() / list.len() as f64)
+    let means = [0, 1].map(|until| waits.iter().map(|it| it.0[until]).sum::<f64>() / list.len() as f64);
+    let on_a_node = waits
+        .iter()
+        .filter(|([job, _], was_bound_first)| *was_bound_first && *job > AT_ONCE);
+    (means, on_a_node.count())
 }
 
 /// The ratio of the sums, and its standard error.
@@ -99,7 +106,7 @@ fn ratio(pairs: &[(f64, f64)]) -> String {
 }
 
 fn main() {
-    let runs = std::env::var("RUNS").map_or(8, |count| count.parse().unwrap());
+    let runs = std::env::var("RUNS").map_or(24, |count| count.parse().unwrap());
     let modes = std::env::var("MODES").unwrap_or("auto,kubernetes".into());
     let floors = runtime::in_parallel(runs, |run| {
         let once = |seed| runtime::run(seed, as_batch_jobs(&draw(run))).unwrap();
@@ -111,11 +118,16 @@ fn main() {
     for mode in modes.split(',') {
         let waits = runtime::in_parallel(runs, |run| {
             let waits = runtime::run(run, as_pods(&draw(run), mode)).unwrap();
-            eprintln!("Run {run}: {waits:.1?} s, and {:.1} s by sbatch", floors[&run]);
+            eprintln!("Run {run}: {:.1?} s, and {:.1} s by sbatch", waits.0, floors[&run]);
             waits
         });
-        let [job, app] =
-            [0, 1].map(|until| ratio(&Vec::from_iter(waits.iter().map(|(run, it)| (it[until], floors[run])))));
+        let [job, app] = [0, 1].map(|until| {
+            ratio(&Vec::from_iter(
+                waits.iter().map(|(run, it)| (it.0[until], floors[run])),
+            ))
+        });
         println!("As pods in {mode} mode, until the job starts: {job}. Until the app starts: {app}");
+        let on_a_node: usize = waits.values().map(|it| it.1).sum();
+        println!("{on_a_node} of them waited on a node for more than {AT_ONCE} s");
     }
 }

@@ -9,6 +9,7 @@ use common::slurm::ClusterInfo;
 use serde_json::json;
 
 use super::decide::{Cluster, Decision, Offer, Undecided};
+use super::vacancy::Vacancies;
 use crate::submit::{Taken, Topology};
 
 fn size(memory: &str) -> Size {
@@ -276,6 +277,16 @@ fn a_pod_prefers_the_node_that_slurm_would_pick() {
     let decides = |states| site(states).decides([pod(1)]);
     assert_eq!(decides([IDLE, "State=MIXED GresUsed=gpu:3"]), "b>");
     assert_eq!(decides([IDLE, "State=MIXED GresUsed=gpu:3 Weight=9"]), "ab");
+}
+
+#[test]
+fn of_like_nodes_a_pod_prefers_the_one_that_slurm_lists_first() {
+    let info = ClusterInfo::parse(
+        "NodeName=node2 CPUTot=8 State=IDLE\nNodeName=node10 CPUTot=8 State=IDLE",
+        "",
+    );
+    let rank = |name: &str| Vacancies::new(&info, Some("")).rank(&info.nodes[name]);
+    assert!(rank("node2") < rank("node10"));
 }
 
 #[test]

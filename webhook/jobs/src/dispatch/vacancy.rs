@@ -92,15 +92,16 @@ impl<'a> Vacancies<'a> {
             && request.all_gres().all(is_free)
     }
 
-    /// Lower for the node that a job should get first: by its weight, and then by its free GPUs and CPUs.
-    pub fn rank(&self, node: &slurm::Node) -> (u32, u64, u64) {
+    /// Lower for the node that a job should get first: by its weight, its free GPUs and CPUs, and its position.
+    pub fn rank(&self, node: &slurm::Node) -> (u32, u64, u64, usize) {
         let node = self.promised.get(node.name.as_str()).unwrap_or(node);
         let gpus = |gres: &[Gres]| {
             let gpus = gres.iter().filter(|it| it.name == Gres::GPU);
             gpus.fold(0, |sum, it| it.count.saturating_add(sum))
         };
         let free_gpus = gpus(&node.gres).saturating_sub(gpus(&node.used_gres));
-        (node.weight, free_gpus, node.cpus.saturating_sub(node.used_cpus))
+        let free_cpus = node.cpus.saturating_sub(node.used_cpus);
+        (node.weight, free_gpus, free_cpus, node.position)
     }
 
     /// Those that the request names, or else the one that it would get on this node.
