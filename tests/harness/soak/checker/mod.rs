@@ -186,7 +186,8 @@ impl<'a> Checker<'a> {
         } else {
             KILL_WAIT
         };
-        if let Some(end) = job.end.filter(|end| alive > end + allowed) {
+        let end = self.suspension_at_end(job).map(|logged| logged.to).or(job.end);
+        if let Some(end) = end.filter(|end| alive > end + allowed) {
             let what = format!(
                 "{} ran {} s after job {} was {} at {}",
                 life.name,
@@ -228,14 +229,15 @@ impl<'a> Checker<'a> {
         }
     }
 
+    /// For a job that ends while it is suspended, `sacct` gives the start of the suspension as its end.
+    fn suspension_at_end(&self, job: &AccountedJob) -> Option<&'a LoggedSuspension> {
+        let end = job.end?;
+        self.suspensions(&job.id).find(|logged| end <= logged.to)
+    }
+
     /// Slurm kills such a job, and waits for nothing.
     fn ended_while_suspended(&self, life: &Life) -> bool {
-        let ended_in = |job: &AccountedJob, logged: &LoggedSuspension| {
-            job.end.is_some_and(|end| (logged.from..=logged.to).contains(&end))
-        };
-        let jobs = self.jobs(life);
-        jobs.iter()
-            .any(|job| self.suspensions(&job.id).any(|logged| ended_in(job, logged)))
+        self.jobs(life).iter().any(|job| self.suspension_at_end(job).is_some())
     }
 
     /// The fault that kept this pod from being stopped: it was on its node, while Slurm waited for the job to end.

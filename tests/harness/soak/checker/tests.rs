@@ -209,6 +209,18 @@ fn beside_the_agent_a_suspended_app_stands_still_and_then_finishes() {
 }
 
 #[test]
+fn an_app_may_finish_before_it_is_frozen_though_sacct_dates_its_jobs_end_earlier() {
+    let finishes = |at: u64| {
+        let mut evidence = beside_agent(suspended(Meanwhile::Nothing, &format!("alive uid {at}\ndone uid")));
+        (evidence.jobs[0].state, evidence.jobs[0].end) = ("COMPLETED".into(), Some(112));
+        broken(&evidence)
+    };
+    assert_eq!(finishes(113), []);
+    assert_eq!(finishes(125), [Rule::Promise(4)]);
+    assert_eq!(finishes(136), [Rule::Promise(4)]);
+}
+
+#[test]
 fn without_the_agent_a_suspended_pod_is_stopped() {
     let verdict = check(&suspended(Meanwhile::Nothing, "alive uid 124"));
     assert_eq!(
