@@ -112,7 +112,9 @@ impl Lab {
 
     /// With no other test running, for faults and for settings.
     pub fn alone() -> Self {
-        Self::enter(Need::Everything, "test")
+        let lab = Self::enter(Need::Everything, "test");
+        slurm::await_no_planned_node();
+        lab
     }
 
     fn enter(need: Need, prefix: &str) -> Self {

@@ -37,6 +37,15 @@ pub fn queue() -> Vec<Job> {
     rows.lines().filter_map(job).collect()
 }
 
+/// A node stays PLANNED until backfill's next pass, even once the job has gone, and `auto` mode leaves such a node to Slurm.
+pub(crate) fn await_no_planned_node() {
+    until(
+        "no node is planned for an earlier test's job",
+        || eventually("scontrol answers", || try_run("scontrol --oneliner show node")),
+        |nodes| !nodes.contains("+PLANNED"),
+    );
+}
+
 /// Submits a batch job as a user.
 #[track_caller]
 pub fn sbatch(user: &str, options: &str, script: &str) -> u32 {
