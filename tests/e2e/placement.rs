@@ -8,8 +8,9 @@ use crate::support::*;
 #[test]
 fn a_pod_goes_to_whichever_node_frees_first_in_slurms_priority_order() {
     let lab = Lab::both_nodes();
-    lab.submit("--nodelist node1 --gres gpu:4 --time 10", "exec sleep 600");
+    let stays = lab.submit("--nodelist node1 --gres gpu:4 --time 10", "exec sleep 600");
     let frees_first = lab.submit("--nodelist node2 --gres gpu:4 --time 20", "exec sleep 600");
+    lab.await_job(stays, "RUNNING");
     lab.await_job(frees_first, "RUNNING");
     let brief = |name| pod(name).by_slurm().gpus(4).script("echo started");
     let last = lab.create(&brief("last"));

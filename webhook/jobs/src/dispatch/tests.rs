@@ -281,10 +281,8 @@ fn a_pod_prefers_the_node_that_slurm_would_pick() {
 
 #[test]
 fn of_like_nodes_a_pod_prefers_the_one_that_slurm_lists_first() {
-    let info = ClusterInfo::parse(
-        "NodeName=node2 CPUTot=8 State=IDLE\nNodeName=node10 CPUTot=8 State=IDLE",
-        "",
-    );
+    let lines = ["node2", "node10"].map(|name| format!("NodeName={name} CPUTot=8 RealMemory=9000 {IDLE}"));
+    let info = ClusterInfo::parse(&lines.join("\n"), "");
     let rank = |name: &str| Vacancies::new(&info, Some("")).rank(&info.nodes[name]);
     assert!(rank("node2") < rank("node10"));
 }
