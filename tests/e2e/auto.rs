@@ -24,10 +24,11 @@ fn pods_that_must_wait_go_to_whichever_node_frees_though_the_other_is_drained_me
     let pods = ["a", "b", "c"].map(|name| lab.create(&pod(name).gpus(1)));
     pods.iter().for_each(await_queue);
     pods[0].await_annotation("reason", "");
-    let described = lab.kubectl("describe pod a");
-    assert!(
-        described.contains(&format!("Job {} is PENDING", pods[0].job())),
-        "{described}"
+    let news = format!("Job {} is PENDING", pods[0].job());
+    until(
+        "the wait is an Event",
+        || lab.kubectl("describe pod a"),
+        |described| described.contains(&news),
     );
 
     lab.afterwards(|| drop(run("scontrol update NodeName=node1 State=RESUME")));
@@ -107,7 +108,8 @@ fn a_job_that_starts_where_kubernetes_has_no_room_goes_back_to_the_queue_and_its
         || lab.events(),
         |events| events.contains("goes back to the queue"),
     );
-    let (running, waiting): (Vec<_>, Vec<_>) = pods.iter().partition(|pod| pod.node() == "node1");
+    let by_node = || pods.iter().partition::<Vec<_>, _>(|pod| pod.node() == "node1");
+    let (running, waiting) = until("the other is bound", by_node, |(bound, _)| bound.len() == 1);
     let job = waiting[0].job();
     until(
         "it avoids that node",

@@ -119,7 +119,8 @@ fn pods_go_where_slurm_would_run_them_and_give_back_jobs_that_they_cannot_use() 
         "scontrol update NodeName=node2 AvailableFeatures=fast,nvlink ActiveFeatures=fast,nvlink
         scontrol update PartitionName=main MaxTime=30; scontrol create PartitionName=long Nodes=node1",
     );
-    lab.configure(&["SLURM_INJECTOR_START_TIMEOUT=15s"]);
+    // It holds for the sound pods too, of which six start at once.
+    lab.configure(&["SLURM_INJECTOR_START_TIMEOUT=45s"]);
 
     let create = |spec: &PodSpec| {
         ["1", "2", "3"].map(|n| {

@@ -5,8 +5,9 @@ use slurm_injector_tests::*;
 
 use crate::support::*;
 
-/// Uses about 20 MiB and some CPU time.
-const WORK: &str = "head -c 20m /dev/zero | tail -c 20m | md5sum; timeout 1 sh -c 'while :; do :; done'; echo started";
+/// Uses about 20 MiB and some CPU time, however busy the machine is.
+const WORK: &str =
+    "head -c 20m /dev/zero | tail -c 20m | md5sum; n=0; while [ $((n += 1)) -lt 400000 ]; do :; done; echo started";
 const HOG: &str = "exec tail /dev/zero";
 
 fn history(lab: &Lab, flags: &str) -> Result<Value, String> {
@@ -105,15 +106,22 @@ fn each_end_is_in_sacct_and_in_the_history_with_the_agent_and_without() {
 #[test]
 fn a_gang_takes_its_first_failure_and_completes_only_if_all_do() {
     let lab = Lab::alone();
+    // Ends are dated in whole seconds.
+    let later = "until [ -e /tmp/go ]; do sleep 0.2; done; sleep 1; exit 3";
     for (gang, scripts, result) in [
         ("good", ["true", "sleep 2"], "COMPLETED|0:0"),
-        ("bad", ["sleep 4; exit 3", "exit 7"], "FAILED|7:0"),
+        ("bad", [later, "exit 7"], "FAILED|7:0"),
     ] {
         let member = |(rank, script)| {
             let spec = pod(&format!("{gang}-{rank}")).script(&format!("{WORK}; {script}"));
             lab.create(&spec.key("gang", gang).key("gang-size", "2"))
         };
         let members: Vec<_> = scripts.into_iter().enumerate().map(member).collect();
+        if gang == "bad" {
+            members[0].await_start();
+            members[1].await_phase("Failed");
+            lab.kubectl("exec bad-0 -c main -- touch /tmp/go");
+        }
         let row = accounted(members[0].job(), "State,ExitCode,Comment");
         assert!(
             row.starts_with(&format!("{result}|{}/{gang} cpu=", lab.namespace)),

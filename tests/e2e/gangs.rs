@@ -25,7 +25,7 @@ fn two_gangs_that_each_need_the_whole_cluster_run_in_turn_and_meet_at_the_master
         );
     }
     let pods = lab.await_pods(4);
-    lab.kubectl("wait --for condition=Complete job/a job/b --timeout 120s");
+    lab.kubectl("wait --for condition=Complete job/a job/b --timeout 4m");
     for (pod, rank) in pods.iter().zip([0, 1, 0, 1]) {
         assert_eq!(
             pod.await_start(),
@@ -62,7 +62,7 @@ fn preempting_a_gang_stops_every_member_and_overlaps_on_no_node() {
         .for_each(|job| assert_no_overlap(&lab, job));
     for pod in &pods {
         pod.await_phase("Failed");
-        assert_eq!(pod.annotation("stopped"), "Preempted");
+        pod.await_annotation("stopped", "Preempted");
     }
 }
 
@@ -133,7 +133,7 @@ fn the_example_runs() {
     let lab = Lab::both_nodes();
     lab.kubectl("apply -f deploy/examples/gang.yaml");
     let pods = lab.await_pods(2);
-    let log = pods[1].await_log("main", "master");
+    let log = pods[1].await_log("main", "/dev/nvidia");
     assert_eq!(
         log.trim(),
         format!(

@@ -70,17 +70,16 @@ fn end_jobs(cause: Cause, words: &[&str]) {
             "{} got no SIGTERM",
             pod.name
         );
-        let reason = pod.annotation("reason");
-        assert!(words.iter().any(|words| reason.contains(words)), "{reason}");
         assert!(
             pod.get()["status"]["conditions"]
                 .to_string()
                 .contains("DisruptionTarget")
         );
+        // The pod is stopped first, and its reason is replaced once Slurm has told it.
         until(
-            "the reason is an Event",
-            || lab.events(),
-            |events| events.contains(&reason),
+            "the reason is on the pod and in an Event",
+            || (pod.annotation("reason"), lab.events()),
+            |(reason, events)| words.iter().any(|words| reason.contains(words)) && events.contains(reason),
         );
     }
 }
@@ -128,10 +127,11 @@ fn preemption_overlaps_no_stubborn_pod_whose_shim_stays_silent() {
         assert!(silent.signal(&silent.node(), "/slurm-shim", "STOP"));
     }
     run(&format!("scontrol release {},{}", next[0], next[1]));
-    for (silent, next) in pods.iter().zip(next) {
-        assert_no_overlap(&lab, next);
-        assert_eq!(silent.annotation("stopped"), "Preempted");
+    // The leader may have to delete such a pod, which is then gone by the time that the next job has run.
+    for silent in &pods {
+        silent.await_annotation("stopped", "Preempted");
     }
+    next.into_iter().for_each(|job| assert_no_overlap(&lab, job));
 }
 
 #[test]

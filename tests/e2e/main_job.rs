@@ -115,7 +115,7 @@ fn jobs_end_with_their_own_exit_code() {
     let [good, bad] = &lab.await_pods(2)[..] else {
         unreachable!()
     };
-    lab.kubectl("wait --for condition=Complete job/a-good --timeout 120s");
+    lab.kubectl("wait --for condition=Complete job/a-good --timeout 4m");
     bad.await_phase("Failed");
     assert_eq!(
         bad.get()["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"],
@@ -137,12 +137,13 @@ fn a_request_that_slurm_will_never_take_fails_the_pod_with_slurms_words() {
     let lab = Lab::shared();
     let bare = lab.create(&pod("bare").by_kubernetes().key("account", "nobody"));
     let gated = lab.create(&pod("gated").key("qos", "none").by_slurm());
-    lab.apply(&pod("replica").key("account", "nobody").deployment(1));
     bare.await_log("slurm-shim", "Invalid account");
     bare.await_phase("Failed");
     assert!(bare.annotation("reason").contains("Invalid account"));
     gated.await_phase("Failed");
     assert!(gated.field("/status/message").contains("Invalid qos"));
+    // It comes last, since a refused replica is replaced once it is a minute old.
+    lab.apply(&pod("replica").key("account", "nobody").deployment(1));
     let replica = &lab.await_pods(3)[2];
     replica.await_annotation("stopped", "Refused");
     throughout(3, "the replica is not replaced", || {

@@ -109,16 +109,21 @@ fn a_pods_token_and_certificate_are_good_for_its_own_job_alone() {
     assert!(other.app_runs() && other.annotation("stopped").is_empty());
     let own = token(&lab, "other", NAME);
 
-    // A flood: first of calls with a good token, then of bare connections.
+    // A flood: first of calls with a good token, then of bare connections. The limit is for each address, and other
+    // tests' `kubectl slurm` comes from head's.
     let address = webhook::pods()[0]["status"]["podIP"].as_str().unwrap().to_owned();
     let one = format!(
         r"printf 'POST /v1/report HTTP/1.0\r\nAuthorization: Bearer {own}\r\n\r\n' | openssl s_client -quiet -connect {address}:8444"
     );
-    let answers = run(&format!("for _ in $(seq 60); do {one} 2>/dev/null & done; wait"));
+    let answers = on(
+        "login2",
+        &format!("for _ in $(seq 60); do {one} 2>/dev/null & done; wait"),
+    );
     assert!(answers.contains(" 429 "), "{answers}");
-    run(&format!(
-        "for _ in $(seq 1000); do exec 3<>/dev/tcp/{address}/8444; done"
-    ));
+    on(
+        "login2",
+        &format!("for _ in $(seq 1000); do exec 3<>/dev/tcp/{address}/8444; done"),
+    );
     assert!(lab.dry_run(&pod("meanwhile")).is_ok());
     let metrics = webhook::metrics(webhook::pods()[0]["metadata"]["name"].as_str().unwrap());
     assert!(

@@ -69,10 +69,11 @@ fn the_tether_stands_in_while_the_agent_is_away_and_a_new_agent_takes_stock() {
 #[test]
 fn an_agent_that_dies_while_it_stops_a_pod_leaves_that_to_the_kubelet() {
     let lab = Lab::alone();
+    // The agent must be gone within the grace period, and a second one must still fit within KillWait.
     let pod = lab.create(
         &locking(&lab, "left")
             .gpus(4)
-            .spec(json!({ "terminationGracePeriodSeconds": 6 })),
+            .spec(json!({ "terminationGracePeriodSeconds": 12 })),
     );
     pod.await_start();
     let next = locker(&lab, &["left"], 0.0);

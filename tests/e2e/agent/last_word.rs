@@ -55,7 +55,7 @@ fn an_app_that_exits_with_0_on_slurms_sigterm_has_not_succeeded() {
         let phase = until(
             "it has ended",
             || pod.field("/status/phase"),
-            |phase| phase != "Running",
+            |phase| phase == "Failed" || phase == "Succeeded",
         );
         assert_eq!(phase, "Failed");
         assert!(

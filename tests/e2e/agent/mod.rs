@@ -79,7 +79,12 @@ fn a_running_pod_has_no_session_and_no_step_and_its_job_is_cancelled_as_ever() {
     };
     until("the session has closed", || sessions(&with), |count| count == "0");
     assert_ne!(sessions(&without), "0");
-    assert_eq!([tethers(&with), tethers(&without)], [0, 1]);
+    // A shim starts a tether if the agent is slow to answer, and that step outlasts its session by a moment.
+    until(
+        "only the pod without an agent has a step",
+        || [&with, &without].map(tethers),
+        |counts| *counts == [0, 1],
+    );
     let job = with.job();
     with.delete();
     lab.await_job(job, "CANCELLED");

@@ -102,6 +102,7 @@ fn without_nri_a_suspension_stops_a_pod_that_has_changed_its_root_and_freezes_on
     jailed.await_phase("Failed");
     assert_eq!(jailed.annotation("stopped"), "Suspended");
     assert!(jailed.log("slurm-shim").contains("cannot stay frozen"));
+    lookalike.await_log("slurm-shim", "the pod is frozen");
     let exec = format!("kubectl -n {} exec lookalike -c main -- true", lab.namespace);
     assert!(try_run(&exec).is_err_and(|why| why.contains("paused")));
     assert_eq!(lookalike.annotation("stopped"), "");

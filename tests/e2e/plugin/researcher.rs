@@ -50,6 +50,8 @@ fn a_researcher_follows_pods_from_the_queue_to_their_end() {
     let broken = lab.create(&pod("broken").script("exit 7"));
     let nowhere = lab.create(&pod("nowhere").on("node9"));
     first.await_start();
+    // The log can be read before the API server has the phase, by which `why` goes.
+    first.await_phase("Running");
     let second = lab.create(&pod("second").gpus(2).key("time", "1h").on(node));
     second.await_annotation("reason", "");
     broken.await_phase("Failed");
