@@ -63,3 +63,25 @@ fn a_worker_that_is_added_gets_a_job_of_its_own_and_replacements_go_on() {
     members[1].pod.delete();
     assert_eq!(await_members(&lab, 4)[1].job, job);
 }
+
+#[test]
+fn a_worker_with_a_job_of_its_own_is_made_anew_after_scancel() {
+    let lab = Lab::both_nodes();
+    submit(&lab, &recipe("An MPIJob"));
+    await_gang(&lab);
+    set(&lab, "mpijob/solve", "/spec/mpiReplicaSpecs/Worker/replicas", 3);
+    let first = await_members(&lab, 4)[3].job;
+    scancel(first);
+    assert_ne!(await_members(&lab, 4)[3].job, first);
+}
+
+#[test]
+fn a_job_fails_if_slurm_refuses_the_workers_that_its_launcher_waits_for() {
+    let lab = Lab::both_nodes();
+    let mut job = recipe("An MPIJob");
+    job["spec"]["launcherCreationPolicy"] = "WaitForWorkersReady".into();
+    job["metadata"]["labels"]["k8s-slurm-injector/account"] = "typo".into();
+    submit(&lab, &job);
+    await_condition(&lab, "mpijob/solve", "Failed");
+    assert!(run(&format!("kubectl slurm -n {} why solve-worker-0", lab.namespace)).contains("Invalid account"));
+}

@@ -12,8 +12,6 @@ pub struct Origin {
     pub group: Option<String>,
     /// Its Deployment, and the hash of the template. A gang may span Deployments, and has one revision of each.
     pub revision: Option<(String, String)>,
-    /// Its controller is one of Kubeflow's, which makes it anew once it is deleted, and not while it is there.
-    pub is_remade_if_deleted: bool,
     /// Kueue picks its node, for a ResourceFlavor that has a topology.
     pub is_placed_by_kueue: bool,
 }
@@ -54,7 +52,6 @@ impl Origin {
         Self {
             group: group.or_else(|| request.membership.group.clone()),
             revision,
-            is_remade_if_deleted: controller.is_some_and(|owner| owner.api_version.starts_with("kubeflow.org/")),
             is_placed_by_kueue: annotations.keys().any(|name| is_kueue_topology(name)),
         }
     }

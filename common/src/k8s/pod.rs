@@ -46,6 +46,10 @@ pub struct Pod {
     pub ip: Option<String>,
     /// The UID of its controller.
     pub controller: Option<String>,
+    /// Its controller is one of Kubeflow's, which makes it anew once it is deleted, and not while it is there.
+    pub is_remade_if_deleted: bool,
+    /// Its status has the reason [`Self::EVICTED`].
+    pub is_evicted: bool,
     /// Its number among its controller's pods.
     pub index: Option<u32>,
     /// Present for a gang's member.
@@ -77,6 +81,7 @@ pub enum PodState {
 impl Pod {
     pub const SELECTOR: &str = "k8s-slurm-injector/status=injected";
     pub const OTHERS: &str = "k8s-slurm-injector/status!=injected";
+    pub const EVICTED: &str = "Evicted";
 
     /// Nothing, unless the installation in this namespace injected the pod. Another's pods have jobs that we do not see.
     pub fn read_own(pod: core::Pod, own_namespace: &str) -> Option<Self> {
@@ -141,6 +146,10 @@ impl Pod {
             has_stop_deadline: spec.active_deadline_seconds == Some(1),
             node: spec.node_name.clone(),
             ip: status.pod_ip,
+            is_evicted: status.reason.as_deref() == Some(Self::EVICTED),
+            is_remade_if_deleted: controller
+                .iter()
+                .any(|owner| owner.api_version.starts_with("kubeflow.org/")),
             controller: controller.map(|owner| owner.uid),
             restarts_always: spec.restart_policy.as_deref().is_none_or(|policy| policy == "Always"),
             gated: Constraints::of_gated(&name, spec).map(Box::new),

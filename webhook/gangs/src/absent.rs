@@ -5,13 +5,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use common::api::StopReason;
 use common::k8s::{Pod, PodState};
 
 use crate::step::Step;
 
 fn is_remade_if_deleted(pod: &Pod) -> bool {
-    pod.life == PodState::Finished && pod.origin.as_ref().is_some_and(|origin| origin.is_remade_if_deleted)
+    pod.life == PodState::Finished && pod.is_remade_if_deleted
 }
 
 /// It has succeeded, so its Job makes no other pod of its number.
@@ -24,24 +23,6 @@ pub(crate) fn is_done_for_good(pod: &Pod) -> bool {
 pub(crate) fn make_way(finished: &[&Arc<Pod>]) -> Vec<Step> {
     let in_the_way = finished.iter().filter(|pod| is_remade_if_deleted(pod));
     in_the_way.map(|pod| Step::Delete((*pod).clone())).collect()
-}
-
-/// Has an MPIJob's workers made anew that Slurm stopped before their launcher was made, since nothing else would start again.
-pub(crate) fn without_launcher(pods: &[&Arc<Pod>]) -> Vec<Step> {
-    let is_worker = |pod: &&Arc<Pod>| {
-        let is_mpi = pod.request.ends_with.as_ref().is_some_and(|it| it.plural == "mpijobs");
-        is_mpi && pod.origin.as_ref().is_some_and(|origin| origin.is_remade_if_deleted)
-    };
-    if !pods.iter().all(is_worker) {
-        return Vec::new();
-    }
-    let is_awaited = |pod: &&Arc<Pod>| {
-        let reason = pod.annotations.stopped.as_ref().and_then(|reason| reason.parse().ok());
-        // A launcher outside the gang may have been made once they ran.
-        (pod.request.membership.kept_place.is_some() || !pod.annotations.granted)
-            && reason.is_some_and(StopReason::is_disruption)
-    };
-    make_way(&Vec::from_iter(pods.iter().copied().filter(is_awaited)))
 }
 
 /// `finished` are the earlier pods of the gang's name and origin.

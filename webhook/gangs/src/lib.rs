@@ -3,6 +3,7 @@
 //! A member's gang id, rank and layout go on the pod before any job is submitted, so a new leader finds the same gang.
 
 mod absent;
+mod mpi;
 mod plan;
 mod ranks;
 mod readings;

@@ -10,11 +10,11 @@ use common::k8s::{Pod, PodState};
 use crate::ranks::{self, comes_late};
 use crate::reasons::{against_kueue, difference, lacking, other_gates};
 use crate::step::{Step, new_id};
-use crate::{Reading, Readings, absent};
+use crate::{Reading, Readings, absent, mpi};
 
 type Pods<'a> = Vec<&'a Arc<Pod>>;
 
-/// The steps for the pods that are in no gang's job yet, and for the gangs that lack a member.
+/// The steps for the pods that are in no gang's job yet, and for the gangs and MPIJobs that lack a member.
 pub fn plan(pods: &[Arc<Pod>], owners: &Readings) -> Vec<Step> {
     let mut by_name = BTreeMap::<_, Pods<'_>>::new();
     for pod in pods {
@@ -30,7 +30,11 @@ pub fn plan(pods: &[Arc<Pod>], owners: &Readings) -> Vec<Step> {
         pods.sort_by_key(|pod| (pod.created, pod.index, &pod.name));
         Namesakes::new(&pods, owners).plan(&pods)
     };
-    by_name.into_values().flat_map(plan).collect()
+    by_name
+        .into_values()
+        .flat_map(plan)
+        .chain(mpi::plan(pods, owners))
+        .collect()
 }
 
 /// What the gangs of one name and one origin have in common.
@@ -61,7 +65,6 @@ impl<'a> Namesakes<'a> {
     }
 
     fn plan(mut self, pods: &[&'a Arc<Pod>]) -> Vec<Step> {
-        self.steps.extend(absent::without_launcher(pods));
         let (members, newcomers): (Pods<'_>, Pods<'_>) = pods
             .iter()
             .filter(|pod| pod.needs_its_job())

@@ -4,10 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use common::Epoch;
-use common::k8s::Pod;
+use common::k8s::{Pod, PodState};
 
 /// An operator needs a moment to make all of a gang's pods.
 const FIRST_READ_SECONDS: Epoch = 3;
+/// A launcher needs a moment to fail for a worker that has gone, and its owner for that.
+const AFTER_A_STOP_SECONDS: Epoch = 10;
 const READ_AGAIN_SECONDS: Epoch = 10;
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -17,17 +19,22 @@ pub struct Reading {
     pub has_ended: bool,
 }
 
-/// By the UID of the gang's newest pod, so that no reading is older than what admission read for a pod.
+/// By the UID of the pod that was asked about, with when to read next. For a gang that is its newest pod, so that no
+/// reading is older than what admission read for a pod.
 #[derive(Debug, Clone, Default)]
-pub struct Readings(HashMap<String, (Epoch, Reading)>);
+pub struct Readings(HashMap<String, (Epoch, Option<Reading>)>);
 
 impl Readings {
     pub(crate) fn of(&self, pod: &Pod) -> Option<Reading> {
-        self.0.get(&pod.uid).map(|(_, reading)| *reading)
+        self.0.get(&pod.uid)?.1
     }
 
     pub fn record(&mut self, pod: &Pod, now: Epoch, reading: Reading) {
-        self.0.insert(pod.uid.clone(), (now, reading));
+        let next = match reading.has_ended {
+            true => Epoch::MAX,
+            false => now + READ_AGAIN_SECONDS,
+        };
+        self.0.insert(pod.uid.clone(), (next, Some(reading)));
     }
 
     /// Those of these pods whose owners are to be read now. It forgets all others.
@@ -35,8 +42,11 @@ impl Readings {
         let uids: HashSet<_> = pods.iter().map(|pod| &pod.uid).collect();
         self.0.retain(|uid, _| uids.contains(uid));
         pods.retain(|pod| {
-            let again = self.0.get(&pod.uid).map(|(at, _)| at + READ_AGAIN_SECONDS);
-            now >= again.unwrap_or(pod.created + FIRST_READ_SECONDS)
+            let first = match pod.life {
+                PodState::Finished => now + AFTER_A_STOP_SECONDS,
+                _ => pod.created + FIRST_READ_SECONDS,
+            };
+            now >= self.0.entry(pod.uid.clone()).or_insert((first, None)).0
         });
         pods
     }

@@ -17,10 +17,12 @@ pub enum Step {
     },
     /// Its owner wants fewer pods than the job that waits was made for.
     Leave(Arc<Pod>),
-    /// Its gang lacks a member, and its owner tells whether one is to come.
+    /// Its gang or MPIJob lacks a member, and its owner tells whether one is to come.
     ReadOwner(Arc<Pod>),
     /// For its controller to replace.
     Delete(Arc<Pod>),
+    /// For its operator to fail its owner.
+    MarkEvicted(Arc<Pod>),
     Refuse(Arc<Pod>, String),
 }
 

@@ -119,9 +119,14 @@ impl Reconciler {
         tracing::info!(
             pod.namespace,
             pod.name,
-            "Deleting a refused pod, so that its controller tries again"
+            "Deleting a stopped pod, so that its controller tries again"
         );
         self.settle(pod, stop::delete(&self.context, pod, None).await).await
+    }
+
+    pub(super) async fn mark_evicted(&self, pod: &Pod) -> anyhow::Result<()> {
+        let written = stop::set_status(&self.context, pod, json!({ "reason": Pod::EVICTED })).await;
+        self.settle(pod, written).await
     }
 
     async fn settle(&self, pod: &Pod, written: kube::Result<impl kube::Resource>) -> anyhow::Result<()> {

@@ -22,6 +22,8 @@ pub enum Step {
     Explain(Arc<Pod>, Stop),
     /// For its controller to replace.
     Delete(Arc<Pod>),
+    /// For its operator to fail its owner.
+    MarkEvicted(Arc<Pod>),
     /// Sends a gated pod to this Kubernetes node.
     Pin(Arc<Pod>, StatusUpdate, String),
     /// Puts back in the queue the job of a gated pod, since this Kubernetes node has no room for it.
@@ -34,7 +36,7 @@ pub enum Step {
     },
     /// Its owner wants fewer pods than the job that waits was made for.
     LeaveGang(Arc<Pod>),
-    /// Its gang lacks a member, and its owner tells whether one is to come.
+    /// Its gang or MPIJob lacks a member, and its owner tells whether one is to come.
     ReadOwner(Arc<Pod>),
     /// Rank 0 has a new address.
     SetMaster(Arc<Pod>, String),

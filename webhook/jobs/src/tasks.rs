@@ -158,6 +158,7 @@ impl Tasks {
                     self.start(claim([&pod]), async move { reconciler.explain(&pod, &stop).await })
                 }
                 Step::Delete(pod) => self.start(claim([&pod]), async move { reconciler.delete(&pod).await }),
+                Step::MarkEvicted(pod) => self.start(claim([&pod]), async move { reconciler.mark_evicted(&pod).await }),
                 Step::DropDependency(job) => self.start(vec![Claim::Job(job.id)], async move {
                     reconciler.update_job(&job, "Dependency=").await?;
                     // Slurm shows the old reason until it next looks at the job.

@@ -207,6 +207,45 @@ fn a_worker_that_a_running_mpi_job_gains_has_its_own_job_and_replacements_go_on(
 }
 
 #[test]
+fn a_worker_whose_job_has_no_launcher_is_made_anew_unless_its_mpi_job_ends() {
+    let without_gang = json!({ "annotations": { "k8s-slurm-injector/gang": null } });
+    for (metadata, ends) in [(json!({}), false), (without_gang.clone(), false), (without_gang, true)] {
+        simulate(async move {
+            let cluster = Cluster::start(3, &[]).await;
+            let pods = running_mpi_job(&cluster).await;
+            put_mpi_job(&cluster, 3, 0, &json!({}));
+            let alone = [cluster.create(worker("w-2").metadata(&metadata)).await];
+            await_all(&alone).await;
+            cancel(&cluster, &alone).await;
+            if ends {
+                put_mpi_job(&cluster, 3, 0, &has_condition("Failed"));
+                throughout(120, "it keeps its logs", || alone[0].phase() == "Failed").await;
+            } else {
+                await_gone(&alone).await;
+            }
+            assert!(pods.iter().all(Pod::app_runs));
+            cluster.finish().await;
+        });
+    }
+}
+
+#[test]
+fn a_worker_that_is_refused_before_its_launcher_is_made_fails_its_mpi_job() {
+    simulate(async {
+        let cluster = Cluster::start(2, &[]).await;
+        put_mpi_job(&cluster, 1, 0, &waits_for_workers());
+        let refused = cluster.create(worker("w-0").key("account", "typo")).await;
+        refused.await_phase("Failed").await;
+        until(60, "the operator sees an eviction", || {
+            refused.field("/status/reason") == "Evicted"
+        })
+        .await;
+        assert_eq!(refused.annotation("stopped"), "Refused");
+        cluster.finish().await;
+    });
+}
+
+#[test]
 fn the_workers_job_keeps_a_place_for_a_launcher_that_waits_for_them() {
     simulate(async {
         let cluster = Cluster::start(2, &[]).await;

@@ -142,15 +142,15 @@ async fn set_condition(context: &Context, pod: &Pod, why: &Stop) -> kube::Result
         "type": "DisruptionTarget", "status": "True", "reason": why.reason.event_reason(), "message": why.detail.message,
         "lastTransitionTime": timestamp(common::now()),
     });
-    set_status(context, pod, json!({ "conditions": [condition] })).await
-}
-
-async fn set_status(context: &Context, pod: &Pod, status: Value) -> kube::Result<()> {
-    let patch = Patch::Strategic(json!({ "metadata": { "uid": pod.uid }, "status": status }));
-    let api = pod.api(&context.client);
-    api.patch_status(&pod.name, &PatchParams::default(), &patch)
+    set_status(context, pod, json!({ "conditions": [condition] }))
         .await
         .map(drop)
+}
+
+pub async fn set_status(context: &Context, pod: &Pod, status: Value) -> kube::Result<impl kube::Resource> {
+    let patch = Patch::Strategic(json!({ "metadata": { "uid": pod.uid }, "status": status }));
+    let api = pod.api(&context.client);
+    api.patch_status(&pod.name, &PatchParams::default(), &patch).await
 }
 
 pub async fn delete(context: &Context, pod: &Pod, grace: Option<Epoch>) -> Written {

@@ -6,6 +6,6 @@ mod decide;
 mod tests;
 mod why;
 
-pub use self::apply::{announce, apply, apply_unannounced, delete, explain};
+pub use self::apply::{announce, apply, apply_unannounced, delete, explain, set_status};
 pub use self::decide::{Action, Decision, Evidence, Method, Row, decide};
 pub use self::why::{Stop, ending};

@@ -35,6 +35,7 @@ pub fn plan(pods: &[Arc<Pod>], owners: &Readings) -> impl Iterator<Item = Step> 
         gangs::Step::Leave(pod) => Some(Step::LeaveGang(pod)),
         gangs::Step::ReadOwner(pod) => Some(Step::ReadOwner(pod)),
         gangs::Step::Delete(pod) => Some(Step::Delete(pod)),
+        gangs::Step::MarkEvicted(pod) => Some(Step::MarkEvicted(pod)),
         gangs::Step::Refuse(pod, why) => Some(Step::Stop(pod.clone(), Action::usual(&pod, Stop::refused(why)))),
     })
 }
