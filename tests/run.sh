@@ -37,7 +37,9 @@ others=$!
 rm -f "$LAB/log/test-times.log"
 # A thread for each test, since the harness can give a free lab only to one that has begun.
 MORE_LABS=$(IFS=: && echo "${more[*]}") \
-  cargo test --locked --workspace --test e2e -- --test-threads 1000 "${which[@]}" || status=$?
+  cargo test --locked --workspace --test e2e -- --test-threads 1000 "${which[@]}" | tee "$logs/e2e" || status=$?
 wait $others || status=$?
 cat "$logs/others"
+# Said again, since a long log is often cut to its end.
+grep -h -A 8 'panicked at' "$logs/e2e" "$logs/others" | cut -c -2000 || true
 exit $status

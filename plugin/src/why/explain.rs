@@ -146,8 +146,12 @@ fn misunderstandings(pod: &core::Pod, namespace_keys: &[String]) -> Vec<String> 
             "{name} does nothing on a Namespace: an administrator can cover one by a PodRule or --target-namespaces"
         )
     });
-    let bridge = (other_scheduler(pod) == Some(SLURM_BRIDGE)).then(|| BRIDGE.to_owned());
+    let bridge = bridge(pod).map(str::to_owned);
     names.filter_map(misspelt).chain(on_namespace).chain(bridge).collect()
+}
+
+fn bridge(pod: &core::Pod) -> Option<&'static str> {
+    (other_scheduler(pod) == Some(SLURM_BRIDGE)).then_some(BRIDGE)
 }
 
 fn other_scheduler(pod: &core::Pod) -> Option<&str> {
@@ -412,15 +416,10 @@ impl Case<'_> {
         } else if let Some(scheduler) =
             other_scheduler(self.whole).filter(|_| pod.gated.is_none() && pod.node.is_none())
         {
-            let advice = if scheduler == SLURM_BRIDGE {
-                BRIDGE
-            } else {
-                "Check that it runs, or take schedulerName out"
-            };
             Explanation::new(format!(
                 "Pod {name} waits for the scheduler {scheduler} to pick its node"
             ))
-            .advise(advice)
+            .advise("Check that it runs, or take schedulerName out")
         } else if let Some(job) = annotations.job {
             let state = annotations.state.as_ref().map_or("submitted", JobState::as_ref);
             let whom = if pod.request.gang.is_some() {
@@ -441,7 +440,9 @@ impl Case<'_> {
             Explanation::new(format!("Pod {name} waits for {who}")).advise(DOCTOR)
         };
         let age = span(self.inputs.now - pod.created);
-        explanation.with([format!("It asks for {}, and has waited {age}", pod.request)])
+        explanation
+            .with(bridge(self.whole))
+            .with([format!("It asks for {}, and has waited {age}", pod.request)])
     }
 
     /// Slurm runs the site's Prolog, or boots the nodes.

@@ -237,6 +237,23 @@ mod tests {
     }
 
     #[test]
+    fn slurm_bridges_scheduler_is_named_while_the_pod_is_still_gated() {
+        let mut pod = injected(&[], json!({}));
+        let spec = pod.spec.as_mut().unwrap();
+        (spec.node_name, spec.scheduler_name) = (None, Some("slurm-bridge-scheduler".into()));
+        spec.scheduling_gates = serde_json::from_value(json!([{ "name": common::api::keys::GATE }])).unwrap();
+        let inputs = WhyInputs {
+            pod: Some(pod),
+            ..WhyInputs::default()
+        };
+        let text = explain(&inputs).unwrap().to_string();
+        assert!(
+            text.contains("waits for the webhook") && text.contains("belongs to slurm-bridge"),
+            "{text}"
+        );
+    }
+
+    #[test]
     fn a_runtime_that_cannot_resolve_the_gpus_is_not_the_pods_own_failure() {
         let message = "failed to inject CDI devices: unresolvable CDI devices management.nvidia.com/gpu=GPU-a";
         let main = container(
