@@ -28,6 +28,8 @@ ray:job:logs) until wget -q -O - "$4/api/jobs/it" | grep SUCCEEDED; do sleep 1; 
 ray:job:*) ;;
 # The head outlives its job.
 ray:start:*) serve 6379 8265 52365 && work && while sleep 1; do :; done ;;
+# The training operator's init container waits for the master's short name, which busybox does not complete.
+nslookup:*) busybox nslookup -type=a "$1.$(awk '/^search/ { print $2 }' /etc/resolv.conf)" ;;
 jupyterhub-singleuser:*) serve 8888 && work ;;
 vllm:*) serve 8000 && work ;;
 sshd:*) serve 2222 && work ;;

@@ -9,6 +9,6 @@ install -D -t "$root/usr/bin" "$here"/{app,answer}.sh
 install -D /usr/bin/bash "$root/bin/bash"
 for library in $(ldd /usr/bin/bash | grep -o '/[^ ]*'); do install -D "$library" "$root$library"; done
 mkdir "$root/usr/sbin"
-for name in bin/{app,jupyterhub-singleuser,mpirun,python,ray,torchrun,vllm} sbin/sshd; do
+for name in bin/{app,jupyterhub-singleuser,mpirun,nslookup,python,ray,torchrun,vllm} sbin/sshd; do
   ln -s /usr/bin/app.sh "$root/usr/$name"
 done
