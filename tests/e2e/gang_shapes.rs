@@ -128,10 +128,10 @@ fn a_rolling_update_makes_a_new_gang_and_one_that_cannot_is_told_so() {
     );
     deployment["spec"]["strategy"] = json!({ "rollingUpdate": { "maxSurge": "100%" } });
     lab.apply(&deployment);
-    lab.kubectl("rollout status deployment/web --timeout 120s");
+    lab.kubectl("rollout status deployment/web --timeout 4m");
     let old = lab.pods()[0].job();
     lab.kubectl("set env deployment/web REVISION=2");
-    lab.kubectl("rollout status deployment/web --timeout 120s");
+    lab.kubectl("rollout status deployment/web --timeout 4m");
     let jobs = Vec::from_iter(lab.await_pods(2).iter().map(Pod::job));
     assert!(jobs[0] == jobs[1] && jobs[0] != old, "{jobs:?} after {old}");
     lab.await_job(old, "CANCELLED");

@@ -160,6 +160,13 @@ fn a_notebook_with_an_account_that_slurm_refuses_is_not_made() {
     let notebook = pod("notebook").merge(json!({ "metadata": { "labels": { "component": "singleuser-server" } } }));
     let allowed = lab.dry_run(&notebook);
     assert!(allowed.is_ok(), "{allowed:?}");
-    let refusal = lab.dry_run(&notebook.key("account", "typo")).refusal();
+    // It is admitted if Slurm is slow to answer.
+    let mistyped = notebook.key("account", "typo");
+    let refusal = until(
+        "Slurm answers in time",
+        || lab.dry_run(&mistyped),
+        |reply| !reply.is_ok(),
+    )
+    .refusal();
     assert!(refusal.contains("Invalid account"), "{refusal}");
 }
