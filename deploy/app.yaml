@@ -70,8 +70,15 @@ rules:
     verbs: [get]
   # To tell a claim for a GPU from one for another device.
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims, resourceclaimtemplates, deviceclasses]
+    resources: [resourceclaimtemplates, deviceclasses]
     verbs: [get]
+  # To claim the GPUs that Slurm granted.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, create, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list]
   # For the size of a gang that an operator makes, and for how its work ended.
   - apiGroups: [jobset.x-k8s.io]
     resources: [jobsets]

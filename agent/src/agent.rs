@@ -37,6 +37,7 @@ pub struct Agent {
     pub runtime: Option<String>,
     /// Why the last container with GPUs could not have them as CDI devices.
     pub last_cdi_fault: Option<String>,
+    has_cdi: bool,
     pods_roots: Vec<Cgroup>,
     /// The cores that jobs hold, under `--reserve-job-cores`.
     held_cores: Option<Cores>,
@@ -71,6 +72,7 @@ impl Agent {
             problems: Problems::default(),
             runtime: None,
             last_cdi_fault: None,
+            has_cdi: false,
             pods_roots: Vec::new(),
             held_cores: None,
             last_scan: None,
@@ -81,6 +83,7 @@ impl Agent {
 
     pub fn status(&self) -> Status {
         Status {
+            has_cdi: self.has_cdi,
             runtime: self.runtime.clone(),
             problems: self.problems.reports(self.settings.metrics_names),
         }
@@ -204,7 +207,9 @@ impl Agent {
         let unverified =
             unverified.map(|it| format!("the grant of {} is not signed for it by our key", it.target.title()));
         self.problems.set(Problem::UnknownSignature, unverified);
-        let faulty = Specs::read(&self.settings).first_fault();
+        let specs = Specs::read(&self.settings);
+        self.has_cdi = !specs.is_empty();
+        let faulty = specs.first_fault();
         // One that we can see for ourselves is forgotten once it is mended.
         self.last_cdi_fault.take_if(|_| faulty.is_some());
         let faulty = faulty.or_else(|| self.last_cdi_fault.clone());

@@ -154,6 +154,10 @@ impl Specs {
         Some((spec, device, twice.or(stale)))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.specs.is_empty()
+    }
+
     pub fn first_fault(&self) -> Option<String> {
         let mut devices = self
             .specs

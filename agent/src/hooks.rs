@@ -75,7 +75,7 @@ impl Agent {
             !predates_grant(&new.env),
             "the container's variables are from before its grant"
         );
-        let Some(gpus) = job.gpus.get(&new.name) else {
+        let Some(gpus) = job.gpus.get(&new.name).filter(|_| !job.has_claims) else {
             return Ok(Vec::new());
         };
         let specs = Specs::read(&self.settings);

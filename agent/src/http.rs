@@ -118,14 +118,20 @@ fn holder_labels(job: &GrantedJob, gpu: &str, holder: Option<(&str, &str)>) -> V
 }
 
 fn metrics(agent: &Agent, with_names: bool) -> String {
-    let [holders, problems] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
+    let [holders, shards, problems] = [(); 3].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
     for pod in agent.pods.values() {
         let Some(job) = pod.job().filter(|job| !job.lifecycle.is_over()).map(|job| &job.granted) else {
             continue;
         };
         let holder = with_names.then_some((pod.target.namespace.as_str(), pod.target.name.as_str()));
-        for gpu in job.gpus.values().flatten() {
+        for gpu in job.gpus.values().flatten().filter(|_| job.shards.is_empty()) {
             holders.get_or_create(&holder_labels(job, gpu, holder)).set(1);
+        }
+        // A metric of their own, since a join needs one holder for each GPU.
+        for (gpu, count) in &job.shards {
+            shards
+                .get_or_create(&holder_labels(job, gpu, holder))
+                .inc_by((*count).into());
         }
     }
     for &problem in Problem::VARIANTS {
@@ -134,6 +140,7 @@ fn metrics(agent: &Agent, with_names: bool) -> String {
     }
     let (mut registry, mut text) = (Registry::with_prefix("slurm_injector"), String::new());
     registry.register("gpu_holder", "1 for each GPU that a pod holds", holders);
+    registry.register("gpu_shards", "The shards of each GPU that pods hold", shards);
     registry.register("agent_problem", "1 while the agent has this problem", problems);
     // Writing to a String cannot fail.
     prometheus_client::encoding::text::encode(&mut text, &registry).ok();

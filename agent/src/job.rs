@@ -222,6 +222,8 @@ impl Job {
             return false;
         };
         let others = steps.of_new_jobs(age).filter(|step| step.job != self.granted.id);
+        // Two jobs with shards of one GPU are neighbours.
+        let others = others.filter(|step| self.granted.shards.is_empty() || !step.has_shards());
         let mut taken = others.flat_map(|step| step.gpus());
         taken.any(|gpu| self.granted.gpu_indexes.contains(&gpu))
     }

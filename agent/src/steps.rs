@@ -110,18 +110,26 @@ impl Step {
     /// Slurm's numbers for its GPUs, as it told the tasks. Nothing else on a node says which they are.
     pub fn gpus(&self) -> Vec<u32> {
         // A step inherits the batch script's variable, which is about another node.
-        let variable = OsStr::new(if self.is_batch {
+        let list = self.variable(if self.is_batch {
             "SLURM_JOB_GPUS"
         } else {
             "SLURM_STEP_GPUS"
         });
-        let of_task = |&pid: &i32| {
-            let read = move || Process::new(pid).ok()?.environ().ok()?.remove(variable);
-            Patient::Process(pid).read(read)??.into_string().ok()
-        };
-        let list = self.tasks.iter().take(MOST_TASKS).find_map(of_task);
         let numbers = list.iter().flat_map(|list| list.split(',')).take(MOST_GPUS);
         numbers.filter_map(|number| number.parse().ok()).collect()
+    }
+
+    /// Whether it has only shards of those GPUs.
+    pub fn has_shards(&self) -> bool {
+        self.variable("SLURM_SHARDS_ON_NODE").is_some()
+    }
+
+    fn variable(&self, name: &'static str) -> Option<String> {
+        let of_task = |&pid: &i32| {
+            let read = move || Process::new(pid).ok()?.environ().ok()?.remove(OsStr::new(name));
+            Patient::Process(pid).read(read)??.into_string().ok()
+        };
+        self.tasks.iter().take(MOST_TASKS).find_map(of_task)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::output::{self, Cells, Listing, Table, span};
 use crate::webhook;
 
 /// The columns after these are for `-o wide`.
-const NARROW: usize = 9;
+const NARROW: usize = 10;
 
 #[derive(Debug, clap::Args)]
 pub struct HistoryArgs {
@@ -44,6 +44,7 @@ struct Totals {
     wait_seconds: u64,
     run_seconds: u64,
     gpu_hours: f64,
+    shard_hours: f64,
     /// This and the next are of the pods whose use is known.
     cpu_seconds: f64,
     granted_cpu_seconds: u64,
@@ -59,6 +60,7 @@ impl Totals {
             wait_seconds: sum(|pod| pod.wait_seconds),
             run_seconds: sum(|pod| pod.run_seconds),
             gpu_hours: pods.iter().fold(0.0, |hours, pod| hours + pod.gpu_hours),
+            shard_hours: sum(|pod| pod.shards.saturating_mul(pod.run_seconds)) as f64 / 3600.0,
             cpu_seconds: pods.iter().fold(0.0, |sum, pod| sum + pod.cpu_seconds.unwrap_or(0.0)),
             granted_cpu_seconds: sum(|pod| {
                 pod.cpu_seconds
@@ -76,14 +78,16 @@ impl Totals {
                 100.0 * self.cpu_seconds / self.granted_cpu_seconds as f64
             )
         });
+        let shards = (self.shard_hours > 0.0).then(|| format!(", {:.2} shard hours", self.shard_hours));
         format!(
-            "Total: {}, {} completed and {} failed. {} of waiting, {} of running, {:.2} GPU hours{}.\n",
+            "Total: {}, {} completed and {} failed. {} of waiting, {} of running, {:.2} GPU hours{}{}.\n",
             count(self.pods, "pod"),
             self.completed,
             self.failed,
             length(self.wait_seconds),
             length(self.run_seconds),
             self.gpu_hours,
+            shards.unwrap_or_default(),
             used.unwrap_or_default()
         )
     }
@@ -110,8 +114,10 @@ pub async fn run(cluster: &Cluster, args: &HistoryArgs) -> anyhow::Result<()> {
         return Ok(());
     }
     let mut rows = Vec::from_iter(pods.iter().map(|pod| row(pod, common::now())));
-    if args.output.is_none() {
-        rows.iter_mut().for_each(|row| row.truncate(NARROW));
+    let has_shards = pods.iter().any(|pod| pod.shards > 0);
+    for row in &mut rows {
+        row.truncate(args.output.map_or(NARROW, |_| row.len()));
+        row.retain(|(head, _)| has_shards || *head != "SHARDS");
     }
     Table::default().print(rows.first().filter(|_| !args.no_headers), &rows)?;
     if args.no_headers {
@@ -153,6 +159,7 @@ fn row(pod: &PastPod, now: Epoch) -> Cells {
         ("TIME", length(pod.run_seconds) + &limit.unwrap_or_default()),
         ("RESULT", pod.state.clone() + &detail.unwrap_or_default()),
         ("GPU-HOURS", format!("{:.2}", pod.gpu_hours)),
+        ("SHARDS", pod.shards.to_string()),
         ("CPUS", of_asked(mean_cpus, pod.cpus.map(|cpus| cpus.to_string()))),
         ("MEMORY", of_asked(peak, pod.memory_mib.map(|mib| format!("{mib}Mi")))),
         ("GPUS", pod.gpus.to_string()),
@@ -188,7 +195,7 @@ mod tests {
         let row = row(&pod("FAILED", Some(1800.0)), 60);
         assert_eq!(
             Vec::from_iter(row[..NARROW].iter().map(|(_, cell)| cell.as_str())).join(" "),
-            "train 0 1m 0s 30m/2h FAILED(7) 1.00 1.00/4 -/512Mi"
+            "train 0 1m 0s 30m/2h FAILED(7) 1.00 0 1.00/4 -/512Mi"
         );
     }
 

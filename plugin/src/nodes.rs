@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use common::Epoch;
-use common::api::inspection::{GpuView, HolderView, NodeView, Question};
+use common::api::inspection::{GpuView, HolderView, NodeView, Question, ShardsView};
 
 use crate::cluster::Cluster;
 use crate::output::{self, Cells, Listing, Table, span};
@@ -51,37 +51,71 @@ pub async fn run(cluster: &Cluster, args: &NodesArgs) -> anyhow::Result<()> {
     Table::default().print(model.as_ref(), &Vec::from_iter(nodes.iter().flat_map(shown)))
 }
 
-fn rows(node: &NodeView, now: Epoch) -> Vec<Cells> {
-    let mut groups: Vec<Vec<&GpuView>> = Vec::new();
-    for gpu in &node.gpus {
-        let alike =
-            |other: &&GpuView| (&other.kind, other.in_use, &other.holder) == (&gpu.kind, gpu.in_use, &gpu.holder);
-        match groups.iter_mut().find(|group| group.iter().all(alike)) {
-            Some(group) => group.push(gpu),
-            None => groups.push(vec![gpu]),
+/// What one row shows: GPUs that are alike, or some of one GPU's shards.
+struct Part<'a> {
+    gpus: String,
+    kind: Option<&'a String>,
+    in_use: bool,
+    holder: Option<&'a HolderView>,
+}
+
+fn parts(node: &NodeView) -> Vec<Part<'_>> {
+    let (mut parts, mut shared) = (Vec::<Part<'_>>::new(), Vec::new());
+    for GpuView {
+        index,
+        kind,
+        in_use,
+        holder,
+        shards,
+    } in &node.gpus
+    {
+        let (kind, in_use, holder) = (kind.as_ref(), *in_use, holder.as_ref());
+        let is_alike = |it: &&mut Part<'_>| (it.kind, it.in_use, it.holder) == (kind, in_use, holder);
+        if let Some(ShardsView { all, used, holders }) = shards {
+            let known = holders.iter().map(|it| (it.shards, true, Some(&it.holder)));
+            let hidden = holders.iter().map(|it| it.shards).fold(*used, u64::saturating_sub);
+            let counts = known.chain([(hidden, true, None), (all.saturating_sub(*used), false, None)]);
+            shared.extend(
+                counts
+                    .filter(|(count, ..)| *count > 0)
+                    .map(|(count, in_use, holder)| Part {
+                        gpus: format!("{index}({count}/{all})"),
+                        kind,
+                        in_use,
+                        holder,
+                    }),
+            );
+        } else if let Some(part) = parts.iter_mut().find(is_alike) {
+            part.gpus += &format!(",{index}");
+        } else {
+            parts.push(Part {
+                gpus: index.to_string(),
+                kind,
+                in_use,
+                holder,
+            });
         }
     }
-    if groups.is_empty() {
-        groups.push(Vec::new());
-    }
-    let row = |group: &Vec<&GpuView>| {
-        let holder = group.first().and_then(|gpu| gpu.holder.as_ref());
-        let who = match (group.first(), holder) {
+    parts.into_iter().chain(shared).collect()
+}
+
+fn rows(node: &NodeView, now: Epoch) -> Vec<Cells> {
+    let row = |part: Option<&Part<'_>>| {
+        let holder = part.and_then(|part| part.holder);
+        let who = match (part, holder) {
             (None, _) => String::new(),
             (_, Some(HolderView { pod: Some(pod), .. })) => format!("pod:{pod}"),
             (_, Some(job)) => format!("batch:{}", job.name),
-            (Some(gpu), None) if gpu.in_use => "unknown".to_owned(),
+            (Some(part), None) if part.in_use => "unknown".to_owned(),
             _ if node.available => "free".to_owned(),
             _ => "unavailable".to_owned(),
         };
         let end = holder.and_then(|job| output::epoch(job.end.as_deref()?));
-        let indexes = Vec::from_iter(group.iter().map(|gpu| gpu.index.to_string()));
-        let kind = group.first().and_then(|gpu| gpu.kind.clone());
         vec![
             ("NODE", node.name.clone()),
             ("STATE", node.state.clone()),
-            ("GPUS", indexes.join(",")),
-            ("TYPE", kind.unwrap_or_default()),
+            ("GPUS", part.map(|part| part.gpus.clone()).unwrap_or_default()),
+            ("TYPE", part.and_then(|part| part.kind.cloned()).unwrap_or_default()),
             ("HOLDER", who),
             ("JOB", holder.map(|job| job.job.to_string()).unwrap_or_default()),
             ("USER", holder.map(|job| job.user.clone()).unwrap_or_default()),
@@ -94,7 +128,10 @@ fn rows(node: &NodeView, now: Epoch) -> Vec<Cells> {
             ("REASON", node.reason.clone().unwrap_or_default()),
         ]
     };
-    groups.iter().map(row).collect()
+    match &parts(node)[..] {
+        [] => vec![row(None)],
+        parts => parts.iter().map(Some).map(row).collect(),
+    }
 }
 
 #[cfg(test)]
@@ -135,6 +172,7 @@ mod tests {
                 kind: None,
                 in_use,
                 holder,
+                shards: None,
             })
             .collect();
         let node = NodeView {
@@ -152,6 +190,17 @@ mod tests {
                 ..node
             })[3],
             "4 unavailable"
+        );
+    }
+
+    #[test]
+    fn a_shared_gpu_has_a_row_for_each_holder_and_for_the_rest() {
+        let known = serde_json::json!([{ "shards": 2, "pod": "ml/a" }, { "shards": 1, "name": "sim" }]);
+        let gpu = serde_json::json!({ "index": 3, "inUse": true, "shards": { "all": 8, "used": 4, "holders": known } });
+        let node = serde_json::from_value(serde_json::json!({ "available": true, "gpus": [gpu] })).unwrap();
+        assert_eq!(
+            holders(&node),
+            ["3(2/8) pod:ml/a", "3(1/8) batch:sim", "3(1/8) unknown", "3(4/8) free"]
         );
     }
 

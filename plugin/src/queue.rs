@@ -50,6 +50,7 @@ struct Row {
     reason: Option<String>,
     node: Option<String>,
     gpus: u64,
+    shards: u64,
     gpu_indexes: Vec<u32>,
     user: Option<String>,
     partition: Option<String>,
@@ -107,6 +108,7 @@ impl Row {
                 .filter(|_| !finished || annotations.stopped.is_some())
                 .or_else(by_kubernetes),
             gpus: pod.request.gpu_count(),
+            shards: pod.request.shard_count(),
             gpu_indexes: indexes.and_then(common::units::hostlist::indexes).unwrap_or_default(),
             user: annotations.user.clone(),
             partition: annotations.partition.clone().or(pod.request.partition.clone()),
@@ -131,13 +133,17 @@ impl Row {
             reason = reason.chars().take(LONGEST - 3).chain("...".chars()).collect();
         }
         let indexes: Vec<_> = self.gpu_indexes.iter().map(u32::to_string).collect();
+        let gpus = match self.shards {
+            0 => self.gpus.to_string(),
+            shards => format!("shard:{shards}"),
+        };
         let cells = [
             (args.all_namespaces, "NAMESPACE", self.namespace.clone()),
             (true, "NAME", self.name.clone()),
             (true, "JOB", self.job.map(|id| id.to_string()).unwrap_or_default()),
             (true, "STATE", self.state.clone()),
             (true, "NODE", text(&self.node)),
-            (true, "GPUS", self.gpus.to_string()),
+            (true, "GPUS", gpus),
             (true, "TIME", self.seconds_used.map(span).unwrap_or_default()),
             (true, "STARTS-IN", text(&from_now(&self.estimated_start))),
             (wide, "LEFT", text(&from_now(&self.end))),

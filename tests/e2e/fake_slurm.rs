@@ -52,6 +52,7 @@ impl Both {
             resource: String::new(),
             variable: String::new(),
             shares: [].into(),
+            claims: Vec::new(),
         });
         Submission {
             name: JobName::new(label, "fake", &self.lab.namespace),

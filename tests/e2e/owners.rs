@@ -189,6 +189,23 @@ fn an_owner_has_no_say_over_the_grant_and_gpus_keep_their_uuids() {
 }
 
 #[test]
+fn a_users_claim_and_shard_are_the_granted_ones() {
+    let lab = Lab::alone();
+    lab.shard_gpus();
+    let owner = Owner::new(&lab, Value::Null);
+    owner.enroll();
+    lab.occupy("node1", 2);
+    let sharer = owner.create(&pod("sharer").app(App::Listing).key("gres", "shard:2").on("node1"));
+    let shared = sharer.await_start();
+    assert!(["/dev/nvidia2", "/dev/nvidia3"].contains(&&*shared), "{shared}");
+    if crate::claims::offer_template(&lab, 1) {
+        let mut both = [owner.create(&crate::claims::claiming("claimer")).await_start(), shared];
+        both.sort();
+        assert_eq!(both, ["/dev/nvidia2", "/dev/nvidia3"]);
+    }
+}
+
+#[test]
 fn gangs_workloads_and_notebooks_run_as_their_user_and_a_withdrawal_leaks_no_job() {
     let lab = Lab::both_nodes();
     let owner = Owner::new(&lab, Value::Null);

@@ -11,6 +11,8 @@ pub enum App {
     Polite,
     /// Prints `terminated` on SIGTERM, and runs on.
     Stubborn,
+    /// Polite, and its GPUs are their device files.
+    Listing,
 }
 
 #[derive(Debug, Clone)]
@@ -31,9 +33,13 @@ pub fn pod(name: &str) -> PodSpec {
 
 impl PodSpec {
     pub fn app(self, app: App) -> Self {
-        let end = if app == App::Polite { "; exit" } else { "" };
+        let end = if app == App::Stubborn { "" } else { "; exit" };
+        let gpus = match app {
+            App::Listing => "$(find /dev -name 'nvidia*[0-9]' -type c | sort)",
+            _ => "$NVIDIA_VISIBLE_DEVICES",
+        };
         self.script(&format!(
-            "trap 'echo terminated{end}' TERM; echo started $NVIDIA_VISIBLE_DEVICES; while :; do sleep 600 & wait; done"
+            "trap 'echo terminated{end}' TERM; echo started {gpus}; while :; do sleep 600 & wait; done"
         ))
     }
 

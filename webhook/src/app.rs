@@ -167,8 +167,7 @@ pub async fn watch(context: Arc<Context>) {
         ..
     } = &*context;
     readiness.expect(&[tls::READINESS, slurm::READINESS, rule_watch::READINESS]);
-    let gpu_kinds = settings.gpu_kinds();
-    let read_quota = |quota| GpuQuota::read(quota, &gpu_kinds);
+    let read_quota = |quota| GpuQuota::read(quota, settings);
     let filled = async {
         tokio::join!(
             context.nodes.filled(),

@@ -96,6 +96,12 @@ pub struct GrantedJob {
     pub gpu_indexes: Vec<u32>,
     /// By container: UUIDs, or else the runtime's indexes.
     pub gpus: BTreeMap<String, Vec<String>>,
+    /// A DRA driver hands them over, so the agent does not.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_claims: bool,
+    /// How many shards the pod has of each, if it shares its GPUs with other jobs.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub shards: BTreeMap<String, u32>,
     /// Present if those names came from the login of the job's owner, who can make that say anything. The shim checks them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_numbering: Option<Numbering>,
@@ -158,6 +164,8 @@ impl SignedGrant {
 pub struct Status {
     /// The container runtime and its version, while the agent is connected to it.
     pub runtime: Option<String>,
+    /// Whether the node has a CDI specification of GPUs.
+    pub has_cdi: bool,
     pub problems: Vec<ProblemReport>,
 }
 

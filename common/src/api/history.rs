@@ -42,6 +42,8 @@ pub struct PastPod {
     /// Of all nodes together, as are the CPUs.
     pub gpus: u64,
     pub gpu_hours: f64,
+    /// They are no part of `gpus`, since Slurm does not record how many a GPU had.
+    pub shards: u64,
     pub cpus: Option<u64>,
     pub cpu_seconds: Option<f64>,
     /// Of one node, as is the peak.

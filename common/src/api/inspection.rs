@@ -254,6 +254,26 @@ pub struct GpuView {
     pub in_use: bool,
     /// Absent from a GPU in use where Slurm hides the job from our account.
     pub holder: Option<HolderView>,
+    /// Present while jobs hold shards of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shards: Option<ShardsView>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ShardsView {
+    pub all: u64,
+    pub used: u64,
+    /// Those that Slurm shows to our account.
+    pub holders: Vec<SharerView>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SharerView {
+    pub shards: u64,
+    #[serde(flatten)]
+    pub holder: HolderView,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -56,7 +56,7 @@ keys! {
     GpuType "gpu-type" "a GPU type such as `a100`"
         "The type of the GPUs, as Slurm names it."
     Gres "gres" "`NAME[:TYPE][:COUNT]`, or several with commas"
-        "Further generic resources. A `gpu` entry acts as `ngpus` and `gpu-type`."
+        "Further generic resources. A `gpu` entry acts as `ngpus` and `gpu-type`, and `shard` asks for [a share of a GPU](gpus.md#shards)."
     Account "account" "an account's name"
         "The account to bill."
     Qos "qos" "a QOS's name"
@@ -220,6 +220,8 @@ pub mod node {
 
     pub const FREE_CPUS: &str = "k8s-slurm-injector/slurm-num-cpus-free";
     pub const FREE_GPUS: &str = "k8s-slurm-injector/slurm-num-gpus-free";
+    /// Only on a node that has shards.
+    pub const FREE_SHARDS: &str = "k8s-slurm-injector/slurm-num-shards-free";
     pub const FREE_MEMORY: &str = "k8s-slurm-injector/slurm-mem-free";
     pub const CPUS: &str = "k8s-slurm-injector/slurm-num-cpus";
     pub const GPUS: &str = "k8s-slurm-injector/slurm-num-gpus";
@@ -236,6 +238,8 @@ pub mod node {
     pub const UNAVAILABLE: &str = "k8s-slurm-injector/slurm-unavailable";
     /// `true` while the node has an agent that can hold pods.
     pub const AGENT: &str = "k8s-slurm-injector/slurm-agent";
+    /// `true` while a DRA driver publishes the node's GPUs, and `down` once it has stopped doing so.
+    pub const DRA_DRIVER: &str = "k8s-slurm-injector/slurm-dra-driver";
     /// Why the agent's pod could not start on the node. Its DaemonSet keeps off such nodes.
     pub const AGENT_BLOCKED: &str = "k8s-slurm-injector/slurm-agent-blocked";
     /// `true` on each node that Slurm knows. Pods that ask for a GPU and are not injected keep off it.

@@ -327,6 +327,7 @@ impl Layout {
                 resource: String::new(),
                 variable: String::new(),
                 shares: BTreeMap::new(),
+                claims: Vec::new(),
             }),
             gres: Vec::from_iter(others.into_values().map(|gres| Gres {
                 count: most(&|need| gres.count_in(&need.gres)),

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::Owner;
 use super::keys::{Key, annotation};
@@ -195,9 +197,35 @@ pub struct Gpus {
     pub variable: String,
     /// By container.
     pub shares: BTreeMap<String, Share>,
+    /// If there are any, the GPUs reach the containers through a DRA driver, and not by the variable.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<GpuClaim>,
 }
 
-/// One container's slice of the job's GPUs.
+/// A ResourceClaim that the leader makes for the pod, with a selector on the granted GPUs.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GpuClaim {
+    pub name: String,
+    /// Its name in the pod's `resourceClaims`.
+    pub entry: String,
+    /// Absent if the pod asked by a resource or a key.
+    pub template_name: Option<String>,
+    /// The `spec` of that template, as it was at admission.
+    pub template: Value,
+    pub class: String,
+    /// Each of its requests for GPUs, with that request's part of the pod's GPUs.
+    pub requests: BTreeMap<String, Range<u32>>,
+}
+
+impl Gpus {
+    /// What it counts.
+    pub fn noun(&self) -> &'static str {
+        if self.gres.is_shard() { Gres::SHARD } else { "GPU" }
+    }
+}
+
+/// One container's part of the job's GPUs, or of its shards.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
     pub first: u32,
@@ -207,13 +235,12 @@ pub struct Share {
 }
 
 impl Share {
+    pub fn end(self) -> u32 {
+        self.first.saturating_add(self.count)
+    }
+
     pub fn annotation(self) -> String {
-        format!(
-            "{}{}-{}",
-            annotation::GPUS,
-            self.first,
-            self.first.saturating_add(self.count).saturating_sub(1)
-        )
+        format!("{}{}-{}", annotation::GPUS, self.first, self.end().saturating_sub(1))
     }
 }
 
@@ -222,8 +249,22 @@ impl Request {
         u64::from(self.tasks) * u64::from(self.cpus_per_task)
     }
 
+    /// Whole GPUs or MIG devices.
     pub fn gpu_count(&self) -> u64 {
-        self.gpus.as_ref().map_or(0, |gpus| gpus.gres.count)
+        self.count_of(|gres| !gres.is_shard())
+    }
+
+    pub fn shard_count(&self) -> u64 {
+        self.count_of(Gres::is_shard)
+    }
+
+    fn count_of(&self, is_meant: fn(&Gres) -> bool) -> u64 {
+        let gres = self.gpus.as_ref().map(|gpus| &gpus.gres);
+        gres.filter(|gres| is_meant(gres)).map_or(0, |gres| gres.count)
+    }
+
+    pub fn claims(&self) -> &[GpuClaim] {
+        self.gpus.as_ref().map_or(&[], |gpus| &gpus.claims)
     }
 
     pub fn gang_size(&self) -> u32 {
@@ -286,9 +327,9 @@ impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut parts = vec![count(self.cpus(), "CPU")];
         parts.extend(self.memory_mib.map(|mib| format!("{mib} MiB")));
-        parts.extend(self.gpus.iter().map(|Gpus { gres, .. }| match &gres.kind {
-            Some(kind) => count(gres.count, &format!("{kind} GPU")),
-            None => count(gres.count, "GPU"),
+        parts.extend(self.gpus.iter().map(|gpus| match &gpus.gres.kind {
+            Some(kind) => count(gpus.gres.count, &format!("{kind} {}", gpus.noun())),
+            None => count(gpus.gres.count, gpus.noun()),
         }));
         parts.extend(self.gres.iter().map(Gres::to_string));
         parts.extend(self.exclusive.then(|| "the whole node".to_owned()));

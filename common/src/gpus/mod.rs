@@ -9,12 +9,12 @@ pub use numbering::Numbering;
 pub use probe::{Probe, Unidentified};
 
 /// Whether a runtime could take it for a GPU's or a MIG device's UUID, and for nothing more.
-fn is_uuid(name: &str) -> bool {
+pub fn is_uuid(name: &str) -> bool {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-/".contains(&byte);
     (name.starts_with("GPU-") || is_mig(name)) && name.bytes().all(is_plain)
 }
 
-fn is_mig(name: &str) -> bool {
+pub fn is_mig(name: &str) -> bool {
     name.starts_with("MIG-")
 }
 

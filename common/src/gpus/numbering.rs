@@ -93,9 +93,7 @@ impl Numbering {
             _ if files.is_empty() => Order::Unknown,
             _ => Order::Listed,
         };
-        let whole = offered
-            .iter()
-            .filter(|gres| !gres.kind.as_deref().is_some_and(is_mig_profile));
+        let whole = offered.iter().filter(|gres| !gres.is_slice());
         Self {
             vendor,
             order,
@@ -108,6 +106,11 @@ impl Numbering {
     pub(super) fn may_have(&self, gpu: &Gpu) -> bool {
         let lists_all = self.order == Order::Listed || self.files.len() as u64 >= self.whole_gpus;
         !gpu.is_sliced && !gpu.file.is_empty() && (!lists_all || self.files.contains(&gpu.file))
+    }
+
+    /// The name of the device file at this index, if `gres.conf` alone tells it.
+    pub fn file(&self, index: u32) -> Option<&String> {
+        self.files.get(index as usize).filter(|_| self.order == Order::Listed)
     }
 
     pub(super) fn is_slice(&self, index: u32) -> bool {
@@ -152,10 +155,4 @@ impl Numbering {
         };
         driver.is_empty() || names.all(is_granted)
     }
-}
-
-/// Such as `1g.5gb`, `nvidia_a100_3g.20gb` or `1g`. Slurm takes any part of the driver's name as a type.
-fn is_mig_profile(kind: &str) -> bool {
-    let is_size = |word: &str| matches!(word.as_bytes(), [b'1'..=b'8', b'g']);
-    kind.split(['_', '.', '-']).any(is_size)
 }

@@ -31,6 +31,10 @@ impl<'a> Probe<'a> {
         self.0.lines().filter_map(move |line| line.strip_prefix(tag))
     }
 
+    pub fn numbering(self, node: &str, offered: &[Gres], vendor: Vendor) -> Numbering {
+        Numbering::read(&Vec::from_iter(self.lines("conf ")).join("\n"), node, offered, vendor)
+    }
+
     /// One name for each of Slurm's `indexes`: a UUID, or else the runtime's own index.
     pub fn identify(
         self,
@@ -39,8 +43,7 @@ impl<'a> Probe<'a> {
         offered: &[Gres],
         vendor: Vendor,
     ) -> Result<Vec<String>, Unidentified> {
-        let gres_conf = Vec::from_iter(self.lines("conf ")).join("\n");
-        let numbering = Numbering::read(&gres_conf, node, offered, vendor);
+        let numbering = self.numbering(node, offered, vendor);
         // Slurm names a MIG device by UUID, in the order of the indexes.
         let mut told = Vec::from_iter(self.lines("CUDA_VISIBLE_DEVICES=").flat_map(|list| list.split(',')));
         if told.len() != indexes.len() {

@@ -141,7 +141,7 @@ fn runtime_request(container: &Value, variables: &[&str]) -> Option<String> {
     ways.next().map(|way| within(container, way))
 }
 
-pub(super) fn resource_names(pod: &Value) -> impl Iterator<Item = &str> {
+pub fn resource_names(pod: &Value) -> impl Iterator<Item = &str> {
     let amounts =
         containers(pod).flat_map(|container| ["requests", "limits"].map(|kind| &container["resources"][kind]));
     amounts

@@ -1,6 +1,6 @@
 //! Tells a pod's claims for GPUs from those for other devices, such as a NIC. Only the API server knows what they select.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
@@ -11,8 +11,11 @@ use super::bypass::{DEVICE_CLASSES, resource_names};
 use super::json::{list, text};
 use crate::text::one_line;
 
+pub const GROUP: &str = "resource.k8s.io";
+/// From Kubernetes 1.34.
+pub const VERSION: &str = "v1";
 /// The newest first. A cluster serves one or two of them.
-const VERSIONS: [&str; 4] = ["v1", "v1beta2", "v1beta1", "v1alpha3"];
+const VERSIONS: [&str; 4] = [VERSION, "v1beta2", "v1beta1", "v1alpha3"];
 /// Each costs calls to the API server. Any further ones count as GPUs.
 const MOST_LOOKUPS: usize = 16;
 
@@ -46,47 +49,71 @@ impl Claim {
         }
     }
 
-    /// Nothing if it does not exist.
-    async fn spec(&self, client: &Client, namespace: &str) -> kube::Result<Option<Value>> {
+    /// With the version that served it. Nothing if it does not exist.
+    async fn spec(&self, client: &Client, namespace: &str) -> kube::Result<Option<(&'static str, Value)>> {
         let (kind, name) = self.kind_and_name();
         let is_name = !name.is_empty()
             && name
                 .bytes()
                 .all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte));
         for version in VERSIONS.into_iter().filter(|_| is_name) {
-            let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("resource.k8s.io", version, kind));
-            let api = match self {
-                Self::Class(_) => Api::<DynamicObject>::all_with(client.clone(), &resource),
-                _ => Api::namespaced_with(client.clone(), namespace, &resource),
-            };
-            match api.get(name).await {
+            let namespace = Some(namespace).filter(|_| !matches!(self, Self::Class(_)));
+            match api_of_version(client, version, kind, namespace).get(name).await {
                 // A version that is not served answers in plain text, with no reason.
                 Err(kube::Error::Api(status)) if status.code == 404 => {}
-                found => return Ok(Some(found?.data["spec"].take())),
+                found => return Ok(Some((version, found?.data["spec"].take()))),
             }
         }
         Ok(None)
     }
 
-    /// Nothing if it, or a class that it names, does not exist yet.
-    async fn is_for_gpus(&self, client: &Client, namespace: &str) -> kube::Result<Option<bool>> {
-        let classes = match self {
-            Self::Class(name) => BTreeSet::from([name.clone()]),
+    async fn purpose(&self, client: &Client, namespace: &str, mapped: &[&str]) -> kube::Result<Purpose> {
+        let (mut classes, template) = match self {
+            Self::Class(name) => (BTreeSet::from([name.clone()]), None),
             _ => match self.spec(client, namespace).await? {
-                Some(spec) => classes_in(spec.get("spec").unwrap_or(&spec)),
-                None => return Ok(None),
+                Some((version, spec)) => (
+                    classes_in(spec.get("spec").unwrap_or(&spec)),
+                    Some(spec).filter(|_| version == VERSION && matches!(self, Self::Template(_))),
+                ),
+                None => return Ok(Purpose::Missing),
             },
         };
-        if classes.len() > MOST_LOOKUPS || classes.iter().any(|name| names_gpus(name)) {
-            return Ok(Some(true));
+        let template = template.filter(|_| mapped.iter().any(|class| classes.contains(*class)));
+        classes.retain(|class| template.is_none() || !mapped.contains(&class.as_str()));
+        let is_for_gpus = |name: &String| names_gpus(name) || mapped.contains(&name.as_str());
+        if classes.len() > MOST_LOOKUPS || classes.iter().any(is_for_gpus) {
+            return Ok(Purpose::OtherGpus);
         }
         for class in classes {
             match Self::Class(class).spec(client, namespace).await? {
-                Some(spec) if !may_select_gpus(&spec) => {}
-                spec => return Ok(spec.map(|_| true)),
+                Some((_, spec)) if may_select_gpus(&spec) => return Ok(Purpose::OtherGpus),
+                Some(_) => {}
+                None => return Ok(Purpose::Missing),
             }
         }
-        Ok(Some(false))
+        Ok(template.map_or(Purpose::OtherDevices, Purpose::SlurmsGpus))
+    }
+}
+
+enum Purpose {
+    /// With the template's `spec`. Any other devices in it are no GPUs.
+    SlurmsGpus(Value),
+    OtherGpus,
+    OtherDevices,
+    /// It, or a class that it names, does not exist yet.
+    Missing,
+}
+
+/// A kind of `resource.k8s.io`, in the version in which we make claims.
+pub fn api(client: &Client, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
+    api_of_version(client, VERSION, kind, namespace)
+}
+
+fn api_of_version(client: &Client, version: &str, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, version, kind));
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
     }
 }
 
@@ -102,16 +129,20 @@ impl fmt::Display for Claim {
 pub struct Known {
     pub other_devices: BTreeSet<Claim>,
     pub missing: BTreeSet<Claim>,
+    /// By name, the `spec` of each template whose GPUs Slurm can serve.
+    pub templates: BTreeMap<String, Value>,
 }
 
 impl Known {
-    pub async fn look_up(client: &Client, namespace: &str, pod: &Value) -> kube::Result<Self> {
+    /// `mapped` are the classes of `--gpu-device-classes`.
+    pub async fn look_up(client: &Client, namespace: &str, pod: &Value, mapped: &[&str]) -> kube::Result<Self> {
         let mut known = Self::default();
         for claim in Claim::all_of(pod).into_iter().take(MOST_LOOKUPS) {
-            match claim.is_for_gpus(client, namespace).await? {
-                Some(true) => {}
-                Some(false) => _ = known.other_devices.insert(claim),
-                None => _ = known.missing.insert(claim),
+            match claim.purpose(client, namespace, mapped).await? {
+                Purpose::SlurmsGpus(spec) => _ = known.templates.insert(claim.kind_and_name().1.to_owned(), spec),
+                Purpose::OtherGpus => {}
+                Purpose::OtherDevices => _ = known.other_devices.insert(claim),
+                Purpose::Missing => _ = known.missing.insert(claim),
             }
         }
         Ok(known)
@@ -142,7 +173,7 @@ fn classes_in(claim: &Value) -> BTreeSet<String> {
         .collect()
 }
 
-fn names_gpus(text: &str) -> bool {
+pub fn names_gpus(text: &str) -> bool {
     text.to_ascii_lowercase().contains("gpu") || text.starts_with("mig.")
 }
 

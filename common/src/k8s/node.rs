@@ -67,6 +67,26 @@ impl Node {
         self.should_have(keys::node::AGENT)
     }
 
+    /// In Slurm.
+    pub fn has_gpus(&self) -> bool {
+        self.labels.get(keys::node::GPUS).is_some_and(|count| count != "0")
+    }
+
+    pub fn serves_claims(&self) -> bool {
+        self.labels
+            .get(keys::node::DRA_DRIVER)
+            .is_some_and(|state| state == "true")
+    }
+
+    /// Of those with GPUs. It does not ask for all, since a node joins before its driver starts.
+    pub fn most_have_a_dra_driver<'a>(nodes: impl Iterator<Item = &'a Self> + Clone) -> bool {
+        let with_gpus = nodes.filter(|node| node.has_gpus());
+        let with_driver = with_gpus
+            .clone()
+            .filter(|node| node.labels.contains_key(keys::node::DRA_DRIVER));
+        2 * with_driver.count() > with_gpus.count()
+    }
+
     /// For one of our labels whose value never changes.
     pub fn should_have(&self, label: &str) -> bool {
         self.labels.contains_key(label) != self.stale_labels.contains(label)

@@ -59,7 +59,7 @@ impl Allocation {
     /// What is for one of a gang's members. `memory` is its part, unless it has all of it.
     pub fn part_for(&self, member: &Request, slot: Slot, memory: Option<Fraction>) -> Self {
         let gpus = member.gpus.iter().map(|gpus| {
-            let indexes = self.indexes(&gpus.gres).into_iter().skip(slot.first_gpu as usize);
+            let indexes = self.units(&gpus.gres).into_iter().skip(slot.first_gpu as usize);
             (gpus.gres.clone(), indexes.take(gpus.gres.count as usize).collect())
         });
         Self {
@@ -72,6 +72,13 @@ impl Allocation {
 
     /// The global indexes of the devices that can serve `wanted`, in order.
     pub fn indexes(&self, wanted: &Gres) -> Vec<u32> {
+        let mut indexes = self.units(wanted);
+        indexes.dedup();
+        indexes
+    }
+
+    /// The same, with a GPU's index once for each of its shards.
+    pub fn units(&self, wanted: &Gres) -> Vec<u32> {
         let serving = self.gres.iter().filter(|(gres, _)| wanted.accepts(gres));
         let mut indexes: Vec<_> = serving.flat_map(|(_, indexes)| indexes.iter().copied()).collect();
         indexes.sort_unstable();
@@ -118,6 +125,19 @@ mod tests {
         );
         assert_eq!(second.user_id, Some(1001));
         assert!(Allocation::parse(JOB, "node4").is_err());
+    }
+
+    #[test]
+    fn shards_tell_their_gpus_in_each_of_slurms_forms() {
+        let shard = Gres::parse("shard").unwrap();
+        for (printed, units, indexes) in [
+            ("shard:2(IDX:3)", &[3, 3][..], &[3][..]),
+            ("shard:a100:2(0/4,0/4,0/4,2/4)", &[3, 3], &[3]),
+            ("shard:3(0/0,2/2,1/4)", &[1, 1, 2], &[1, 2]),
+        ] {
+            let held = Allocation::parse(&JOB.replace("gpu:a100:2(IDX:2-3)", printed), "node1").unwrap();
+            assert_eq!((&*held.units(&shard), &*held.indexes(&shard)), (units, indexes));
+        }
     }
 
     #[test]

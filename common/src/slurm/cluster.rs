@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::partition::{MostMemory, over_time_minutes};
-use super::{DefaultMemory, Partition, features, field, list, number, only};
+use super::{DefaultMemory, Partition, features, field, list, number, only, shard_counts};
 use crate::Epoch;
 use crate::api::request::{Request, SlurmOption};
 use crate::budget::Budget;
@@ -32,8 +32,8 @@ pub struct Node {
     pub used_memory_mib: u64,
     pub gres: Vec<Gres>,
     pub used_gres: Vec<Gres>,
-    /// The GPUs of which a job holds a `shard`. No job can have one of those whole.
-    pub shared_gpus: u64,
+    /// One for each GPU, in the order of the types.
+    pub shards: Vec<Shards>,
     pub features: Vec<String>,
     /// Whether a reservation holds it now.
     pub is_reserved: bool,
@@ -41,6 +41,20 @@ pub struct Node {
     pub is_planned: bool,
     /// That reservation's name, which Slurm tells from 23.02.
     pub reservation: Option<String>,
+}
+
+/// The shards of one GPU.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Shards {
+    pub kind: Option<String>,
+    pub used: u64,
+    pub all: u64,
+}
+
+impl Shards {
+    pub fn free(&self) -> u64 {
+        self.all.saturating_sub(self.used)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -194,10 +208,14 @@ impl Node {
         let printed = |key| Gres::parse_printed(field(line, key).unwrap_or_default());
         let gres = |key| printed(key).map(|(gres, _)| gres).collect();
         let mut flags = field(line, "State")?.split('+').map(|flag| flag.trim_end_matches('*'));
-        // Such as `shard:2(2/4,0/4)`: what is used of each GPU. From 26.05, `-/4` is a GPU that a job has whole.
-        let shards = printed("GresUsed")
-            .filter(|(gres, _)| gres.name == "shard")
-            .flat_map(|(_, detail)| detail.split(',').filter_map(|part| part.split_once('/')));
+        let shards = printed("GresUsed").filter(|(gres, _)| gres.is_shard());
+        let shards = shards.flat_map(|(gres, detail)| {
+            shard_counts(detail).map(move |(used, all)| Shards {
+                kind: gres.kind.clone(),
+                used,
+                all,
+            })
+        });
         Some(Self {
             name: field(line, "NodeName")?.to_owned(),
             hostname: field(line, "NodeHostName").map(str::to_owned),
@@ -211,12 +229,36 @@ impl Node {
             used_memory_mib: number(line, "AllocMem").unwrap_or(0),
             gres: gres("Gres"),
             used_gres: gres("GresUsed"),
-            shared_gpus: shards.filter(|(used, _)| !matches!(*used, "0" | "-")).count() as u64,
+            shards: shards.collect(),
             features: list(line, "AvailableFeatures"),
             is_planned: flags.clone().any(|flag| flag == "PLANNED"),
             is_reserved: flags.any(|flag| flag == "RESERVED"),
             reservation: field(line, "ReservationName").map(str::to_owned),
         })
+    }
+
+    /// The GPUs of which a job holds a shard. No job can have one of those whole.
+    pub fn shared_gpus(&self) -> u64 {
+        self.shards.iter().filter(|gpu| gpu.used > 0).count() as u64
+    }
+
+    /// The GPUs that no job has whole, with their places in `shards`.
+    pub fn open_shards(&self) -> impl Iterator<Item = (usize, &Shards)> {
+        let whole = self.used_gres.iter().filter(|gres| gres.name == Gres::GPU);
+        let whole = whole.fold(0, |sum, gres| gres.count.saturating_add(sum));
+        let of = |is_shared| {
+            self.shards
+                .iter()
+                .enumerate()
+                .filter(move |(_, gpu)| (gpu.used > 0) == is_shared)
+        };
+        of(true).chain(of(false).skip(whole.try_into().unwrap_or(usize::MAX)))
+    }
+
+    /// To Slurm a MIG device is a GPU like any other, so a job that names no type could get one.
+    pub fn may_give_a_slice_for(&self, request: &Request) -> bool {
+        let is_untyped = |gres: &Gres| gres.name == Gres::GPU && gres.kind.is_none();
+        request.all_gres().any(is_untyped) && self.gres.iter().any(Gres::is_slice)
     }
 
     pub fn is_in(&self, partition: &str) -> bool {
@@ -235,6 +277,7 @@ impl Node {
             && request.cpus() <= self.cpus
             && request.memory_mib.is_none_or(|mib| mib <= self.memory_mib)
             && request.all_gres().all(|gres| gres.count <= gres.count_in(&self.gres))
+            && !self.may_give_a_slice_for(request)
     }
 }
 
@@ -289,14 +332,15 @@ mod tests {
     fn a_gpu_with_a_shard_in_use_is_counted() {
         let line =
             "NodeName=n CPUTot=1 RealMemory=1 State=MIXED GresUsed=gpu:a100:0(IDX:N/A),shard:a100:3(2/4,0/4,1/4)";
-        assert_eq!(Node::parse(line).unwrap().shared_gpus, 2);
+        assert_eq!(Node::parse(line).unwrap().shared_gpus(), 2);
     }
 
     #[test]
     fn a_whole_gpu_on_a_node_with_shards_is_counted_once() {
         let line = "NodeName=n CPUTot=1 RealMemory=1 State=MIXED GresUsed=gpu:a100:1(IDX:0),shard:a100:1(-/4,1/4,0/4)";
         let node = Node::parse(line).unwrap();
-        assert_eq!((node.used_gres[0].count, node.shared_gpus), (1, 1));
+        assert_eq!((node.used_gres[0].count, node.shared_gpus()), (1, 1));
+        assert_eq!(Vec::from_iter(node.open_shards().map(|(_, gpu)| gpu.free())), [3, 4]);
     }
 
     #[test]

@@ -106,14 +106,14 @@ fn parse_row(row: &str, delimiter: &str, scope: Scope<'_>) -> Option<(String, Pa
     let [submit, start, end] = [submit, start, end].map(|time| time.parse::<Epoch>().ok());
     let tres = tres.replace(',', " ");
     let node_count = number(&tres, "node").or(number(line, "--nodes")).unwrap_or(1u64).max(1);
-    // A site need not count GPUs in its accounting.
-    let asked = list(line, "--gres").into_iter().filter_map(|gres| Gres::parse(&gres));
-    let asked = asked.filter_map(|gres| scope.gpu_names.contains(&gres.name.as_str()).then_some(gres.count));
-    let counted = scope
-        .gpu_names
-        .iter()
-        .find_map(|name| number(&tres, &format!("gres/{name}")));
-    let gpus = counted.unwrap_or(asked.max().unwrap_or(0).saturating_mul(node_count));
+    let count_of = |names: &[&str]| {
+        // A site need not count GPUs in its accounting.
+        let asked = list(line, "--gres").into_iter().filter_map(|gres| Gres::parse(&gres));
+        let asked = asked.filter_map(|gres| names.contains(&gres.name.as_str()).then_some(gres.count));
+        let counted = names.iter().find_map(|name| number(&tres, &format!("gres/{name}")));
+        counted.unwrap_or(asked.max().unwrap_or(0).saturating_mul(node_count))
+    };
+    let gpus = count_of(scope.gpu_names);
     let mebibytes = |text: &str| Quantity::parse_memory(text).map(Quantity::mebibytes);
     let run_seconds = elapsed.parse().unwrap_or(0u64);
     let state = state.split(' ').next().unwrap_or_default();
@@ -146,6 +146,7 @@ fn parse_row(row: &str, delimiter: &str, scope: Scope<'_>) -> Option<(String, Pa
             .filter(|seconds| *seconds != NO_LIMIT_SECONDS),
         gpus,
         gpu_hours: gpus as f64 * run_seconds as f64 / 3600.0,
+        shards: count_of(&[Gres::SHARD]),
         cpus: number(&tres, "cpu"),
         cpu_seconds: field(comment, "cpu")
             .and_then(|time| time.strip_suffix('s')?.parse().ok())

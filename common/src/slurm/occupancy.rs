@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Node, field, indexed_gres};
+use super::{Node, Shards, field, indexed_gres};
 use crate::Epoch;
 use crate::text::one_line;
 use crate::units::{Gres, hostlist};
@@ -26,6 +26,10 @@ pub struct Gpu {
     pub in_use: bool,
     /// Absent from a GPU in use where `PrivateData` hides the job.
     pub holder: Option<Holder>,
+    /// Present while jobs hold shards of it.
+    pub shards: Option<Shards>,
+    /// Those jobs, as far as Slurm shows them, each with its number of shards.
+    pub sharers: Vec<(Holder, u64)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -36,16 +40,20 @@ pub struct Holder {
     pub end: Option<Epoch>,
 }
 
-/// By node, and then by index.
-type Claims = HashMap<String, BTreeMap<u32, Holder>>;
+/// The jobs of one node, by the GPU's index.
+#[derive(Default)]
+struct Holders {
+    whole: BTreeMap<u32, Holder>,
+    sharing: BTreeMap<u32, Vec<(Holder, u64)>>,
+}
 
 impl Occupancy {
     /// Reads `scontrol --oneliner --details show node`, and the answers of `list_holders` and `list_devices`.
     pub fn parse(nodes: &str, holders: &str, devices: &str) -> Vec<Self> {
-        let mut claims = claims(holders, devices);
+        let mut by_node = holders_by_node(holders, devices);
         let read = |line: &str| {
             let node = Node::parse(line)?;
-            let gpus = gpus(&node, line, claims.remove(&node.name).unwrap_or_default());
+            let gpus = gpus(&node, line, by_node.remove(&node.name).unwrap_or_default());
             let reason = line
                 .split_once(" Reason=")
                 .and_then(|(_, rest)| rest.split(" [").next())
@@ -65,7 +73,7 @@ impl Occupancy {
     }
 }
 
-fn gpus(node: &Node, line: &str, mut claims: BTreeMap<u32, Holder>) -> Vec<Gpu> {
+fn gpus(node: &Node, line: &str, mut holders: Holders) -> Vec<Gpu> {
     let one_by_one = |list: &[Gres]| -> Vec<_> {
         let gpus = list.iter().filter(|gres| gres.name == Gres::GPU);
         gpus.flat_map(|gres| (0..gres.count).map(|_| gres.kind.clone()))
@@ -86,11 +94,21 @@ fn gpus(node: &Node, line: &str, mut claims: BTreeMap<u32, Holder>) -> Vec<Gpu> 
             .map(|place| kinds.remove(place));
     }
     let mut left = kinds.into_iter();
+    let mut shards = Vec::from_iter(node.shards.iter().take(MOST_GPUS));
     let gpu = |index| {
         let in_use = used.contains_key(&index);
         let kind = used.remove(&index).or_else(|| left.next()).flatten();
-        let holder = claims.remove(&index).filter(|_| in_use);
-        Gpu { kind, in_use, holder }
+        let holder = holders.whole.remove(&index).filter(|_| in_use);
+        let place = shards.iter().position(|it| it.kind.is_none() || it.kind == kind);
+        let shards = place.map(|place| shards.remove(place).clone()).filter(|it| it.used > 0);
+        let sharers = holders.sharing.remove(&index).filter(|_| shards.is_some());
+        Gpu {
+            kind,
+            in_use: in_use || shards.is_some(),
+            holder,
+            shards,
+            sharers: sharers.unwrap_or_default(),
+        }
     };
     indexes.map(gpu).collect()
 }
@@ -103,14 +121,14 @@ fn indexed_gpus(line: &str, key: &str) -> BTreeMap<u32, Option<String>> {
 }
 
 /// A job's comment can forge lines of `scontrol`. A GPU that two jobs then claim is shown as neither's.
-fn claims(holders: &str, devices: &str) -> Claims {
+fn holders_by_node(holders: &str, devices: &str) -> HashMap<String, Holders> {
     let mut rows = holders.lines();
     let nonce = rows.next().unwrap_or_default();
     let jobs: HashMap<_, _> = rows
         .filter_map(|row| parse_row(row, nonce))
         .map(|job| (job.0.job, job))
         .collect();
-    let (mut claims, mut disputed, mut current) = (Claims::new(), Vec::new(), None);
+    let (mut by_node, mut disputed, mut current) = (HashMap::<_, Holders>::new(), Vec::new(), None);
     for line in devices.lines() {
         if let Some(id) = line.strip_prefix("JobId=") {
             current = id.trim().parse().ok().and_then(|id| jobs.get(&id));
@@ -119,16 +137,23 @@ fn claims(holders: &str, devices: &str) -> Claims {
         let Some((holder, own_nodes)) = current else { continue };
         let nodes = field(line, "Nodes").and_then(hostlist::expand).unwrap_or_default();
         for node in nodes.into_iter().filter(|node| own_nodes.contains(node)) {
+            let holders = by_node.entry(node.clone()).or_default();
+            for (_, units) in indexed_gres(line, "GRES").filter(|(gres, _)| gres.is_shard()) {
+                for of_one_gpu in units.chunk_by(|a, b| a == b) {
+                    let sharers = holders.sharing.entry(of_one_gpu[0]).or_default();
+                    sharers.push((holder.clone(), of_one_gpu.len() as u64));
+                }
+            }
             for index in indexed_gpus(line, "GRES").into_keys() {
-                let before = claims.entry(node.clone()).or_default().insert(index, holder.clone());
+                let before = holders.whole.insert(index, holder.clone());
                 disputed.extend(before.filter(|other| other != holder).map(|_| (node.clone(), index)));
             }
         }
     }
     for (node, index) in disputed {
-        claims.entry(node).or_default().remove(&index);
+        by_node.entry(node).or_default().whole.remove(&index);
     }
-    claims
+    by_node
 }
 
 fn parse_row(row: &str, nonce: &str) -> Option<(Holder, Vec<String>)> {

@@ -17,6 +17,17 @@ pub struct Gres {
 
 impl Gres {
     pub const GPU: &str = "gpu";
+    /// Slurm's share of a GPU.
+    pub const SHARD: &str = "shard";
+
+    pub fn is_shard(&self) -> bool {
+        self.name == Self::SHARD
+    }
+
+    /// Whether it is a type of MIG device.
+    pub fn is_slice(&self) -> bool {
+        self.name == Self::GPU && self.kind.as_deref().is_some_and(is_profile)
+    }
 
     /// Reads `NAME[:TYPE][:COUNT]`.
     pub fn parse(text: &str) -> Option<Self> {
@@ -60,6 +71,22 @@ impl Gres {
             .filter(|gres| self.accepts(gres))
             .fold(0, |sum, gres| sum.saturating_add(gres.count))
     }
+}
+
+/// Between the words of a type.
+const SEPARATORS: [char; 3] = ['_', '.', '-'];
+
+/// Whether `wanted` names Slurm's type `kind`. A MIG profile names each type that ends in it, such as `a100_1g.5gb`.
+pub fn is_type(kind: &str, wanted: &str) -> bool {
+    let ends = kind.match_indices(SEPARATORS).map(|(at, _)| &kind[at + 1..]);
+    let mut names = ends.filter(|end| is_profile(end)).chain([kind]);
+    names.any(|name| name.eq_ignore_ascii_case(wanted))
+}
+
+/// Slurm takes any part of the driver's name as a type, so this may be `1g.5gb`, `nvidia_a100_3g.20gb` or `1g`.
+fn is_profile(kind: &str) -> bool {
+    kind.split(SEPARATORS)
+        .any(|word| matches!(word.as_bytes(), [b'1'..=b'8', b'g']))
 }
 
 fn parse_count(text: &str) -> Option<u64> {

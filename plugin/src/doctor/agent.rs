@@ -34,14 +34,21 @@ pub async fn gather(cluster: &Cluster) -> Answers {
     Ok(futures::stream::iter(agents).map(ask).buffered(AT_ONCE).collect().await)
 }
 
-/// Whether the node's agent says that it can change containers, as hiding GPUs takes.
+/// What the node's agent says, if it can change containers.
+fn with_nri<'a>(answers: &'a Answers, node: &str) -> Option<&'a Status> {
+    let of_node = answers.iter().flatten().filter(|(name, _)| name == node);
+    let mut statuses = of_node.flat_map(|(_, it)| it);
+    statuses.find(|status| can_hold_pods(status) && status.runtime.is_some())
+}
+
+/// Hiding GPUs takes it.
 pub fn has_nri(answers: &Answers, node: &str) -> bool {
-    let mut statuses = answers
-        .iter()
-        .flatten()
-        .filter(|(name, _)| name == node)
-        .flat_map(|(_, it)| it);
-    statuses.any(|status| can_hold_pods(status) && status.runtime.is_some())
+    with_nri(answers, node).is_some()
+}
+
+/// Whether the node's agent hands GPUs over as CDI devices.
+pub fn has_cdi(answers: &Answers, node: &str) -> bool {
+    with_nri(answers, node).is_some_and(|status| status.has_cdi)
 }
 
 /// `refusal` is what the API server says to the agent's pod.
@@ -129,6 +136,7 @@ mod tests {
 
     fn sound() -> Status {
         Status {
+            has_cdi: false,
             runtime: Some("containerd 2.1".into()),
             problems: Vec::new(),
         }

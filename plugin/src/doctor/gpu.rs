@@ -12,9 +12,10 @@ use super::finding::Finding;
 use crate::pods;
 
 const OPERATORS_PREFIX: &str = "runtime.nvidia.com/gpu=";
-const NO_VARIABLE_WORKS: &str = "No variable can work with the GPU Operator's cdi.nriPluginEnabled, with NVIDIA's DRA \
-    driver in place of its runtime, or with accept-nvidia-visible-devices-envvar-when-unprivileged = false: turn that \
-    off on the shared nodes, or give them the node agent, NRI and a CDI specification (`nvidia-ctk cdi generate`).";
+const NO_VARIABLE_WORKS: &str = "No variable can work with the GPU Operator's cdi.nriPluginEnabled, or with \
+    accept-nvidia-visible-devices-envvar-when-unprivileged = false: turn that off on the shared nodes, or give them the \
+    node agent, NRI and a CDI specification (`nvidia-ctk cdi generate`). NVIDIA's DRA driver serves instead where most \
+    of them have it, and --runtime-class is not set.";
 
 /// For a trial pod that admission refused, if that is for its runtime class.
 pub fn refused(why: &str) -> Option<Finding> {

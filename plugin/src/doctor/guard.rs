@@ -172,9 +172,14 @@ impl Workload {
     /// Why the guard refuses its pods though they are injected, and the way out.
     fn bypass(&self, checkup: &Checkup) -> Option<String> {
         // An earlier webhook does not tell its resources.
-        let is_mapped =
-            |name: &str| checkup.gpu_resources.is_empty() || checkup.gpu_resources.iter().any(|it| it == name);
-        let way = bypass::all(&json!({ "metadata": self.metadata, "spec": self.spec }), is_mapped).pop_first()?;
+        let has = |name: &str| checkup.gpu_resources.is_empty() || checkup.gpu_resources.iter().any(|it| it == name);
+        let is_mapped = |name: &str| has(name) || (name.starts_with("nvidia.com/mig-") && has("nvidia.com/gpu"));
+        let mut spec = self.spec.clone();
+        // Only admission can tell whether Slurm serves a template.
+        spec.resource_claims
+            .iter_mut()
+            .for_each(|claims| claims.retain(|it| it.resource_claim_template_name.is_none()));
+        let way = bypass::all(&json!({ "metadata": self.metadata, "spec": spec }), is_mapped).pop_first()?;
         Some(format!(
             "{way}, which could give a GPU that Slurm did not grant. Take it out"
         ))

@@ -4,6 +4,7 @@ mod accounting;
 mod agent;
 mod finding;
 mod gpu;
+mod gpu_setup;
 mod guard;
 mod kubernetes;
 mod kueue;
@@ -129,6 +130,11 @@ pub async fn run(cluster: &Cluster, args: &DoctorArgs) -> anyhow::Result<ExitCod
     let refusal = checkup.as_ref().ok().and_then(|checkup| checkup.agent_refusal.as_ref());
     let refused = refusal.map(|refusal| agent::refused(refusal, &cluster.injector_namespace));
     report.add("agent", refused.unwrap_or_else(|| agent::judge(&agents, &shared)))?;
+    let setup = match &checkup {
+        Ok(checkup) => gpu_setup::check(cluster, checkup, &agents).await,
+        Err(_) => Finding::skip(UNASKED),
+    };
+    report.add("gpu-setup", setup)?;
     let others = match &checkup {
         Ok(checkup) if !shared.is_empty() => other_pods::check(cluster, checkup, &agents)
             .await

@@ -33,7 +33,7 @@ pub async fn check(cluster: &Cluster, checkup: &Checkup, agents: &Answers) -> Re
         if !is_watched || !node.map_or(is_unchecked, |node| shared.contains(&node)) {
             continue;
         }
-        let claims = Known::look_up(&cluster.client, namespace, &pod)
+        let claims = Known::look_up(&cluster.client, namespace, &pod, &[])
             .await
             .map_err(describe)?;
         let is_mapped = |name: &str| checkup.gpu_resources.iter().any(|it| it == name);

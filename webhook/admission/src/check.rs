@@ -8,6 +8,7 @@ use common::api::request::Request;
 use common::k8s::Node;
 use common::slurm::{self, ClusterInfo};
 use common::text::count;
+use common::units::{Gres, is_type};
 use runtime::k8s::NodeMap;
 use serde_json::Value;
 
@@ -16,9 +17,9 @@ use crate::podspec::json::entries;
 use crate::podspec::keys::complaint;
 
 /// Leaves Kubernetes' name for the node in `request.node`.
-pub(crate) fn against_slurm(request: &mut Request, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
+pub(crate) fn against_slurm(request: &mut Request, bound_to: &str, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     match inputs.cluster {
-        Some(info) => check(request, info, inputs).map_err(Denial::Unservable),
+        Some(info) => check(request, bound_to, info, inputs).map_err(Denial::Unservable),
         None => {
             let found = request
                 .node
@@ -39,6 +40,24 @@ pub(crate) fn too_long(request: &Request, inputs: &AdmissionInputs<'_>) -> Optio
             "the job asks for {asked} minutes, and no partition that it may use allows more than {most}: \
              lower {}, or it may wait for ever",
             Key::Time.qualified()
+        )
+    })
+}
+
+/// It is no refusal, since a site can let a job's shards span GPUs.
+pub(crate) fn too_many_shards(request: &Request, inputs: &AdmissionInputs<'_>) -> Option<String> {
+    let asked = Some(request.shard_count()).filter(|count| *count > 0)?;
+    let most = inputs
+        .cluster?
+        .nodes
+        .values()
+        .flat_map(|node| &node.shards)
+        .map(|gpu| gpu.all)
+        .max()?;
+    (asked > most).then(|| {
+        format!(
+            "the pod asks for {asked} shards, and no GPU has more than {most}: ask for fewer, or it waits for ever \
+             unless Slurm has MULTIPLE_SHARING_GRES_PJ"
         )
     })
 }
@@ -72,7 +91,12 @@ pub(crate) fn signal_without_agent(pod: &Value, request: &Request, inputs: &Admi
     }
 }
 
-fn check(request: &mut Request, info: &ClusterInfo, inputs: &AdmissionInputs<'_>) -> Result<(), String> {
+fn check(
+    request: &mut Request,
+    bound_to: &str,
+    info: &ClusterInfo,
+    inputs: &AdmissionInputs<'_>,
+) -> Result<(), String> {
     if let Some(list) = &mut request.partition {
         let known = || info.partitions.iter().map(|partition| partition.name.as_str());
         let names = list.split(',').map(|name| pick(Key::Partition, name, known()));
@@ -83,7 +107,7 @@ fn check(request: &mut Request, info: &ClusterInfo, inputs: &AdmissionInputs<'_>
         && let Some(kind) = &mut gpus.gres.kind
     {
         let of_name = offered().filter(|gres| gres.name == gpus.gres.name);
-        *kind = pick(Key::GpuType, kind, of_name.filter_map(|gres| gres.kind.as_deref()))?;
+        *kind = pick_type(kind, of_name.filter_map(|gres| gres.kind.as_deref()))?;
     }
     for gres in &mut request.gres {
         gres.name = pick(Key::Gres, &gres.name, offered().map(|gres| gres.name.as_str()))?;
@@ -92,9 +116,53 @@ fn check(request: &mut Request, info: &ClusterInfo, inputs: &AdmissionInputs<'_>
         Some(name) => {
             let (node, slurm_node) = find_node(&name, info, inputs)?;
             request.node = Some(node.name.clone());
+            keep_to_whole_gpus(request, [slurm_node].into_iter())?;
             can_serve(request, [slurm_node].into_iter(), &format!("node {name}"))
         }
-        None => can_serve(request, info.nodes.values(), "any node"),
+        None => {
+            let bound_to = inputs.nodes.get(bound_to).and_then(|node| node.in_slurm(info));
+            let nodes = info
+                .nodes
+                .values()
+                .filter(|node| bound_to.is_none_or(|it| it.name == node.name));
+            keep_to_whole_gpus(request, nodes)?;
+            can_serve(request, info.nodes.values(), "any node")
+        }
+    }
+}
+
+/// Only a type keeps Slurm from giving a MIG device for a GPU. Where the whole GPUs have several, the job avoids the
+/// nodes that have MIG devices instead.
+fn keep_to_whole_gpus<'a>(request: &mut Request, nodes: impl Iterator<Item = &'a slurm::Node>) -> Result<(), String> {
+    let usable = nodes.filter(|node| node.partitions.iter().any(|name| request.may_use_partition(name)));
+    let (sliced, others): (Vec<_>, Vec<_>) = usable.partition(|node| node.may_give_a_slice_for(request));
+    if sliced.is_empty() {
+        return Ok(());
+    }
+    let gpus = sliced.iter().chain(&others).flat_map(|node| &node.gres);
+    let gpus = gpus.filter(|gres| gres.name == Gres::GPU);
+    let whole = BTreeSet::from_iter(gpus.clone().filter(|gres| !gres.is_slice()).map(|gres| &gres.kind));
+    let can_avoid_them = others.iter().any(|node| node.could_serve(request));
+    match (&Vec::from_iter(whole)[..], &mut request.gpus) {
+        ([Some(kind)], Some(asked)) => asked.gres.kind = Some(kind.clone()),
+        _ if can_avoid_them => {}
+        _ => {
+            return Err(format!(
+                "the pod asks for GPUs of no type, and Slurm could give it MIG devices for those: set {} to {}",
+                Key::GpuType.qualified(),
+                one_of(gpus.filter_map(|gres| gres.kind.as_deref()))
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn pick_type<'a>(wanted: &str, known: impl Iterator<Item = &'a str> + Clone) -> Result<String, String> {
+    let alike = BTreeSet::from_iter(known.clone().filter(|kind| is_type(kind, wanted)));
+    match Vec::from_iter(alike)[..] {
+        [] => pick(Key::GpuType, wanted, known),
+        [only] => Ok(only.to_owned()),
+        ref several => pick(Key::GpuType, wanted, several.iter().copied()),
     }
 }
 
@@ -174,10 +242,13 @@ fn can_serve<'a>(
         }),
         too_much(Key::Mem, format!("{mib} MiB"), mib, &|node| node.memory_mib),
     ];
-    let gpus = request
-        .gpus
-        .iter()
-        .map(|gpus| (Key::Ngpus, count(gpus.gres.count, "GPU"), &gpus.gres));
+    let gpus = request.gpus.iter().map(|gpus| {
+        (
+            if gpus.gres.is_shard() { Key::Gres } else { Key::Ngpus },
+            count(gpus.gres.count, gpus.noun()),
+            &gpus.gres,
+        )
+    });
     for (key, what, gres) in gpus.chain(request.gres.iter().map(|gres| (Key::Gres, gres.to_string(), gres))) {
         excesses.push(too_much(key, what, gres.count, &|node| gres.count_in(&node.gres)));
     }

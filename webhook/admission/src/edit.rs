@@ -61,7 +61,7 @@ pub(crate) fn admit(
         }
     }
     request.node = stored.node.clone().or(request.node);
-    check::against_slurm(&mut request, inputs)?;
+    check::against_slurm(&mut request, "", inputs)?;
     warnings.extend(check::too_long(&request, inputs));
     if changed.contains(&Key::Partition) && stored.node.is_none() && stored.gated.is_none() {
         check_offered_nodes(pod, &request, inputs)?;
@@ -103,7 +103,15 @@ fn read(pod: &Value, matched: &MatchedRules<'_>, inputs: &AdmissionInputs<'_>) -
         keys.set(key, all.get(key).unwrap_or_default());
     }
     let bare = json!({ "spec": { "activeDeadlineSeconds": pod["spec"]["activeDeadlineSeconds"] } });
-    request::build(&bare, &|_| Default::default(), &keys, inputs.settings, &mut Vec::new()).map_err(Denial::Invalid)
+    request::build(
+        &bare,
+        &|_| Default::default(),
+        &keys,
+        None,
+        inputs.settings,
+        &mut Vec::new(),
+    )
+    .map_err(Denial::Invalid)
 }
 
 /// Refuses an edit that something else would overrule. It would seem to work, and do nothing.

@@ -21,7 +21,8 @@ pub struct NamespaceLimits {
 impl NamespaceLimits {
     /// No replica knows of all the pods that are being admitted, so only the leader can tell what fits beside others.
     pub(super) fn check(&self, pod: &Value, request: &Request, settings: &Settings) -> Result<(), Denial> {
-        gpu_amounts::check_range(request, &self.range, &settings.gpu_resources).map_err(Denial::Forbidden)?;
+        let known = settings.gpu_resources_with(self.range.0.keys().map(String::as_str));
+        gpu_amounts::check_range(request, &self.range, &known).map_err(Denial::Forbidden)?;
         let Some(gpus) = request.gpus.as_ref().filter(|_| !self.quotas.is_empty()) else {
             return Ok(());
         };

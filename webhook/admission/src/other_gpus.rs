@@ -10,18 +10,23 @@ use serde_json::Value;
 
 use super::inject::affinity;
 use super::{AdmissionInputs, AdmissionRequest, Denial};
+use crate::podspec::claims::without_served;
 use crate::podspec::is_mirror;
 use crate::podspec::json::{self, containers, text};
 use crate::settings::Settings;
 
 /// For a pod or a template that is injected. What `old` had already is let be.
 pub(crate) fn check_injected(pod: &Value, old: &Value, claims: &Known, settings: &Settings) -> Result<(), Denial> {
-    let [now, before] = [pod, old].map(|pod| {
-        let mut ways = bypass::of_injected(pod, |name| settings.maps(name));
-        ways.extend(claims.for_gpus(pod));
-        ways
-    });
-    refuse_new(&now, &before)
+    let [now, before] = [pod, old].map(|pod| bypass::of_injected(pod, |name| settings.maps(name)));
+    refuse_new(&now, &before)?;
+    let [now, before] = [pod, old].map(|pod| BTreeSet::from_iter(claims.for_gpus(&without_served(pod, claims))));
+    match now.difference(&before).next() {
+        Some(claim) => Err(Denial::Forbidden(format!(
+            "{claim} could give the pod a GPU that Slurm did not grant: ask by resources, or by a \
+             ResourceClaimTemplate of a class in --gpu-device-classes, which needs Kubernetes 1.34. Pods cannot share a claim"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Refuses an injected pod that has gained a way to a GPU.

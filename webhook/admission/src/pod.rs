@@ -7,6 +7,7 @@ use common::api::keys::{Key, SLURM_BRIDGE, annotation};
 use common::api::layout::Need;
 use common::api::protocol::{POD_VOLUME, SHIM_CONTAINER, STATE_VOLUME, WAIT_CONTAINER};
 use common::api::request::Request;
+use common::k8s::claims::Known;
 use common::text::one_line;
 use serde_json::Value;
 
@@ -19,7 +20,7 @@ use crate::podspec::json::{self, list, text};
 use crate::podspec::keys::Keys;
 use crate::podspec::operators::Teller;
 use crate::podspec::roles::Role;
-use crate::podspec::{is_mirror, operators, request};
+use crate::podspec::{claims, is_mirror, operators, request};
 
 /// Each gets some thirty variables, so without a limit a small pod could make a huge patch.
 const MOST_CONTAINERS: usize = 200;
@@ -41,10 +42,18 @@ pub(crate) fn admit(
         had_shim || is_targeted(pod, &review.namespace, inputs),
     );
     let tell = |size| operators::tell(pod, &review.owner, size);
-    let Some(mut request) = request_of(pod, &tell, &keys, &matched, by_default, inputs, warnings)? else {
+    let subject = Subject {
+        pod,
+        tell: &tell,
+        keys: &keys,
+        claims: &review.claims,
+        by_default,
+    };
+    let Some(mut request) = request_of(subject, &matched, inputs, warnings)? else {
         return other_gpus::admit_uninjected(pod, review, inputs, warnings).map(|()| None);
     };
     other_gpus::check_injected(pod, &Value::Null, &review.claims, inputs.settings)?;
+    inject::claims::prepare(pod, &mut request, &review.uid, inputs, warnings)?;
     request.ends_with = operators::ends_with(pod, &review.owner);
     warnings.extend(kueue::warnings("Pod", pod, pod, &request));
     limits.check(pod, &request, inputs.settings)?;
@@ -101,8 +110,14 @@ pub(crate) fn request_of_role(
     warnings: &mut Vec<String>,
 ) -> Result<Option<Request>, Denial> {
     let tell = |size| operators::tell_role(role, pods, size);
-    let by_default = is_targeted(role.template, matched.namespace, inputs);
-    request_of(role.template, &tell, &role.keys, matched, by_default, inputs, warnings)
+    let subject = Subject {
+        pod: role.template,
+        tell: &tell,
+        keys: &role.keys,
+        claims: &Known::default(),
+        by_default: is_targeted(role.template, matched.namespace, inputs),
+    };
+    request_of(subject, matched, inputs, warnings)
 }
 
 pub(crate) fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs<'_>) -> bool {
@@ -112,22 +127,38 @@ pub(crate) fn is_targeted(pod: &Value, namespace: &str, inputs: &AdmissionInputs
     inputs.settings.target_namespaces.matches(namespace) && !is_katib_suggestion
 }
 
-/// The request of a pod or a template, if it is to be injected.
+/// A pod or a template, with what is known of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject<'a> {
+    pub pod: &'a Value,
+    pub tell: Teller<'a>,
+    pub keys: &'a Keys,
+    pub claims: &'a Known,
+    /// Whether it is injected unless it opts out.
+    pub by_default: bool,
+}
+
+/// Its request, if it is to be injected.
 pub(crate) fn request_of(
-    pod: &Value,
-    tell: Teller<'_>,
-    keys: &Keys,
+    Subject {
+        pod,
+        tell,
+        keys,
+        claims,
+        by_default,
+    }: Subject<'_>,
     matched: &MatchedRules<'_>,
-    by_default: bool,
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Request>, Denial> {
     if is_mirror(pod) {
         return Ok(None);
     }
-    matched.check_spec(pod, &Value::Null, inputs.settings)?;
     let switch = matched.switch(keys.switch(), warnings);
-    let leave_alone = || guard::check_uninjected(pod, matched.namespace, inputs).map(|()| None);
+    let leave_alone = || {
+        matched.check_spec(pod, &Value::Null, inputs.settings)?;
+        guard::check_uninjected(pod, matched.namespace, inputs).map(|()| None)
+    };
     if switch == Some(false) {
         return leave_alone();
     }
@@ -139,20 +170,24 @@ pub(crate) fn request_of(
         }
         return leave_alone();
     }
+    let unserved = claims::without_served(pod, claims);
+    matched.check_spec(&unserved, &Value::Null, inputs.settings)?;
     check_containers(pod)?;
     let keys = matched.keys(pod, keys, inputs.settings, warnings);
-    let mut request = request::build(pod, tell, &keys, inputs.settings, warnings).map_err(Denial::Invalid)?;
+    let claimed = claims::read(pod, claims, inputs.settings).map_err(Denial::Invalid)?;
+    let mut request = request::build(pod, tell, &keys, claimed, inputs.settings, warnings).map_err(Denial::Invalid)?;
     matched.check_request(&request, &keys)?;
     matched.record_in(&mut request)?;
     request.grace = grace::to_be_capped(pod, inputs);
-    guard::check_injected(pod, &Value::Null, matched.namespace, inputs.settings)?;
-    check::against_slurm(&mut request, inputs)?;
+    guard::check_injected(&unserved, &Value::Null, matched.namespace, inputs.settings)?;
+    let bound_to = text(&pod["spec"]["nodeName"]);
+    check::against_slurm(&mut request, bound_to, inputs)?;
     warnings.extend(job_memory::cover_limits(pod, &keys, &mut request, inputs));
     warnings.extend(other_scheduler(pod));
     warnings.extend(check::too_long(&request, inputs));
+    warnings.extend(check::too_many_shards(&request, inputs));
     warnings.extend(check::signal_without_agent(pod, &request, inputs));
     warnings.extend(grace::warning(pod, &request, inputs));
-    let bound_to = text(&pod["spec"]["nodeName"]);
     match &request.node {
         Some(node) if !bound_to.is_empty() && node != bound_to => Err(Denial::Invalid(format!(
             "{} is {node:?} and nodeName is {bound_to:?}: use one",

@@ -6,10 +6,13 @@ use std::sync::Arc;
 use common::api::keys::quota::{RESERVED, USED};
 use common::api::request::Gpus;
 use common::k8s::{Items, QuotaScopes};
-use common::units::Gres;
 use common::units::quantity::Quantity;
+use common::units::{Gres, is_type};
 use k8s_openapi::api::core::v1::{ResourceQuota, ScopedResourceSelectorRequirement};
+use k8s_openapi::apimachinery::pkg::api::resource;
 use serde_json::{Value, json};
+
+use crate::settings::Settings;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct GpuQuota {
@@ -24,7 +27,10 @@ pub struct GpuQuota {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GpuLimit {
+    /// An extended resource, or a DeviceClass.
     pub resource: String,
+    /// Kubernetes counts our claims against it, once they are made.
+    pub is_class: bool,
     pub gres: Gres,
     pub hard: u64,
     /// By plain pods. Nothing until Kubernetes has counted them.
@@ -39,26 +45,32 @@ pub struct Ledger {
 }
 
 impl GpuQuota {
-    /// `kinds` has each resource that stands for GPUs, with what Slurm calls them.
-    pub fn read(quota: ResourceQuota, kinds: &[(String, Gres)]) -> Option<Self> {
+    pub fn read(quota: ResourceQuota, settings: &Settings) -> Option<Self> {
         let (spec, used) = (
             quota.spec?,
             quota.status.and_then(|status| status.used).unwrap_or_default(),
         );
-        let limit = |(resource, gres): &(String, Gres)| {
-            let name = format!("requests.{resource}");
-            let hard = Quantity::parse(&spec.hard.as_ref()?.get(&name)?.0)?;
+        let limit = |(name, hard): (&String, &resource::Quantity)| {
+            let class = name.strip_suffix(".deviceclass.resource.k8s.io/devices");
+            let (resource, gres) = match class {
+                Some(class) => (class.to_owned(), settings.gpu_device_classes.find(class)?.gres.clone()),
+                None => settings
+                    .gpu_resource(name.strip_prefix("requests.")?)
+                    .map(|it| (it.resource, it.gres))?,
+            };
+            let hard = Quantity::parse(&hard.0)?;
             Some(GpuLimit {
-                resource: resource.clone(),
-                gres: gres.clone(),
+                resource,
+                is_class: class.is_some(),
+                gres,
                 hard: (hard.thousandths() / 1000).try_into().unwrap_or(u64::MAX),
                 used: used
-                    .get(&name)
+                    .get(name)
                     .and_then(|used| Quantity::parse(&used.0))
                     .map(Quantity::whole),
             })
         };
-        let limits: Vec<_> = kinds.iter().filter_map(limit).collect();
+        let limits: Vec<_> = spec.hard.iter().flatten().filter_map(limit).collect();
         let mut annotations = quota.metadata.annotations.unwrap_or_default();
         let [used, reserved] = [USED, RESERVED].map(|name| annotations.remove(name).unwrap_or_default());
         let reserved = reserved.split_terminator(',').map(str::to_owned).collect();
@@ -121,8 +133,11 @@ impl GpuQuota {
 impl GpuLimit {
     /// A key can ask for the type that another resource stands for, such as a MIG profile.
     pub fn counts(&self, gpus: &Gpus) -> bool {
+        if self.is_class {
+            return gpus.claims.iter().any(|claim| claim.class == self.resource);
+        }
         let is_its_type = match (&self.gres.kind, &gpus.gres.kind) {
-            (Some(own), Some(asked)) => self.gres.name == gpus.gres.name && own.eq_ignore_ascii_case(asked),
+            (Some(own), Some(asked)) => self.gres.name == gpus.gres.name && is_type(asked, own),
             _ => false,
         };
         gpus.resource == self.resource || is_its_type

@@ -6,12 +6,12 @@
 use std::collections::{HashMap, HashSet};
 
 use common::api::keys::annotation;
-use common::k8s::bypass::is_our_variable;
+use common::k8s::bypass::{is_our_variable, resource_names};
 use common::units::quantity::Quantity;
 use serde_json::Value;
 
 use super::inject::environment::CUDA_VARIABLE;
-use super::inject::{affinity, environment, grace, grant_mount, memory, undo};
+use super::inject::{affinity, claims, environment, grace, grant_mount, memory, undo};
 use super::{AdmissionInputs, AdmissionRequest, policy};
 use crate::podspec::json::{self, containers, list, text};
 use crate::podspec::resources;
@@ -29,12 +29,14 @@ pub(crate) fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs:
     if old["metadata"]["labels"][annotation::STATUS] != annotation::INJECTED {
         return;
     }
+    claims::restore(pod, old, &original);
     if !grace::is_too_long(old, inputs) {
         grace::cap(pod, inputs, &mut Vec::new());
     }
     if inputs.settings.enforce_memory {
         memory::restore(json::make(pod, &["spec"]), &old["spec"]);
     }
+    let known = inputs.settings.gpu_resources_with(resource_names(&original));
     let [old, original] = [old, &original].map(|pod| {
         containers(pod)
             .map(|container| (text(&container["name"]), container))
@@ -43,7 +45,7 @@ pub(crate) fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs:
     for container in json::containers_mut(pod) {
         let name = text(&container["name"]);
         if let (Some(old), Some(original)) = (old.get(name), original.get(name)) {
-            restore_gpus(container, old, original, inputs.settings);
+            restore_gpus(container, old, original, &known);
             restore_variables(container, old, original, inputs.settings);
             grant_mount::restore(container, old, original);
             if inputs.settings.enforce_memory {
@@ -53,8 +55,8 @@ pub(crate) fn keep_our_edits(pod: &mut Value, review: &AdmissionRequest, inputs:
     }
 }
 
-fn restore_gpus(container: &mut Value, old: &Value, original: &Value, settings: &Settings) {
-    for GpuResource { resource, .. } in &settings.gpu_resources {
+fn restore_gpus(container: &mut Value, old: &Value, original: &Value, known: &[GpuResource]) {
+    for GpuResource { resource, .. } in known {
         for kind in ["requests", "limits"] {
             let path = ["resources", kind, resource];
             let asked = |container: &Value| resources::quantity(json::at(container, &path)).map_or(0, Quantity::whole);

@@ -1,5 +1,7 @@
 //! The messages of AdmissionReview v1. kube's own types would refuse a review that lacks a field which we never read.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use common::k8s::claims::Known;
@@ -7,6 +9,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::{Decision, Denial};
+use crate::inject::undo;
 use crate::podspec::json;
 use crate::podspec::keys::MOST_MESSAGES;
 use crate::rules::Creator;
@@ -49,6 +52,15 @@ impl AdmissionRequest {
             "CronJob" => &self.object["spec"]["jobTemplate"]["spec"]["template"],
             _ => &self.object["spec"]["template"],
         }
+    }
+
+    /// The same, with the claims that its author wrote. A copy of an injected pod names ours.
+    pub fn new_pod_as_written(&self) -> Cow<'_, Value> {
+        let mut pod = Cow::Borrowed(self.new_pod());
+        if !pod["spec"]["resourceClaims"].is_null() {
+            undo::undo(pod.to_mut());
+        }
+        pod
     }
 }
 

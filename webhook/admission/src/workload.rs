@@ -91,15 +91,14 @@ impl TemplateCheck<'_> {
     ) -> Result<Option<String>, Denial> {
         let mut pod = spec["template"].clone();
         let by_default = undo::undo(&mut pod) || pod::is_targeted(&pod, &self.review.namespace, self.inputs);
-        let request = pod::request_of(
-            &pod,
-            &|size| operators::tell(&pod, &self.review.owner, size),
+        let subject = pod::Subject {
+            pod: &pod,
+            tell: &|size| operators::tell(&pod, &self.review.owner, size),
             keys,
-            &self.matched,
+            claims: &self.review.claims,
             by_default,
-            self.inputs,
-            warnings,
-        )?;
+        };
+        let request = pod::request_of(subject, &self.matched, self.inputs, warnings)?;
         let Some(request) = request else {
             return other_gpus::check_uninjected(&pod, self.review, self.inputs, warnings).map(|_| None);
         };

@@ -144,7 +144,10 @@ fn act(
 }
 
 fn publish_metrics(pods: &[Arc<Pod>], queue: &Queue) {
-    let (mut jobs, mut gpus) = (HashMap::from([("PENDING", 0), ("RUNNING", 0)]), HashMap::new());
+    let (mut jobs, mut held) = (
+        HashMap::from([("PENDING", 0), ("RUNNING", 0)]),
+        <[HashMap<_, _>; 2]>::default(),
+    );
     for job in queue.live() {
         *jobs.entry(job.state.as_ref()).or_default() += 1;
     }
@@ -152,7 +155,12 @@ fn publish_metrics(pods: &[Arc<Pod>], queue: &Queue) {
         .iter()
         .filter(|pod| pod.annotations.granted && pod.life != PodState::Finished)
     {
-        *gpus.entry(pod.namespace.as_str()).or_default() += i64::try_from(pod.request.gpu_count()).unwrap_or(0);
+        for (held, count) in held
+            .iter_mut()
+            .zip([pod.request.gpu_count(), pod.request.shard_count()])
+        {
+            *held.entry(pod.namespace.as_str()).or_default() += i64::try_from(count).unwrap_or(0);
+        }
     }
-    METRICS.set_leader_gauges(jobs, gpus);
+    METRICS.set_leader_gauges(jobs, held);
 }

@@ -57,13 +57,14 @@ impl Step {
     }
 }
 
-/// A pod that is on the node of its running job, and waits for its grant.
+/// A pod that is on the node of its running job, and waits for its grant. One that is still gated waits for its claims.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Grant {
     pub pod: Arc<Pod>,
     pub job: Job,
     /// Slurm's name for the pod's node.
     pub node: String,
+    pub kubernetes_node: String,
     pub slot: Slot,
     /// The address of rank 0, in a gang.
     pub master: String,

@@ -92,6 +92,7 @@ impl By<Gauge> {
 struct LeaderGauges {
     jobs: By<Gauge>,
     gpus_held: By<Gauge>,
+    shards_held: By<Gauge>,
 }
 
 #[derive(Debug)]
@@ -139,16 +140,21 @@ impl Metrics {
         *self.leader_gauges.lock() = None;
     }
 
-    /// Jobs by state, and GPUs by namespace.
-    pub fn set_leader_gauges(&self, jobs: HashMap<&str, i64>, gpus: HashMap<&str, i64>) {
-        let gpus = if self.serves_names.load(Ordering::Relaxed) {
-            gpus
-        } else {
-            // To Prometheus, an empty label is no label.
-            [("", gpus.values().sum())].into()
-        };
-        let (jobs, gpus_held) = (By::holding("state", jobs), By::holding("namespace", gpus));
-        *self.leader_gauges.lock() = Some(LeaderGauges { jobs, gpus_held });
+    /// Jobs by state, and GPUs and shards by namespace.
+    pub fn set_leader_gauges(&self, jobs: HashMap<&str, i64>, held: [HashMap<&str, i64>; 2]) {
+        let [gpus_held, shards_held] = held.map(|mut held| {
+            if !self.serves_names.load(Ordering::Relaxed) {
+                // To Prometheus, an empty label is no label.
+                held = [("", held.values().sum())].into();
+            }
+            By::holding("namespace", held)
+        });
+        let jobs = By::holding("state", jobs);
+        *self.leader_gauges.lock() = Some(LeaderGauges {
+            jobs,
+            gpus_held,
+            shards_held,
+        });
     }
 
     pub fn render(&self) -> Result<String, std::fmt::Error> {
@@ -192,9 +198,19 @@ impl Metrics {
             "This replica's version",
             Info::new([("version", env!("CARGO_PKG_VERSION"))]),
         );
-        if let Some(LeaderGauges { jobs, gpus_held }) = &*self.leader_gauges.lock() {
+        if let Some(LeaderGauges {
+            jobs,
+            gpus_held,
+            shards_held,
+        }) = &*self.leader_gauges.lock()
+        {
             all.register("jobs", "Our jobs in Slurm's queue", jobs.family.clone());
             all.register("gpus_held", "GPUs granted to pods", gpus_held.family.clone());
+            all.register(
+                "shards_held",
+                "Shards of GPUs granted to pods",
+                shards_held.family.clone(),
+            );
         }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &all).map(|()| text)
@@ -218,7 +234,10 @@ mod tests {
     #[test]
     fn no_namespace_is_named_unless_the_administrator_asks() {
         let metrics = Metrics::new();
-        metrics.set_leader_gauges(HashMap::new(), [("physics", 1), ("biology", 2)].into());
+        metrics.set_leader_gauges(
+            HashMap::new(),
+            [[("physics", 1), ("biology", 2)].into(), HashMap::new()],
+        );
         let text = metrics.render().unwrap();
         assert!(
             text.contains("gpus_held{namespace=\"\"} 3\n") && !text.contains("physics"),
@@ -230,8 +249,8 @@ mod tests {
     fn a_namespace_that_holds_no_more_gpus_has_no_series() {
         let metrics = Metrics::new();
         metrics.serve_names(true);
-        metrics.set_leader_gauges(HashMap::new(), [("old", 1)].into());
-        metrics.set_leader_gauges(HashMap::new(), [("new", 2)].into());
+        metrics.set_leader_gauges(HashMap::new(), [[("old", 1)].into(), HashMap::new()]);
+        metrics.set_leader_gauges(HashMap::new(), [[("new", 2)].into(), HashMap::new()]);
         let text = metrics.render().unwrap();
         assert!(
             text.contains("gpus_held{namespace=\"new\"} 2\n") && !text.contains("\"old\""),
@@ -242,7 +261,7 @@ mod tests {
     #[test]
     fn a_former_leader_counts_no_jobs() {
         let metrics = Metrics::new();
-        metrics.set_leader_gauges([("RUNNING", 3)].into(), HashMap::new());
+        metrics.set_leader_gauges([("RUNNING", 3)].into(), Default::default());
         assert!(metrics.render().unwrap().contains("RUNNING"));
         metrics.set_leading(false);
         assert!(!metrics.render().unwrap().contains("RUNNING"));

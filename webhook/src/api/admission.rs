@@ -119,7 +119,7 @@ impl Admission {
                 Err(_) => {}
             }
         }
-        review.claims = super::claims::look_up(&context.client, &review).await?;
+        review.claims = super::claims::look_up(&context.client, &review, &context.settings).await?;
         let warnings = minicluster::review(&context.miniclusters, &review).await?;
         let state = context.state.now();
         let rules = context.rules.for_namespace(&review.namespace, &state).await;

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use admission::{AdmissionRequest, Denial};
+use admission::{AdmissionRequest, Denial, Settings};
 use common::k8s::claims::Known;
 use kube::Client;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn look_up(client: &Client, review: &AdmissionRequest) -> Result<Known, Denial> {
-    let looked_up = Known::look_up(client, &review.namespace, review.new_pod());
+pub async fn look_up(client: &Client, review: &AdmissionRequest, settings: &Settings) -> Result<Known, Denial> {
+    let (pod, mapped) = (review.new_pod_as_written(), settings.gpu_device_classes.names());
+    let looked_up = Known::look_up(client, &review.namespace, &pod, &mapped);
     let mut known = async { anyhow::Ok(tokio::time::timeout(TIMEOUT, looked_up).await??) }
         .await
         .map_err(|error| {

@@ -17,7 +17,7 @@ const TERMS: [&str; 2] = [REQUIRED, "nodeSelectorTerms"];
 const PARTS: [&str; 2] = ["matchExpressions", "matchFields"];
 
 pub(crate) fn add(pod: &mut Value, request: &Request) {
-    if let (Mode::Manual, Some(node)) = (request.mode, &request.node) {
+    if let Some(node) = &request.node {
         require(pod, vec![on_node(node)]);
     }
 }

@@ -83,7 +83,7 @@ impl<'a> Environment<'a> {
                     "{variable} of container {name} is ignored: Slurm's grant sets it"
                 ));
             }
-            let granted = gpus.filter(|gpus| gpus.variable == resource.variable);
+            let granted = gpus.filter(|gpus| gpus.variable == resource.variable && gpus.claims.is_empty());
             let entry = match granted.and_then(|gpus| gpus.shares.get(&name)) {
                 Some(share) => from_annotation(variable, &share.annotation()),
                 None => json!({ "name": variable, "value": GpuResource::hidden(variable) }),

@@ -1,6 +1,7 @@
 //! The edits that put a pod under Slurm, and those that take an earlier injection out.
 
 pub(super) mod affinity;
+pub(super) mod claims;
 pub(super) mod containers;
 mod earlier_affinity;
 pub(super) mod environment;
@@ -13,11 +14,12 @@ pub(super) mod undo;
 
 use common::api::keys::{GATE, annotation};
 use common::api::request::{Mode, Request};
+use common::k8s::bypass;
 use serde_json::Value;
 
 use self::environment::Environment;
 use crate::podspec::{json, resources};
-use crate::settings::{GpuResource, Settings};
+use crate::settings::GpuResource;
 use crate::{AdmissionInputs, LimitRange};
 
 pub(crate) fn inject(
@@ -29,6 +31,9 @@ pub(crate) fn inject(
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
 ) {
+    let named = bypass::resource_names(pod).chain(range.0.keys().map(String::as_str));
+    let known = inputs.settings.gpu_resources_with(named);
+    claims::add(pod, request);
     let mut environment = Environment {
         request: Some(request),
         sets_ntasks,
@@ -39,7 +44,7 @@ pub(crate) fn inject(
         for container in json::items_mut(pod, &["spec", kind]) {
             environment.give_to(container);
             grant_mount::add(container, request);
-            take_gpus_out(container, range, inputs.settings);
+            take_gpus_out(container, range, &known);
         }
     }
     let ours = containers::shim_and_wait(pod, request, earlier, range, inputs);
@@ -63,7 +68,7 @@ pub(crate) fn inject(
         .settings
         .runtime_class
         .as_deref()
-        .filter(|_| request.gpus.is_some())
+        .filter(|_| request.gpus.is_some() && request.claims().is_empty())
     {
         json::make_object(pod, &["spec"])
             .entry("runtimeClassName")
@@ -75,8 +80,8 @@ pub(crate) fn inject(
 }
 
 /// Slurm hands them out, not the kubelet. A LimitRange that names them wants a value, or would give its default.
-fn take_gpus_out(container: &mut Value, range: &LimitRange, settings: &Settings) {
-    for GpuResource { resource, .. } in &settings.gpu_resources {
+fn take_gpus_out(container: &mut Value, range: &LimitRange, known: &[GpuResource]) {
+    for GpuResource { resource, .. } in known {
         for amounts in ["requests", "limits"] {
             if range.0.contains_key(resource) {
                 *json::make(container, &["resources", amounts, resource]) = "0".into();

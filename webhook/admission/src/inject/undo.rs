@@ -6,7 +6,7 @@ use common::api::request::Request;
 use common::k8s::bypass::is_our_variable;
 use serde_json::Value;
 
-use super::{affinity, grace, grant_mount};
+use super::{affinity, claims, grace, grant_mount};
 use crate::podspec::json::{self, text};
 use crate::podspec::request::LONGEST_LIST;
 use crate::podspec::{named, resources};
@@ -17,6 +17,7 @@ pub(crate) fn undo(pod: &mut Value) -> bool {
     if let Some(request) = stored_request(pod) {
         affinity::remove(pod, &request);
         restore_gpus(pod, &request);
+        claims::remove(pod, &request);
         grace::restore(pod, &request);
     }
     affinity::allow_shared_nodes(pod);
@@ -48,10 +49,11 @@ fn stored_request(pod: &Value) -> Option<Request> {
     let texts = request
         .partition
         .iter()
-        .chain(request.gpus.iter().map(|gpus| &gpus.resource));
+        .chain(request.gpus.iter().map(|gpus| &gpus.resource))
+        .chain(request.claims().iter().flat_map(|claim| &claim.template_name));
     let is_plausible = texts
         .map(String::len)
-        .chain([request.gres.len()])
+        .chain([request.gres.len(), request.claims().len()])
         .all(|length| length <= LONGEST_LIST);
     is_plausible.then_some(request)
 }

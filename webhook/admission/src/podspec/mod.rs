@@ -1,5 +1,7 @@
 //! Reads and edits a raw pod: its keys, its resources, and what it asks of Slurm.
 
+pub(crate) mod claims;
+mod devices;
 pub mod gpu_amounts;
 pub mod keys;
 pub mod operators;

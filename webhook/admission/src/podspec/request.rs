@@ -3,23 +3,26 @@
 use std::collections::BTreeMap;
 
 use common::api::keys::Key;
-use common::api::request::{ExitCodes, Gang, Gpus, Membership, Mode, Request, SlurmOption};
+use common::api::request::{ExitCodes, Gang, Membership, Mode, Request, SlurmOption};
+use common::k8s::bypass;
 use common::units::quantity::Quantity;
 use common::units::signal::WarningSignal;
-use common::units::{Gres, is_name, is_record_name};
+use common::units::{is_name, is_record_name};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::json::{containers, entries, list, text};
+use super::claims::Claimed;
+use super::json::{containers, list, text};
 use super::keys::{Keys, complaint, parse_switch};
 use super::operators::{Teller, Told};
 use super::{gpu_amounts, operators, resources};
-use crate::settings::{GpuResource, Settings};
+use crate::settings::Settings;
 
 pub(crate) fn build(
     pod: &Value,
     tell: Teller<'_>,
     keys: &Keys,
+    claimed: Option<Claimed<'_>>,
     settings: &Settings,
     warnings: &mut Vec<String>,
 ) -> Result<Request, String> {
@@ -40,10 +43,9 @@ pub(crate) fn build(
         .read(Key::Time, seconds)
         .filter(|seconds| *seconds > 0)
         .or(spec["activeDeadlineSeconds"].as_u64());
-    reader
-        .problems
-        .extend(gpu_amounts::problem(pod, &settings.gpu_resources));
-    let (gpus, gres) = reader.devices(pod, &settings.gpu_resources);
+    let known = settings.gpu_resources_with(bypass::resource_names(pod));
+    reader.problems.extend(gpu_amounts::problem(pod, &known));
+    let (gpus, gres) = reader.devices(pod, claimed, &known);
     let (gang, membership) = reader.gang(pod, tell).unzip();
     let mut request = Request {
         mode: reader
@@ -88,7 +90,14 @@ pub(crate) fn accepts(key: Key, value: &str, settings: &Settings) -> bool {
     let mut keys = Keys::default();
     keys.set(key, value);
     let wrong = complaint(key, value, key.allowed());
-    let built = build(&Value::Null, &|_| Told::default(), &keys, settings, &mut Vec::new());
+    let built = build(
+        &Value::Null,
+        &|_| Told::default(),
+        &keys,
+        None,
+        settings,
+        &mut Vec::new(),
+    );
     !value.is_empty() && !built.is_err_and(|problems| problems.contains(&wrong))
 }
 
@@ -99,14 +108,14 @@ const MOST_PODS_PER_NODE: u32 = 256;
 /// Ten years. Slurm counts seconds in 32 bits.
 const LONGEST_MINUTES: u32 = 10 * 365 * 24 * 60;
 
-struct Reader<'a> {
-    keys: &'a Keys,
-    problems: Vec<String>,
-    warnings: &'a mut Vec<String>,
+pub(super) struct Reader<'a> {
+    pub keys: &'a Keys,
+    pub problems: Vec<String>,
+    pub warnings: &'a mut Vec<String>,
 }
 
 impl Reader<'_> {
-    fn read<T>(&mut self, key: Key, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+    pub(super) fn read<T>(&mut self, key: Key, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
         let value = self.keys.get(key)?;
         let parsed = parse(value);
         self.problems
@@ -135,103 +144,6 @@ impl Reader<'_> {
         read(SlurmOption::Licenses, Key::Licenses, &licences);
         read(SlurmOption::Nice, Key::Nice, &|nice| Some(number(nice)?.to_string()));
         options
-    }
-
-    /// The GPUs, and the other generic resources.
-    fn devices(&mut self, pod: &Value, known: &[GpuResource]) -> (Option<Gpus>, Vec<Gres>) {
-        let parse_gres = |list: &str| {
-            let list = comma_list(list, |_| true)?;
-            list.split(',').map(Gres::parse).collect::<Option<Vec<_>>>()
-        };
-        let mut others = self.read(Key::Gres, parse_gres).unwrap_or_default();
-        others.retain(|gres| gres.count > 0);
-        if let Some(share) = others
-            .iter()
-            .find(|gres| ["shard", "mps"].iter().any(|name| gres.name.eq_ignore_ascii_case(name)))
-        {
-            self.problems.push(format!(
-                "{} asks for {}, a share of a GPU, which no container can be kept within: ask for whole GPUs or MIG devices",
-                Key::Gres.qualified(),
-                share.name
-            ));
-        }
-        let (mut count, mut kind) = (
-            self.read(Key::Ngpus, number).unwrap_or(0),
-            self.read(Key::GpuType, name),
-        );
-        let Some(resource) = self.gpu_resource(pod, known) else {
-            return (None, others);
-        };
-        let is_gpu = |gres: &mut Gres| {
-            [&resource.gres.name, Gres::GPU]
-                .iter()
-                .any(|n| n.eq_ignore_ascii_case(&gres.name))
-        };
-        for gres in others.extract_if(.., is_gpu) {
-            count = count.max(u32::try_from(gres.count).unwrap_or(u32::MAX));
-            kind = self.one_type(kind, gres.kind);
-        }
-        let (total, shares) = resources::share_gpus(&pod["spec"], &resource.resource, count, &self.keys.gpu_containers);
-        if total == 0 && kind.is_some() {
-            self.warnings.push(format!(
-                "{} does nothing, since the pod asks for no GPU",
-                Key::GpuType.qualified()
-            ));
-        }
-        let gpus = (total > 0).then(|| Gpus {
-            gres: Gres {
-                name: resource.gres.name.clone(),
-                kind: self.one_type(resource.gres.kind.clone(), kind),
-                count: total.into(),
-            },
-            resource: resource.resource.clone(),
-            variable: resource.variable.clone(),
-            shares,
-        });
-        (gpus, others)
-    }
-
-    fn one_type(&mut self, first: Option<String>, second: Option<String>) -> Option<String> {
-        if let (Some(first), Some(second)) = (&first, &second)
-            && !first.eq_ignore_ascii_case(second)
-        {
-            self.problems.push(format!(
-                "the pod asks for GPUs of type {first} and of type {second}: use one type"
-            ));
-        }
-        first.or(second)
-    }
-
-    /// The one that the containers ask for, else the first.
-    fn gpu_resource<'k>(&mut self, pod: &Value, known: &'k [GpuResource]) -> Option<&'k GpuResource> {
-        let is_asked =
-            |name: &str| containers(pod).any(|c| resources::requested(c, name).is_some_and(|q| q.whole() > 0));
-        let mut named = containers(pod).flat_map(|container| entries(&container["resources"]["limits"]));
-        let looks_like_gpu = |name: &str| {
-            ["nvidia.com/gpu", "nvidia.com/mig-", "amd.com/gpu"]
-                .iter()
-                .any(|s| name.starts_with(s))
-        };
-        let is_known = |name: &str| known.iter().any(|resource| resource.resource == name);
-        if let Some((name, _)) = named.find(|(name, _)| looks_like_gpu(name) && !is_known(name) && is_asked(name)) {
-            let allowed = known
-                .iter()
-                .map(|resource| resource.resource.as_str())
-                .collect::<Vec<_>>()
-                .join(" or ");
-            self.problems.push(format!(
-                "{name} would bypass Slurm: use {allowed}, or have it added to --gpu-resources"
-            ));
-        }
-        let mut asked = known.iter().filter(|resource| is_asked(&resource.resource));
-        let (first, second) = (asked.next(), asked.next());
-        if let (Some(first), Some(second)) = (first, second) {
-            self.problems.push(format!(
-                "the pod asks for {} and {}: use one kind of GPU",
-                first.resource, second.resource
-            ));
-        }
-        first.or(known.first())
     }
 
     fn gang(&mut self, pod: &Value, tell: Teller<'_>) -> Option<(Gang, Membership)> {
@@ -313,11 +225,11 @@ fn restart_rules(pod: &Value) -> BTreeMap<String, Vec<ExitCodes>> {
         .collect()
 }
 
-fn number(text: &str) -> Option<u32> {
+pub(super) fn number(text: &str) -> Option<u32> {
     text.parse::<i32>().ok().and_then(|number| u32::try_from(number).ok())
 }
 
-fn name(text: &str) -> Option<String> {
+pub(super) fn name(text: &str) -> Option<String> {
     is_name(text).then(|| text.to_owned())
 }
 
@@ -325,7 +237,7 @@ fn record_name(text: &str) -> Option<String> {
     is_record_name(text).then(|| text.to_owned())
 }
 
-fn comma_list(text: &str, is_entry: impl Fn(&str) -> bool) -> Option<String> {
+pub(super) fn comma_list(text: &str, is_entry: impl Fn(&str) -> bool) -> Option<String> {
     let entries: Vec<_> = text.split(',').map(str::trim).collect();
     (text.len() <= LONGEST_LIST && entries.iter().all(|entry| is_entry(entry))).then(|| entries.join(","))
 }

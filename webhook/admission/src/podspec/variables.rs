@@ -89,16 +89,25 @@ const FOR_ALL: &[Variable] = &[
 const WITH_ONE_TASK: &[Variable] = &[(NTASKS_PER_NODE, |granted| granted.request.tasks.to_string())];
 
 const WITH_GPUS: &[Variable] = &[
-    ("SLURM_GPUS_ON_NODE", |granted| granted.request.gpu_count().to_string()),
-    ("SLURM_JOB_GPUS", |granted| {
-        let indexes = granted
-            .request
-            .gpus
-            .iter()
-            .flat_map(|gpus| granted.allocation.indexes(&gpus.gres));
-        indexes.map(|index| index.to_string()).collect::<Vec<_>>().join(",")
+    ("SLURM_GPUS_ON_NODE", |granted| match granted.request.gpu_count() {
+        0 => gpu_indexes(granted).len().to_string(),
+        whole => whole.to_string(),
     }),
+    ("SLURM_JOB_GPUS", |granted| gpu_indexes(granted).join(",")),
 ];
+
+const WITH_SHARDS: &[Variable] = &[("SLURM_SHARDS_ON_NODE", |granted| {
+    granted.request.shard_count().to_string()
+})];
+
+fn gpu_indexes(granted: &VariableInputs<'_>) -> Vec<String> {
+    let indexes = granted
+        .request
+        .gpus
+        .iter()
+        .flat_map(|gpus| granted.allocation.indexes(&gpus.gres));
+    indexes.map(|index| index.to_string()).collect()
+}
 
 const IN_A_GANG: &[Variable] = &[
     ("RANK", |granted| granted.rank.to_string()),
@@ -113,7 +122,8 @@ const FOR_TORCHRUN: &[Variable] = &[
     ("PET_NNODES", |granted| granted.request.gang_size().to_string()),
     ("PET_NODE_RANK", |granted| granted.rank.to_string()),
     ("PET_NPROC_PER_NODE", |granted| {
-        let shares = granted.request.gpus.iter().flat_map(|gpus| gpus.shares.values());
+        let whole = granted.request.gpus.iter().filter(|gpus| !gpus.gres.is_shard());
+        let shares = whole.flat_map(|gpus| gpus.shares.values());
         shares.map(|share| share.count).fold(1, u32::max).to_string()
     }),
     ("PET_MASTER_ADDR", |granted| granted.master.to_owned()),
@@ -145,6 +155,7 @@ fn of(request: &Request) -> impl Iterator<Item = &'static Variable> + use<> {
         (FOR_ALL, true),
         (WITH_ONE_TASK, request.tasks == 1),
         (WITH_GPUS, request.gpus.is_some()),
+        (WITH_SHARDS, request.shard_count() > 0),
         (IN_A_GANG, request.gang.is_some()),
         (FOR_TORCHRUN, request.gang.is_some()),
     ];

@@ -154,10 +154,8 @@ impl<'a> MatchedRules<'a> {
             ))
         });
         let gpus = self.limit(|limits| limits.gpus).and_then(|(rule, most)| {
-            // Slices of a GPU, and GPUs under a name that is not the pod's own resource's.
-            let is_gpu = |name: &str| ["gpu", "mps", "shard"].iter().any(|gpu| name.eq_ignore_ascii_case(gpu));
-            let others = request.gres.iter().filter(|gres| is_gpu(&gres.name));
-            let asked = others.fold(request.gpu_count(), |sum, gres| sum.saturating_add(gres.count));
+            // Each shard can be on another GPU, where the site allows that.
+            let asked = request.gpus.as_ref().map_or(0, |gpus| gpus.gres.count);
             Some((
                 rule,
                 excess("maxGpus", &most, &by_keys(asked > most, count(asked, "GPU"))?),

@@ -127,7 +127,11 @@ fn is_gpu(entry: &str, settings: &Settings) -> bool {
         .gpu_resources
         .iter()
         .map(|resource| resource.gres.name.as_str());
-    Gres::parse(entry.trim()).is_some_and(|gres| names.chain([Gres::GPU]).any(|n| n.eq_ignore_ascii_case(&gres.name)))
+    Gres::parse(entry.trim()).is_some_and(|gres| {
+        names
+            .chain([Gres::GPU, Gres::SHARD])
+            .any(|n| n.eq_ignore_ascii_case(&gres.name))
+    })
 }
 
 /// Whether the pod has its own word on this key, in another form.

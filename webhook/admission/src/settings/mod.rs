@@ -9,8 +9,9 @@ use std::net::IpAddr;
 use clap::{ArgAction, Args};
 use common::api::request::{GpuOption, Mode, Share};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
+use common::units::Gres;
 pub(crate) use rules::RuleFlags;
-pub use values::{GpuResource, Patterns};
+pub use values::{DeviceClass, DeviceClasses, GpuResource, Patterns};
 
 #[derive(Debug, Clone, Args)]
 pub struct Settings {
@@ -28,6 +29,9 @@ pub struct Settings {
         value_delimiter = ','
     )]
     pub gpu_resources: Vec<GpuResource>,
+    /// Maps a DeviceClass to a GRES, for pods that ask by a ResourceClaimTemplate. Give several with commas, or none to make no claims.
+    #[arg(long, value_name = "CLASS=GRES[:TYPE]", default_value = "gpu.nvidia.com=gpu")]
+    pub gpu_device_classes: DeviceClasses,
     /// How `sbatch` asks for GPUs: `gres`, `gpus` or `gpus-per-node`. `kubectl slurm doctor` finds which the site takes.
     #[arg(long, value_name = "OPTION", default_value = "gres", value_parser = values::gpu_option)]
     pub gpu_option: GpuOption,
@@ -70,10 +74,28 @@ pub struct Logins {
 }
 
 impl Settings {
-    /// Each of `--gpu-resources`, with what Slurm calls it.
-    pub fn gpu_kinds(&self) -> Vec<(String, common::units::Gres)> {
-        let kind = |it: &GpuResource| (it.resource.clone(), it.gres.clone());
-        self.gpu_resources.iter().map(kind).collect()
+    /// One of `--gpu-resources`. Where that has `nvidia.com/gpu`, each MIG resource stands for the type of its profile.
+    pub(crate) fn gpu_resource(&self, name: &str) -> Option<GpuResource> {
+        let mapped = |name: &str| self.gpu_resources.iter().find(|gpu| gpu.resource == name);
+        mapped(name).cloned().or_else(|| {
+            let profile = name.strip_prefix("nvidia.com/mig-")?;
+            Some(GpuResource {
+                resource: name.to_owned(),
+                gres: Gres::parse(&format!("{}:{profile}:1", Gres::GPU)).filter(Gres::is_slice)?,
+                variable: mapped("nvidia.com/gpu")?.variable.clone(),
+            })
+        })
+    }
+
+    /// All of `--gpu-resources`, and then the MIG resources among these names.
+    pub(crate) fn gpu_resources_with<'a>(&self, names: impl Iterator<Item = &'a str>) -> Vec<GpuResource> {
+        // No GPU has as many profiles, and each costs a pass over the containers.
+        const MOST_PROFILES: usize = 64;
+        let named = BTreeSet::from_iter(names)
+            .into_iter()
+            .filter_map(|name| self.gpu_resource(name));
+        let slices = named.filter(|it| !self.gpu_resources.contains(it)).take(MOST_PROFILES);
+        self.gpu_resources.iter().cloned().chain(slices).collect()
     }
 
     /// The value of a device variable. Only NVIDIA's runtime takes CDI names there.
@@ -100,9 +122,9 @@ impl Settings {
         share.annotation() + suffix
     }
 
-    /// Whether `--gpu-resources` names this extended resource.
+    /// Whether this extended resource becomes a request to Slurm.
     pub(crate) fn maps(&self, resource: &str) -> bool {
-        self.gpu_resources.iter().any(|gpu| gpu.resource == resource)
+        self.gpu_resource(resource).is_some()
     }
 
     /// Those from which a container runtime reads devices.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use common::api::request::{GpuOption, Mode};
+use common::api::request::{GpuOption, Gpus, Mode};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
 use common::units::quantity::Quantity;
 use common::units::{Gres, is_name};
@@ -70,6 +70,67 @@ impl FromStr for GpuResource {
             gres,
             variable: variable.to_owned(),
         })
+    }
+}
+
+/// A DeviceClass whose devices Slurm hands out.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceClass {
+    pub name: String,
+    pub gres: Gres,
+}
+
+impl DeviceClass {
+    /// The variable of its vendor's runtime.
+    pub(crate) fn variable(&self) -> &'static str {
+        if self.name.ends_with("amd.com") {
+            AMD_VARIABLE
+        } else {
+            NVIDIA_VARIABLE
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct DeviceClasses(Vec<DeviceClass>);
+
+impl DeviceClasses {
+    pub fn names(&self) -> Vec<&str> {
+        self.0.iter().map(|class| class.name.as_str()).collect()
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<&DeviceClass> {
+        self.0.iter().find(|class| class.name == name)
+    }
+
+    /// The class by which to claim GPUs that a pod asked for in another way.
+    pub(crate) fn serving(&self, gpus: &Gpus) -> Option<&str> {
+        let serves = |class: &&DeviceClass| class.gres.accepts(&gpus.gres) && class.variable() == gpus.variable;
+        Some(match self.0.iter().find(serves)?.name.as_str() {
+            // NVIDIA's class has whole GPUs only.
+            "gpu.nvidia.com" if gpus.gres.is_slice() => "mig.nvidia.com",
+            name => name,
+        })
+    }
+}
+
+impl FromStr for DeviceClasses {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let class = |entry: &str| {
+            let (name, gres) = entry.split_once('=').filter(|(name, _)| is_name(name))?;
+            let gres = Gres::parse(&format!("{gres}:1")).filter(|gres| !gres.is_shard())?;
+            Some(DeviceClass {
+                name: name.to_owned(),
+                gres,
+            })
+        };
+        let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+        let classes = entries.map(class).collect::<Option<_>>();
+        classes
+            .map(Self)
+            .ok_or("use CLASS=GRES[:TYPE] with any GRES but shard, such as gpu.nvidia.com=gpu")
     }
 }
 

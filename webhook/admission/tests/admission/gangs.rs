@@ -341,7 +341,7 @@ fn too_few_nodes_refuse_only_a_gang_that_is_known_to_be_all_alike() {
     );
     job["metadata"]["labels"] = qualified(&[("gang-pods-per-node", "2")]);
     assert_eq!(told(&job), "");
-    job["metadata"]["labels"] = qualified(&[("gang-pods-per-node", "2"), ("gres", "gpu:7")]);
+    job["metadata"]["labels"] = qualified(&[("gang-pods-per-node", "2"), ("gres", "gpu:3")]);
     assert!(create(&job).unwrap_err().contains("no node holds so many"));
 }
 

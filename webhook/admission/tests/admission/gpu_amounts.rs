@@ -65,10 +65,10 @@ fn a_limit_range_bounds_the_gpus_that_we_take_out_and_those_of_a_key() {
 #[test]
 fn a_pod_that_alone_exceeds_a_quota_of_its_scope_is_refused() {
     let is_refused = |scopes: Value, pod: &Value| {
-        let mut site = Site::new(&["--gpu-resources=nvidia.com/gpu=gpu,nvidia.com/mig-1g.5gb=gpu:1g.5gb"]);
+        let mut site = Site::with_slices(&[]);
         let hard = json!({ "requests.nvidia.com/gpu": "2", "requests.nvidia.com/mig-1g.5gb": "0" });
         let quota = json!({ "metadata": { "name": "gpus" }, "spec": merged(json!({ "hard": hard }), scopes) });
-        let quota = GpuQuota::read(from_value(quota).unwrap(), &site.settings.gpu_kinds());
+        let quota = GpuQuota::read(from_value(quota).unwrap(), &site.settings);
         site.limits.quotas = vec![quota.unwrap().into()];
         site.create(pod)
             .is_err_and(|why| why.contains("ResourceQuota gpus allows"))

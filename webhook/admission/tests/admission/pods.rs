@@ -63,7 +63,7 @@ fn settings_give_a_default_memory_or_leave_memory_out() {
 
 #[test]
 fn other_gpus_are_mapped_to_their_gres_and_variable() {
-    let site = Site::new(&[
+    let site = Site::with_slices(&[
         "--gpu-resources=nvidia.com/mig-1g.5gb=gpu:1g.5gb,amd.com/gpu=gpu",
         "--runtime-class=nvidia",
     ]);

@@ -20,7 +20,7 @@ fn a_refusal_names_the_key_the_value_and_what_is_allowed() {
             &[("partition", "gpu")],
             r#"partition is "gpu": use one of main, urgent"#,
         ),
-        (&[("ngpus", "1"), ("gpu-type", "h100")], "use one of 1g.5gb, a100"),
+        (&[("ngpus", "1"), ("gpu-type", "h100")], "use one of a100"),
         (
             &[("ngpus", "5"), ("gpu-type", "a100")],
             "5 GPUs, by its resources or k8s-slurm-injector/ngpus",
@@ -42,8 +42,7 @@ fn a_refusal_names_the_key_the_value_and_what_is_allowed() {
             &[("node-specification-mode", "manual"), ("node", "n3"), ("ngpus", "1")],
             "more than node n3 has",
         ),
-        (&[("gres", "shard:1")], "asks for shard, a share of a GPU"),
-        (&[("gres", "gpu:1,MPS:50")], "ask for whole GPUs or MIG devices"),
+        (&[("gres", "gpu:1,MPS:50")], "ask for shards, whole GPUs or MIG devices"),
         (&[("gang", "g")], "needs k8s-slurm-injector/gang-size"),
         (&[("gang", "g"), ("gang-size", "0")], "use a whole number from 1"),
         (&[("gang-pods-per-node", "2")], "needs k8s-slurm-injector/gang,"),
@@ -79,7 +78,7 @@ fn containers_must_agree() {
 
 #[test]
 fn a_gpu_that_slurm_would_not_hear_of_is_refused() {
-    let refusal = create(&limited(pod(&[]), json!({ "nvidia.com/mig-1g.5gb": "1" }))).unwrap_err();
+    let refusal = create(&limited(pod(&[]), json!({ "nvidia.com/gpu.shared": "1" }))).unwrap_err();
     assert!(refusal.contains("would bypass Slurm"), "{refusal}");
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use common::api::request::Request;
+use common::k8s::claims::Known;
 use common::k8s::{Items, Node};
 use common::slurm::ClusterInfo;
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use slurm_injector_admission::{
 
 const NODES: &str = "\
 NodeName=node1 CPUTot=64 RealMemory=64000 Gres=gpu:a100:4(S:0-1) State=IDLE Partitions=main,urgent
-NodeName=node2 CPUTot=64 RealMemory=64000 Gres=gpu:a100:4,gpu:1g.5gb:7 State=MIXED Partitions=main
+NodeName=node2 CPUTot=64 RealMemory=64000 Gres=gpu:a100:4 State=MIXED Partitions=main
 NodeName=n3 CPUTot=128 RealMemory=8000 Gres=fpga:1 State=IDLE Partitions=main";
 const PARTITIONS: &str =
     "PartitionName=main Default=YES State=UP\nPartitionName=urgent Default=NO State=UP MaxTime=08:00:00";
@@ -25,6 +26,7 @@ pub struct Site {
     pub limits: NamespaceLimits,
     /// What the API server has for a pod that an operator made.
     pub owner: Value,
+    pub claims: Known,
     pub nodes: Items<Node>,
     pub rules: Rules,
 }
@@ -59,6 +61,7 @@ impl Site {
             rules: Rules::default(),
             limits: NamespaceLimits::default(),
             owner: Value::Null,
+            claims: Known::default(),
             nodes: [
                 node("node1", None),
                 node("node2.lab.example", None),
@@ -68,13 +71,22 @@ impl Site {
         }
     }
 
+    /// node2 also has MIG devices.
+    pub fn with_slices(flags: &[&str]) -> Self {
+        let nodes = NODES.replace("a100:4 State", "a100:4,gpu:1g.5gb:7 State");
+        Self {
+            cluster: Some(ClusterInfo::parse(&nodes, PARTITIONS)),
+            ..Self::new(flags)
+        }
+    }
+
     pub fn review(&self, namespace: &str, object: &Value, old: &Value) -> Result<Admitted, String> {
         let mut review: AdmissionRequest = serde_json::from_value(json!({
             "uid": "1", "kind": { "kind": object["kind"].as_str().unwrap_or("Pod") }, "namespace": namespace,
             "operation": if old.is_null() { "CREATE" } else { "UPDATE" }, "object": object, "oldObject": old,
         }))
         .unwrap();
-        review.owner = self.owner.clone();
+        (review.owner, review.claims) = (self.owner.clone(), self.claims.clone());
         let inputs = AdmissionInputs {
             settings: &self.settings,
             own_namespace: "k8s-slurm-injector",

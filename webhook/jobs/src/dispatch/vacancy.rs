@@ -61,6 +61,9 @@ impl<'a> Vacancies<'a> {
         node.used_memory_mib = node.used_memory_mib.saturating_add(memory);
         // Which type a request that names none would get is not known, so it counts against each.
         for gres in request.all_gres() {
+            if let Some(place) = gpu_for_shards(node, gres) {
+                node.shards[place].used += gres.count;
+            }
             let kinds = node
                 .gres
                 .iter()
@@ -79,9 +82,10 @@ impl<'a> Vacancies<'a> {
         let node = self.promised.get(node.name.as_str()).unwrap_or(node);
         let (cpus, memory) = self.needs(node, request);
         let is_free = |gres: &Gres| {
-            let shared = if gres.name == Gres::GPU { node.shared_gpus } else { 0 };
+            let shared = if gres.name == Gres::GPU { node.shared_gpus() } else { 0 };
             let used = gres.count_in(&node.used_gres).saturating_add(shared);
             gres.count <= gres.count_in(&node.gres).saturating_sub(used)
+                && (!gres.is_shard() || gpu_for_shards(node, gres).is_some())
         };
         let is_up = |it: &&slurm::Partition| it.is_up && node.is_in(&it.name);
         takes_jobs(node, request)
@@ -124,6 +128,14 @@ impl<'a> Vacancies<'a> {
         let cpus = if request.exclusive { node.cpus } else { request.cpus() };
         (cpus, request.memory_mib.or_else(by_default).unwrap_or(whole))
     }
+}
+
+/// The place of a GPU that has these shards free. By default Slurm takes a job's shards from one GPU.
+fn gpu_for_shards(node: &slurm::Node, gres: &Gres) -> Option<usize> {
+    let mut of_type = node
+        .open_shards()
+        .filter(|(_, gpu)| gres.kind.is_none() || gres.kind == gpu.kind);
+    Some(of_type.find(|(_, gpu)| gres.is_shard() && gres.count <= gpu.free())?.0)
 }
 
 /// It is not drained or down, and is reserved exactly if the request names a reservation.

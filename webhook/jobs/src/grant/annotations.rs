@@ -59,17 +59,29 @@ impl Grant {
         };
         if let Some(gpus) = &request.gpus {
             let own = named.names.iter().skip(self.slot.first_gpu as usize).cloned();
-            let slice = |first: u32, count: u64| Vec::from_iter(own.clone().skip(first as usize).take(count as usize));
+            let own = own.take(gpus.gres.count as usize);
+            let part = |first: u32, count: usize| {
+                let mut names = Vec::from_iter(own.clone().skip(first as usize).take(count));
+                names.dedup();
+                names
+            };
             for (container, share) in &gpus.shares {
-                let names = slice(share.first, share.count.into());
+                let names = part(share.first, share.count as usize);
                 annotations.insert(settings.plain_devices_annotation(*share), names.join(",").into());
                 annotations.insert(share.annotation(), settings.device_list(&gpus.variable, &names).into());
                 for_agent.gpus.insert(container.clone(), names);
             }
             (for_agent.gpu_resource, for_agent.gpu_indexes) = (gpus.resource.clone(), whole.indexes(&gpus.gres));
+            for_agent.has_claims = !gpus.claims.is_empty();
             for_agent.gpu_numbering = named.to_check.clone();
-            let noun = if gpus.gres.count == 1 { "GPU" } else { "GPUs" };
-            words += &format!(", {noun} {}", slice(0, gpus.gres.count).join(","));
+            words += ", ";
+            if gpus.gres.is_shard() {
+                words += &format!("{} of ", count(gpus.gres.count, gpus.noun()));
+                own.clone()
+                    .for_each(|name| *for_agent.shards.entry(name).or_default() += 1);
+            }
+            let all = part(0, usize::MAX);
+            words += &format!("{} {}", if all.len() == 1 { "GPU" } else { "GPUs" }, all.join(","));
         }
         let granted = VariableInputs {
             request,

@@ -9,12 +9,12 @@ use common::api::protocol::UNIDENTIFIED_GPUS;
 use common::api::request::{Gpus, Request};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE, Reason, ReasonCode};
 use common::gpus::driver::Vendor;
-use common::gpus::{Numbering, Probe, Unidentified};
+use common::gpus::{Numbering, Probe, Unidentified, is_mig, is_uuid};
 use common::slurm::reply::Answers;
 use common::slurm::script::Script;
 use common::slurm::{Allocation, Job, Node, Terms};
 use common::text::count;
-use common::units::hostlist;
+use common::units::{Gres, hostlist};
 
 use crate::Reconciler;
 use crate::step::Grant;
@@ -30,6 +30,8 @@ const REFUSED_SECONDS: Epoch = 120;
 pub enum GrantError {
     Transient(Reason),
     Permanent(Reason),
+    /// The job is given back, through no fault of the pod's.
+    Unplaceable(String),
 }
 
 impl GrantError {
@@ -40,7 +42,7 @@ impl GrantError {
         ))
     }
 
-    fn refused(why: String) -> Self {
+    pub fn refused(why: String) -> Self {
         Self::Permanent(Reason::new(ReasonCode::Stopped, why))
     }
 }
@@ -48,10 +50,12 @@ impl GrantError {
 /// All of a job's GPUs on one node.
 #[derive(Debug, Default)]
 pub struct NamedGpus {
-    /// As the container runtime knows them.
+    /// As the container runtime knows them. A GPU is there once for each of the job's shards of it.
     pub names: Vec<String>,
     /// Present if the names came from another user's login: the site's own numbering, to check them against.
     pub to_check: Option<Numbering>,
+    /// By name, the device file of each that has no UUID, where the site's `gres.conf` tells it.
+    pub files: BTreeMap<String, String>,
 }
 
 pub struct Facts {
@@ -178,16 +182,21 @@ impl Facts {
                 format!("{UNIDENTIFIED_GPUS} on {name}: {why}"),
             ))
         };
-        let indexes = allocation.indexes(&gpus.gres);
-        if (indexes.len() as u64) < grant.slot.first_gpu.saturating_add(gpus.gres.count) {
+        let (indexes, units) = (allocation.indexes(&gpus.gres), allocation.units(&gpus.gres));
+        if (units.len() as u64) < grant.slot.first_gpu.saturating_add(gpus.gres.count) {
             return Err(refuse(Unidentified::NoFiles));
         }
         let Some(vendor) = vendor(gpus) else {
-            named.names = indexes.iter().map(u32::to_string).collect();
+            named.names = units.iter().map(u32::to_string).collect();
             return Ok(named);
         };
         let node = node.ok_or_else(|| unreadable(format!("Slurm does not list {name} yet")))?;
-        let offered = Vec::from_iter(node.gres.iter().filter(|it| it.name == gpus.gres.name).cloned());
+        let whole = if gpus.gres.is_shard() {
+            Gres::GPU
+        } else {
+            &gpus.gres.name
+        };
+        let offered = Vec::from_iter(node.gres.iter().filter(|it| it.name == whole).cloned());
         let lines = self
             .answers
             .get(&format!("probe {}", job.id))
@@ -197,13 +206,28 @@ impl Facts {
         if own.is_empty() {
             return Err(unreadable(format!("the step on {name} printed nothing")));
         }
-        named.names = Probe(&own.join("\n"))
-            .identify(&indexes, name, &offered, vendor)
-            .map_err(refuse)?;
-        if job.user != self.site_user {
-            let gres_conf = self.answers.get("gres").unwrap_or_default();
-            named.to_check = Some(Numbering::read(gres_conf, name, &offered, vendor));
+        let own = own.join("\n");
+        let names = Probe(&own).identify(&indexes, name, &offered, vendor);
+        let by_index = BTreeMap::from_iter(indexes.iter().zip(names.map_err(refuse)?));
+        named.names = units.iter().filter_map(|index| by_index.get(index)).cloned().collect();
+        // Admission may not have known of the node's slices.
+        if gpus.gres.kind.is_none() && !gpus.gres.is_shard() && named.names.iter().any(|name| is_mig(name)) {
+            return Err(GrantError::refused(format!(
+                "Slurm gave job {} a MIG device on {name} in place of a whole GPU: create the pod again, or set {}",
+                job.id,
+                Key::GpuType.qualified()
+            )));
         }
+        let is_others = job.user != self.site_user;
+        let numbering = match is_others {
+            true => Numbering::read(self.answers.get("gres").unwrap_or_default(), name, &offered, vendor),
+            false => Probe(&own).numbering(name, &offered, vendor),
+        };
+        let without_uuid = by_index.into_iter().filter(|(_, name)| !is_uuid(name));
+        named.files = without_uuid
+            .filter_map(|(index, name)| Some((name, numbering.file(*index)?.clone())))
+            .collect();
+        named.to_check = is_others.then_some(numbering);
         Ok(named)
     }
 

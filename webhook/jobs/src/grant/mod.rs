@@ -1,6 +1,7 @@
 //! Publishes what Slurm granted. It is read from Slurm under the site's login, so the pod has no say in it.
 
 mod annotations;
+mod claims;
 mod facts;
 mod plan;
 pub mod prolog;
@@ -24,12 +25,30 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
     let each = grants.iter().map(async |grant| {
         let Grant { pod, job, .. } = grant;
         let node = snapshot.as_ref().and_then(|it| it.info.nodes.get(&grant.node));
-        let annotations = found.allocation(grant, node).and_then(|allocation| {
+        let annotations = async {
+            let allocation = found.allocation(grant, node)?;
             let gpus = found.gpus(grant, &allocation, node)?;
-            Ok(grant.annotations(&allocation, gpus, &config, &context.settings, signer.as_ref()))
-        });
-        match annotations {
-            Ok(annotations) => {
+            if pod.node.is_none() {
+                return claims::make(&context.client, grant, &gpus).await.map(|()| None);
+            }
+            if !pod.request.claims().is_empty() {
+                claims::check(&context.client, grant, &gpus).await?;
+            }
+            Ok(Some(grant.annotations(
+                &allocation,
+                gpus,
+                &config,
+                &context.settings,
+                signer.as_ref(),
+            )))
+        };
+        match annotations.await {
+            Ok(None) => {
+                reconciler
+                    .pin(pod, &StatusUpdate::of(job), &grant.kubernetes_node)
+                    .await
+            }
+            Ok(Some(annotations)) => {
                 let words = annotations.get(annotation::GRANTED).and_then(Value::as_str);
                 let news = format!("Granted {}", words.unwrap_or_default());
                 reconciler.annotate(pod, annotations.into()).await?;
@@ -39,6 +58,7 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
                 Ok(())
             }
             Err(GrantError::Permanent(why)) => reconciler.stop(pod, Stop::refused_for(why).of(job)).await,
+            Err(GrantError::Unplaceable(why)) => reconciler.stop(pod, Stop::released(why, job.id).of(job)).await,
             Err(GrantError::Transient(why)) => {
                 let mut update = StatusUpdate::of(job);
                 update.reason = Some(why);

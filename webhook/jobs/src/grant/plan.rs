@@ -4,7 +4,6 @@ use std::ops::Add;
 use std::sync::Arc;
 
 use common::Epoch;
-use common::api::StopReason;
 use common::api::layout::Slot;
 use common::k8s::{Node, Pod};
 use common::slurm::Job;
@@ -53,12 +52,7 @@ impl<'a> JobPods<'a> {
         let (nodes, placement_seconds) = (self.inputs.nodes, self.inputs.placement_seconds);
         let started = || self.inputs.queue.seen_in_this_phase(job).max(pod.created);
         let late = self.inputs.now >= pod.annotations.pinned_at.unwrap_or_else(started) + placement_seconds;
-        let released = |why: String| {
-            Stop::new(
-                StopReason::Unplaceable,
-                format!("{why}, so Slurm job {} was released", job.id),
-            )
-        };
+        let released = |why| Stop::released(why, job.id);
         if !self.has_started() && self.missing() > 0 {
             // A member that could not be placed takes the others with it. One that was deleted may be replaced.
             let failed = self.members.iter().find(|member| member.annotations.stopped.is_some());
@@ -68,6 +62,19 @@ impl<'a> JobPods<'a> {
                 None => Ok(None),
             };
         }
+        let has_claims = !pod.request.claims().is_empty();
+        let grant = |kubernetes_node: &str, master: &str| {
+            Step::Grant(Grant {
+                pod: pod.clone(),
+                job: job.clone(),
+                node: node.to_owned(),
+                kubernetes_node: kubernetes_node.to_owned(),
+                slot,
+                master: master.to_owned(),
+                expects_agent: nodes.has_agent(kubernetes_node),
+                freezes: self.inputs.on_suspend == OnSuspend::Freeze,
+            })
+        };
         let Some(bound_to) = &pod.node else {
             return match nodes.in_kubernetes(node) {
                 // A pin cannot be taken back, and its job can. The last pod's room may be about to come free.
@@ -75,7 +82,8 @@ impl<'a> JobPods<'a> {
                     let is_due = self.inputs.now >= started() + ROOM_SECONDS;
                     Ok(is_due.then(|| Step::Requeue(pod.clone(), job.clone(), target.name.clone())))
                 }
-                Some(target) if pod.gated.is_some() => {
+                Some(target) if pod.gated.is_some() && has_claims && !late => Ok(Some(grant(&target.name, ""))),
+                Some(target) if pod.gated.is_some() && !has_claims => {
                     Ok(Some(Step::Pin(pod.clone(), StatusUpdate::of(job), target.name.clone())))
                 }
                 _ if late => Err(released(format!(
@@ -88,17 +96,9 @@ impl<'a> JobPods<'a> {
             Some(slurm_node) if slurm_node.name != node => {
                 Err(released(format!("The pod is on {bound_to} and its job on {node}")))
             }
-            Some(_) => Ok(master.map(|master| {
-                Step::Grant(Grant {
-                    pod: pod.clone(),
-                    job: job.clone(),
-                    node: node.to_owned(),
-                    slot,
-                    master: master.to_owned(),
-                    expects_agent: nodes.has_agent(bound_to),
-                    freezes: self.inputs.on_suspend == OnSuspend::Freeze,
-                })
-            })),
+            // Its claims are checked once the kubelet has prepared them.
+            Some(_) if has_claims && !pod.shim_runs => Ok(None),
+            Some(_) => Ok(master.map(|master| grant(bound_to, master))),
             None => Ok(None),
         }
     }

@@ -227,7 +227,9 @@ impl Tally {
     }
 
     fn changes(mut self) -> Vec<(Arc<GpuQuota>, Ledger)> {
-        for ((quota, limit), counted) in rows(&self.quotas).zip(self.counted).filter(|(_, counted)| *counted > 0) {
+        // A class is left out, since the policy would then refuse our own claims.
+        let counts = rows(&self.quotas).zip(self.counted);
+        for ((quota, limit), counted) in counts.filter(|((_, limit), counted)| *counted > 0 && !limit.is_class) {
             let used = &mut self.ledgers.entry(quota.name.clone()).or_default().used;
             let comma = if used.is_empty() { "" } else { "," };
             *used += &format!("{comma}requests.{}={counted}", limit.resource);
@@ -243,6 +245,14 @@ impl Tally {
 /// A gang's job keeps the GPUs of a member that has gone, for its replacement. So those count too.
 fn gpus_against(members: &[&Arc<Pod>], quota: &GpuQuota, limit: &GpuLimit) -> u64 {
     let (inside, outside): (Vec<&Arc<Pod>>, Vec<_>) = members.iter().partition(|pod| quota.covers(&pod.quota_scopes));
+    if limit.is_class {
+        let without_claims = inside
+            .iter()
+            .filter(|pod| pod.gated.is_some())
+            .flat_map(|pod| &pod.request.gpus);
+        let counted = without_claims.filter(|gpus| limit.counts(gpus));
+        return counted.fold(0, |sum, gpus| gpus.gres.count.saturating_add(sum));
+    }
     let Some(all) = inside.first().and_then(|pod| pod.layout().gpus()) else {
         return 0;
     };
@@ -250,6 +260,9 @@ fn gpus_against(members: &[&Arc<Pod>], quota: &GpuQuota, limit: &GpuLimit) -> u6
         Some(gpus) => limit.counts(gpus),
         None => limit.gres.accepts(&all),
     };
-    let uncovered = outside.iter().map(|pod| pod.request.gpu_count());
+    let uncovered = outside
+        .iter()
+        .flat_map(|pod| &pod.request.gpus)
+        .map(|gpus| gpus.gres.count);
     uncovered.fold(if is_counted { all.count } else { 0 }, u64::saturating_sub)
 }

@@ -1,7 +1,6 @@
 //! The corners that the simulation cannot hold still.
 
 use common::slurm::Job;
-use common::units::Gres;
 use serde_json::{from_value, json};
 
 use super::*;
@@ -13,8 +12,15 @@ fn quota(name: &str, hard: u64, used: u64, reserved: &str) -> GpuQuota {
         "metadata": { "namespace": "team", "name": name, "annotations": annotations },
         "spec": { "hard": amount(hard) }, "status": { "used": amount(used) },
     });
-    let kinds = [("nvidia.com/gpu".to_owned(), Gres::parse("gpu").unwrap())];
-    GpuQuota::read(from_value(quota).unwrap(), &kinds).unwrap()
+    read(quota)
+}
+
+fn read(quota: serde_json::Value) -> GpuQuota {
+    GpuQuota::read(
+        from_value(quota).unwrap(),
+        &common::flags::parse(&[] as &[&str]).unwrap(),
+    )
+    .unwrap()
 }
 
 fn pod(name: &str, gpus: u64) -> Pod {
@@ -92,4 +98,27 @@ fn a_job_with_no_room_yields_to_the_pods_that_may_fill_its_nodes_and_is_released
         assert_eq!(round(&[quota("q", 1, 0, "b")], &pods, &[]).0, "b");
         assert_eq!(round(&[quota("q", 2, 0, "a,b")], &pods, &[]).0, "ab");
     }
+}
+
+#[test]
+fn a_pod_counts_against_its_class_only_until_kubernetes_counts_its_claim() {
+    let amount = |count| json!({ "gpu.nvidia.com.deviceclass.resource.k8s.io/devices": count });
+    let quota = |used| {
+        let metadata = json!({ "namespace": "team", "name": "q" });
+        [read(
+            json!({ "metadata": metadata, "spec": { "hard": amount("2") }, "status": { "used": amount(used) } }),
+        )]
+    };
+    let claiming = |name| {
+        let mut pod = pod(name, 1);
+        pod.request.gpus.as_mut().unwrap().claims = from_value(json!([{ "class": "gpu.nvidia.com" }])).unwrap();
+        Pod {
+            gated: Some(Box::default()),
+            ..pod
+        }
+    };
+    let mut pods = ["a", "b", "c"].map(claiming);
+    assert_eq!(round(&quota("0"), &pods, &[]).1, [" ab"]);
+    (pods[0].gated, pods[0].annotations.granted) = (None, true);
+    assert_eq!(round(&quota("1"), &pods, &[]).1, [" b"]);
 }

@@ -62,15 +62,18 @@ fn find_among(
     map: &NodeMap<'_>,
     has_room: impl Fn(&Node) -> bool,
 ) -> Result<Placement, String> {
+    let has_claims = members.iter().any(|pod| !pod.request.claims().is_empty());
     let suits = |node: &Node| {
         members
             .iter()
             .filter_map(|pod| pod.gated.as_deref())
             .all(|constraints| allows(constraints, node))
             && has_room(node)
+            && (!has_claims || node.serves_claims())
             && volumes.iter().all(|terms| matches_any(terms, node))
     };
-    let is_open = |node: &slurm::Node| map.in_kubernetes(&node.name).is_some_and(suits);
+    let is_open =
+        |node: &slurm::Node| map.in_kubernetes(&node.name).is_some_and(suits) && !node.may_give_a_slice_for(request);
     let mut able: Vec<_> = info
         .nodes
         .values()
@@ -101,9 +104,14 @@ fn find_among(
             ),
             None => ("the request".to_owned(), ""),
         };
+        let driver = if has_claims {
+            ", a DRA driver for its claims"
+        } else {
+            ""
+        };
         format!(
             "no partition has {} that can give {what} and that Kubernetes would allow \
-             (selector, affinity, taints, cordons, readiness, volumes); {} in all{advice}",
+             (selector, affinity, taints, cordons, readiness, volumes{driver}); {} in all{advice}",
             common::text::count(request.nodes(), "node"),
             able.len()
         )

@@ -90,6 +90,7 @@ async fn list(context: &Context, namespace: &str, since: Epoch) -> anyhow::Resul
         .settings
         .gpu_resources
         .iter()
+        .filter(|gpu| !gpu.gres.is_shard())
         .map(|gpu| gpu.gres.name.as_str())
         .collect();
     let scope = Scope {

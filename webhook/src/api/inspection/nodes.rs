@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::Context as _;
-use common::api::inspection::{GpuView, HolderView, NodeView};
+use common::api::inspection::{GpuView, HolderView, NodeView, ShardsView, SharerView};
 use common::api::is_served;
 use common::api::keys::annotation;
 use common::clock::timestamp;
 use common::k8s::Pod;
-use common::slurm::{ClusterInfo, Holder, Occupancy};
+use common::slurm::{ClusterInfo, Holder, Occupancy, Shards};
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{ListParams, ObjectMeta, PartialObjectMeta};
 use kube::{Api, Client};
@@ -71,6 +71,10 @@ fn view(found: Occupancy, map: &NodeMap<'_>, pods: &Pods) -> NodeView {
             pod,
         }
     };
+    let sharer = |(job, shards)| SharerView {
+        shards,
+        holder: holder(job),
+    };
     let gpus = (0..).zip(found.gpus);
     NodeView {
         gpus: gpus
@@ -79,6 +83,11 @@ fn view(found: Occupancy, map: &NodeMap<'_>, pods: &Pods) -> NodeView {
                 kind: gpu.kind,
                 in_use: gpu.in_use,
                 holder: gpu.holder.map(holder),
+                shards: gpu.shards.map(|Shards { all, used, .. }| ShardsView {
+                    all,
+                    used,
+                    holders: gpu.sharers.into_iter().map(sharer).collect(),
+                }),
             })
             .collect(),
         kubernetes_name: map.in_kubernetes(&node.name).map(|slurm_node| slurm_node.name.clone()),

@@ -103,6 +103,7 @@ mod tests {
         };
         Status {
             runtime: None,
+            has_cdi: false,
             problems: vec![problem],
         }
     }

@@ -3,6 +3,7 @@
 pub mod agent_block;
 mod agent_status;
 mod agents;
+mod dra_drivers;
 mod residents;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -23,6 +24,7 @@ use tokio::sync::watch;
 
 use self::agent_status::Verdicts;
 use self::agents::AgentPod;
+use self::dra_drivers::Drivers;
 use self::residents::{Labels, Resident};
 use crate::context::Context;
 
@@ -32,7 +34,8 @@ const REFRESH: Duration = Duration::from_secs(30);
 pub async fn run(context: Arc<Context>) {
     let (agents, residents) = (Mirror::default(), Mirror::default());
     let bound = watcher::Config::default().fields("spec.nodeName!=");
-    let verdicts = watch::Sender::default();
+    let (verdicts, drivers) = (watch::Sender::default(), watch::Sender::default());
+    let classes = context.settings.gpu_device_classes.names();
     let is_refused = watch::Sender::new(
         context
             .nodes
@@ -45,13 +48,15 @@ pub async fn run(context: Arc<Context>) {
         agents::follow(&context, &agents),
         agent_status::follow(&context.client, &agents, &verdicts),
         agent_block::follow(&context.client, &is_refused),
+        dra_drivers::follow(&context.client, &classes, &drivers),
         residents.follow(Api::all(context.client.clone()), bound, Resident::read),
         label_nodes(
             &context,
             &agents,
             &residents,
             verdicts.subscribe(),
-            is_refused.subscribe()
+            is_refused.subscribe(),
+            drivers.subscribe()
         )
     );
 }
@@ -62,6 +67,7 @@ async fn label_nodes(
     residents: &Mirror<Resident>,
     mut verdicts: watch::Receiver<Verdicts>,
     mut refusals: watch::Receiver<bool>,
+    mut drivers: watch::Receiver<Drivers>,
 ) {
     let (mirror, cache) = (&context.nodes, &context.slurm.cache);
     let api = Api::<core::Node>::all(context.client.clone());
@@ -77,6 +83,7 @@ async fn label_nodes(
             _ = resident_changes.changed() => {}
             _ = verdicts.changed() => {}
             _ = refusals.changed() => {}
+            _ = drivers.changed() => {}
         }
         let Some(snapshot) = cache.last() else {
             continue;
@@ -101,6 +108,8 @@ async fn label_nodes(
             let agents = agents_by_node.get(&Some(&node.name)).map_or(&[][..], Vec::as_slice);
             let block = agent_block::reason(node, agents, is_refused).filter(|_| !wanted.is_empty());
             wanted.extend(block.map(|why| (label::AGENT_BLOCKED.to_owned(), why.to_owned())));
+            let driver = drivers.borrow().label_of(node).filter(|_| !wanted.is_empty());
+            wanted.extend(driver.map(|state| (label::DRA_DRIVER.to_owned(), state)));
             for (name, holds) in [
                 (label::SHARED, is_shared),
                 (label::AGENT, is_served(node, agents, &verdicts)),
@@ -144,13 +153,22 @@ fn labels(node: &slurm::Node, partitions: &[slurm::Partition]) -> BTreeMap<Strin
         (label::FREE_MEMORY, free(node.memory_mib, node.used_memory_mib)),
         (
             label::FREE_GPUS,
-            free(gpus(&node.gres), gpus(&node.used_gres).saturating_add(node.shared_gpus)),
+            free(
+                gpus(&node.gres),
+                gpus(&node.used_gres).saturating_add(node.shared_gpus()),
+            ),
         ),
     ];
     let mut counts: BTreeMap<_, _> = counts
         .into_iter()
         .map(|(label, count)| (label.to_owned(), count))
         .collect();
+    if !node.shards.is_empty() {
+        let open = node
+            .open_shards()
+            .fold(0, |sum, (_, gpu)| gpu.free().saturating_add(sum));
+        counts.insert(label::FREE_SHARDS.to_owned(), free(open, 0));
+    }
     for gres in &node.gres {
         let typed = gres.kind.as_deref().and_then(|kind| gres_label(&gres.name, Some(kind)));
         for label in gres_label(&gres.name, None).into_iter().chain(typed) {
@@ -215,7 +233,11 @@ mod tests {
         };
         assert_eq!(
             free(slurm::Node {
-                shared_gpus: 1,
+                shards: vec![slurm::Shards {
+                    kind: None,
+                    used: 1,
+                    all: 4
+                }],
                 ..node(true)
             }),
             ("1".into(), false)

@@ -1,0 +1,114 @@
+//! GPUs that come through a DRA driver. Only node1 has one.
+
+use serde_json::{Value, json};
+use slurm_injector_tests::*;
+
+use crate::support::*;
+
+const DRA: &str = "resource.k8s.io/v1";
+
+/// Makes the template `gpus`. False if Kubernetes is too old for it.
+pub fn offer_template(lab: &Lab, count: u32) -> bool {
+    if !lab.has_kubernetes(34, "claims") {
+        return false;
+    }
+    let config = json!({ "opaque": { "driver": "gpu.nvidia.com", "parameters": { "sharing": "theirs" } } });
+    let request = json!({ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com", "count": count } });
+    lab.apply(&json!({
+        "apiVersion": DRA, "kind": "ResourceClaimTemplate", "metadata": { "name": "gpus" },
+        "spec": { "spec": { "devices": { "requests": [request], "config": [config] } } },
+    }));
+    let label = || node_label("node1", "slurm-dra-driver");
+    until("the driver is known", label, |state| state == "true");
+    true
+}
+
+/// It has no runtime of NVIDIA's.
+pub fn claiming(name: &str) -> PodSpec {
+    let entries = json!([{ "name": "own", "resourceClaimTemplateName": "gpus" }]);
+    pod(name)
+        .app(App::Listing)
+        .spec(json!({ "resourceClaims": entries, "runtimeClassName": "plain" }))
+        .container(json!({ "resources": { "claims": [{ "name": "own" }] } }))
+}
+
+fn claims(lab: &Lab) -> Vec<Value> {
+    items(&lab.path(&format!("apis/{DRA}"), "resourceclaims"))
+}
+
+#[test]
+fn a_claim_has_the_granted_gpu_within_its_quota_and_goes_with_its_job() {
+    let lab = Lab::alone();
+    if !offer_template(&lab, 1) {
+        return;
+    }
+    lab.kubectl("create quota one --hard gpu.nvidia.com.deviceclass.resource.k8s.io/devices=1");
+    let batch = lab.occupy("node1", 2);
+    lab.apply(&claiming("first").json);
+    let first = lab.await_pods(1).remove(0);
+    assert_eq!(first.await_start(), "/dev/nvidia2");
+    assert!(claims(&lab)[0]["spec"]["devices"]["config"].to_string().contains("theirs"));
+    lab.apply(&claiming("first").json);
+
+    let second = lab.create(&claiming("second"));
+    second.await_annotation("reason", "allows 1 of gpu.nvidia.com");
+    let overlaps = format!("! {}", first.app_check());
+    let next = lab.submit("--nodelist node1 --gres gpu:2", &overlaps);
+    run(&format!("scancel {}", first.job()));
+    assert_no_overlap(&lab, next);
+    first.await_phase("Failed");
+    assert!(["/dev/nvidia2", "/dev/nvidia3"].contains(&&*second.await_start()));
+    assert_eq!((claims(&lab).len(), &*lab.job_field(batch, "JobState")), (1, "RUNNING"));
+    second.delete();
+    until("no claim is left", || claims(&lab), Vec::is_empty);
+}
+
+#[test]
+fn a_gang_has_its_gpus_by_uuid_though_a_tenant_made_a_claim_of_our_name() {
+    let lab = Lab::alone();
+    if !offer_template(&lab, 1) {
+        return;
+    }
+    lab.show_gpu_uuids();
+    lab.remove_agent();
+    lab.occupy("node1", 2);
+    let member = |name| {
+        let keys = [("gang", "g"), ("gang-size", "2"), ("gang-pods-per-node", "2")];
+        keys.iter().fold(claiming(name), |spec, (key, value)| spec.key(key, value))
+    };
+    let first = lab.create(&member("a"));
+    let requests = json!([{ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } }]);
+    lab.apply(&json!({
+        "apiVersion": DRA, "kind": "ResourceClaim", "spec": { "devices": { "requests": requests } },
+        "metadata": { "name": first.field("/spec/resourceClaims/0/resourceClaimName") },
+    }));
+    let second = lab.create(&member("b"));
+    assert_eq!([first.await_start(), second.await_start()], ["/dev/nvidia2", "/dev/nvidia3"]);
+    second.delete();
+    second.await_deleted();
+    assert_eq!(lab.create(&member("c")).await_start(), "/dev/nvidia3");
+}
+
+#[test]
+fn a_plain_gpu_comes_by_a_claim_where_the_shared_nodes_have_the_driver() {
+    let lab = Lab::alone();
+    if !offer_template(&lab, 1) {
+        return;
+    }
+    let rename = |name| json!({ "metadata": { "annotations": { format!("{NAME}/slurm-node-name"): name } } });
+    lab.afterwards(|| {
+        until("node2 is back", || node_label("node2", "slurm-num-gpus"), |count| count == "4");
+        webhook::replace();
+    });
+    patch_node(&lab, "node2", rename(json!("elsewhere")), rename(Value::Null));
+    lab.remove_agent();
+    lab.occupy("node1", 2);
+    let plain = pod("plain").app(App::Listing).gpus(1).spec(json!({ "runtimeClassName": "plain" }));
+    // A request goes to either replica.
+    let has_claim = |_| lab.dry_run(&plain).text.contains("resourceClaimName");
+    until("admission knows", || (0..12).all(has_claim), |all| *all);
+    lab.apply(&plain.json);
+    assert_eq!(lab.await_pods(1)[0].await_start(), "/dev/nvidia2");
+    lab.apply(&plain.json);
+    assert!(doctor_says(&lab, "--no-trial", "gpu-setup").contains("node1: a DRA driver. A GPU that is asked for as a resource goes by a claim"));
+}
