@@ -30,16 +30,19 @@ for name in $names; do
     esac
   fi
   # An index counts the driver's GPUs by PCI address. A made-up UUID ends in its GPU's minor number.
+  # A slice also has a file of its own, with the minor number 31 or 32.
   case $name in
   all) minors=0,1,2,3 ;;
   [0-3]) minors=${minors:+$minors,}$(sed -n 's/^Device Minor:[[:space:]]*//p' /proc/driver/nvidia/gpus/*/information | sed -n $((name + 1))p) ;;
+  MIG-[12]-?3) minors=${minors:+$minors,}3,3$(echo "$name" | cut -d - -f 2) ;;
   GPU-*[0-3] | MIG-*[0-3]) minors=${minors:+$minors,}${name#"${name%?}"} ;;
   *) refuse "nvidia-container-cli: device error: $name: unknown device" ;;
   esac
 done
 
 jq --arg mode "${0##*/}" --argjson minors "[$minors]" --argjson major "$(stat --format %Hr /run/gpu/nvidia0)" '
-  .linux.devices += [$minors[] | {path: "/dev/nvidia\(.)", type: "c", $major, minor: ., fileMode: 438}] |
+  .linux.devices += [$minors | unique[] |
+    {path: "/dev/nvidia\(if . > 3 then "-caps/nvidia-cap" else "" end)\(.)", type: "c", $major, minor: ., fileMode: 438}] |
   if $mode == "gpu-operator" then .process.env[] |= sub("^NVIDIA_VISIBLE_DEVICES=.*"; "NVIDIA_VISIBLE_DEVICES=void") else . end
 ' "$config" >"$config.new"
 mv "$config.new" "$config"

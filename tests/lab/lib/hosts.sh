@@ -31,7 +31,7 @@ service() (
   local host=head kind=$2
   case $2 in
   sshd | munged | mariadb | slurmdbd | slurmctld | etcd | apiserver | controllers | scheduler | coredns | apiproxy) ;;
-  login2-sshd | node[12]-kubelet | node[12]-containerd | node[12]-slurmd | node[12]-proxy) host=${2%-*} kind=${2#*-} ;;
+  login2-sshd | node[12]-kubelet | node[12]-containerd | node[12]-slurmd | node[12]-proxy | node1-dra) host=${2%-*} kind=${2#*-} ;;
   *) die "no service $2: docs/lab.md lists them" ;;
   esac
   find_host "$host" || die "the lab is down: run 'make lab'"

@@ -45,6 +45,22 @@ install_agent() {
   quietly kube wait node/node1 --for "jsonpath={.metadata.labels.$NAME/slurm-agent}" --timeout $((60 * LAB_SLOWDOWN))s
 }
 
+# Not at boot, since the lab boots while cargo builds it.
+install_dra_driver() {
+  local versions
+  versions=$(kube api-versions)
+  grep -qx resource.k8s.io/v1 <<<"$versions" && [[ ! -e $LAB/nvidia ]] || return 0
+  if [[ ! -x $1 ]]; then
+    say "node1 gets no DRA driver, since $1 is missing"
+    return
+  fi
+  if ! cmp -s "$1" "$LAB/node1/dra-driver"; then
+    service stop node1-dra
+    install "$1" "$LAB/node1/dra-driver"
+  fi
+  service start node1-dra
+}
+
 install_product() {
   cd "$REPO" || exit
   local binaries existing program sum running=$LAB/product/running.sum
@@ -55,6 +71,8 @@ install_product() {
   for program in kubectl-slurm kubectl_complete-slurm; do
     on head install /dev/stdin /usr/local/bin/$program <"$binaries/$program"
   done
+
+  install_dra_driver "$binaries/lab-dra-driver"
 
   say "installing deploy/"
   create namespace $NAME
