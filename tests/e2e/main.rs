@@ -15,6 +15,7 @@ mod every_pod;
 mod fake_slurm;
 mod gang_shapes;
 mod gangs;
+mod lab_gpus;
 mod last_word;
 mod main_job;
 mod manifests;

@@ -2,6 +2,7 @@
 
 pub mod agent;
 mod api;
+mod gpus;
 mod pods;
 mod shell;
 mod slurm;
