@@ -47,7 +47,11 @@ fn a_claim_has_the_granted_gpu_within_its_quota_and_goes_with_its_job() {
     lab.apply(&claiming("first").json);
     let first = lab.await_pods(1).remove(0);
     assert_eq!(first.await_start(), "/dev/nvidia2");
-    assert!(claims(&lab)[0]["spec"]["devices"]["config"].to_string().contains("theirs"));
+    assert!(
+        claims(&lab)[0]["spec"]["devices"]["config"]
+            .to_string()
+            .contains("theirs")
+    );
     lab.apply(&claiming("first").json);
 
     let second = lab.create(&claiming("second"));
@@ -74,7 +78,8 @@ fn a_gang_has_its_gpus_by_uuid_though_a_tenant_made_a_claim_of_our_name() {
     lab.occupy("node1", 2);
     let member = |name| {
         let keys = [("gang", "g"), ("gang-size", "2"), ("gang-pods-per-node", "2")];
-        keys.iter().fold(claiming(name), |spec, (key, value)| spec.key(key, value))
+        keys.iter()
+            .fold(claiming(name), |spec, (key, value)| spec.key(key, value))
     };
     let first = lab.create(&member("a"));
     let requests = json!([{ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } }]);
@@ -83,7 +88,10 @@ fn a_gang_has_its_gpus_by_uuid_though_a_tenant_made_a_claim_of_our_name() {
         "metadata": { "name": first.field("/spec/resourceClaims/0/resourceClaimName") },
     }));
     let second = lab.create(&member("b"));
-    assert_eq!([first.await_start(), second.await_start()], ["/dev/nvidia2", "/dev/nvidia3"]);
+    assert_eq!(
+        [first.await_start(), second.await_start()],
+        ["/dev/nvidia2", "/dev/nvidia3"]
+    );
     second.delete();
     second.await_deleted();
     assert_eq!(lab.create(&member("c")).await_start(), "/dev/nvidia3");
@@ -97,18 +105,28 @@ fn a_plain_gpu_comes_by_a_claim_where_the_shared_nodes_have_the_driver() {
     }
     let rename = |name| json!({ "metadata": { "annotations": { format!("{NAME}/slurm-node-name"): name } } });
     lab.afterwards(|| {
-        until("node2 is back", || node_label("node2", "slurm-num-gpus"), |count| count == "4");
+        until(
+            "node2 is back",
+            || node_label("node2", "slurm-num-gpus"),
+            |count| count == "4",
+        );
         webhook::replace();
     });
     patch_node(&lab, "node2", rename(json!("elsewhere")), rename(Value::Null));
     lab.remove_agent();
     lab.occupy("node1", 2);
-    let plain = pod("plain").app(App::Listing).gpus(1).spec(json!({ "runtimeClassName": "plain" }));
+    let plain = pod("plain")
+        .app(App::Listing)
+        .gpus(1)
+        .spec(json!({ "runtimeClassName": "plain" }));
     // A request goes to either replica.
     let has_claim = |_| lab.dry_run(&plain).text.contains("resourceClaimName");
     until("admission knows", || (0..12).all(has_claim), |all| *all);
     lab.apply(&plain.json);
     assert_eq!(lab.await_pods(1)[0].await_start(), "/dev/nvidia2");
     lab.apply(&plain.json);
-    assert!(doctor_says(&lab, "--no-trial", "gpu-setup").contains("node1: a DRA driver. A GPU that is asked for as a resource goes by a claim"));
+    assert!(
+        doctor_says(&lab, "--no-trial", "gpu-setup")
+            .contains("node1: a DRA driver. A GPU that is asked for as a resource goes by a claim")
+    );
 }

@@ -19,22 +19,44 @@ fn two_pods_share_the_last_gpu_and_one_outlives_the_other() {
         [sharing(node, "goes", "shard:2"), sharing(node, "stays", "shard:a100:1")]
     });
     for [goes, stays] in &pairs {
-        assert_eq!([goes.await_start(), stays.await_start()], ["/dev/nvidia3 3 1 2", "/dev/nvidia3 3 1 1"]);
+        assert_eq!(
+            [goes.await_start(), stays.await_start()],
+            ["/dev/nvidia3 3 1 2", "/dev/nvidia3 3 1 1"]
+        );
     }
-    let rows = || run("kubectl slurm nodes node1").split_whitespace().collect::<Vec<_>>().join(" ");
+    let rows = || {
+        run("kubectl slurm nodes node1")
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
     let holder = format!("3(2/4) a100 pod:{}/goes-node1", lab.namespace);
-    until("nodes shows the shards", rows, |rows| rows.contains(&holder) && rows.contains("3(1/4) a100 free"));
+    until("nodes shows the shards", rows, |rows| {
+        rows.contains(&holder) && rows.contains("3(1/4) a100 free")
+    });
     let free = || ["gpus", "shards"].map(|what| node_label("node1", &format!("slurm-num-{what}-free")));
     until("the labels count them", free, |free| *free == ["0", "1"]);
     let total = |metrics: String, name: &str| -> u32 {
-        let series = metrics.lines().filter(|line| line.starts_with(&format!("slurm_injector_{name}")));
-        series.map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum()
+        let series = metrics
+            .lines()
+            .filter(|line| line.starts_with(&format!("slurm_injector_{name}")));
+        series
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap())
+            .sum()
     };
-    let counts = || [total(agent::metrics(), "gpu_shards"), total(webhook::metrics(&webhook::leader()), "shards_held")];
+    let counts = || {
+        [
+            total(agent::metrics(), "gpu_shards"),
+            total(webhook::metrics(&webhook::leader()), "shards_held"),
+        ]
+    };
     until("the metrics count them", counts, |counts| *counts == [3, 6]);
 
     for [goes, stays] in &pairs {
-        let next = lab.submit(&format!("--nodelist {} --gres shard:3", goes.node()), &format!("! {}", goes.app_check()));
+        let next = lab.submit(
+            &format!("--nodelist {} --gres shard:3", goes.node()),
+            &format!("! {}", goes.app_check()),
+        );
         run(&format!("scancel {}", goes.job()));
         assert_no_overlap(&lab, next);
         goes.await_phase("Failed");
@@ -49,7 +71,8 @@ fn a_neighbour_that_comes_to_a_shared_gpu_does_not_cut_a_grace_period_short() {
     let lab = Lab::alone();
     lab.shard_gpus();
     lab.occupy("node1", 3);
-    let saves = "trap 'echo terminated; sleep 8; echo saved; exit' TERM; echo started; while :; do sleep 600 & wait; done";
+    let saves =
+        "trap 'echo terminated; sleep 8; echo saved; exit' TERM; echo started; while :; do sleep 600 & wait; done";
     let saver = lab.create(&pod("saver").key("gres", "shard:1").on("node1").script(saves));
     saver.await_start();
     // It is new on the node when the pod's job ends, as a successor would be.

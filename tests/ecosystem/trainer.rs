@@ -41,6 +41,8 @@ pub fn labelled_on_top() -> Value {
 fn labels_on_the_job_itself_reach_its_pods_and_it_can_be_applied_again() {
     let lab = Lab::both_nodes();
     let mut train = labelled_on_top();
+    // Kueue would rewrite the lab's `1024Mi` so, and Trainer would then refuse the manifest as a change.
+    train["spec"]["trainer"]["resourcesPerNode"]["limits"]["memory"] = "1Gi".into();
     submit(&lab, &train);
     let job = await_gang(&lab).1;
     assert_eq!(lab.job_field(job, "TimeLimit"), "01:00:00");
