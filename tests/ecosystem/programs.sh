@@ -12,9 +12,24 @@ declare -A NEEDS=(
   [kueue_and_trainer]='kueue trainer jobset'
   [lws]=lws
   [mpi]=mpi-operator
+  [nvidia_autodetect]='nvidia-mock nvidia-toolkit nvidia-device-plugin slurm-nvml'
+  [nvidia_cdi]='nvidia-mock nvidia-toolkit'
+  [nvidia_crio]='nvidia-mock nvidia-toolkit nvidia-device-plugin cri-o'
+  [nvidia_dra]='nvidia-mock nvidia-toolkit nvidia-dra-driver'
+  [nvidia_runtime]='nvidia-mock nvidia-toolkit nvidia-device-plugin'
   [ray]=kuberay
   [trainer]='trainer jobset'
   [training_operator]=training-operator
+)
+
+# The files of the programs that run on node1 itself. Each test starts those that it needs.
+declare -A NODE_FILES=(
+  [cri-o]='crio conmon pinns'
+  [nvidia-device-plugin]=nvidia-device-plugin
+  [nvidia-dra-driver]='gpu-kubelet-plugin deviceclasses.yaml'
+  [nvidia-mock]='libnvidia-ml.so nvidia-smi'
+  [nvidia-toolkit]='nvidia-container-runtime nvidia-ctk nvidia-cdi-hook'
+  [slurm-nvml]=gpu_nvml.so
 )
 
 in_lab() { tests/lab/lab run "$@"; }
@@ -22,8 +37,11 @@ in_lab() { tests/lab/lab run "$@"; }
 is_python() { [[ $1 == airflow || $1 == jupyterhub ]]; }
 
 has_program() {
+  local file
   if is_python "$1"; then
     [[ -e $ECOSYSTEM/python/bin/$1 ]]
+  elif [[ ${NODE_FILES[$1]:-} ]]; then
+    for file in ${NODE_FILES[$1]}; do [[ -s $ECOSYSTEM/$1/$file ]] || return; done
   else
     [[ -x $ECOSYSTEM/$1/manager && -s $ECOSYSTEM/$1/manifests.yaml ]]
   fi
@@ -64,7 +82,8 @@ install_controller() {
 install_programs() {
   local program controllers=()
   for program; do
-    if is_python "$program"; then share python; else share "$program" && controllers+=("$program"); fi
+    if is_python "$program"; then share python; else share "$program"; fi
+    is_python "$program" || [[ ${NODE_FILES[$program]:-} ]] || controllers+=("$program")
   done
   ((${#controllers[@]})) || return 0
   # Kueue goes last: it serves only the kinds that exist when it starts, and no pod can be made until it answers.

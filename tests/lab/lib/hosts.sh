@@ -30,6 +30,7 @@ inside() { on "$1" "$INSIDE" "${@:2}"; }
 service() (
   local host=head kind=$2
   case $2 in
+  node1-crio | node1-gpuplugin | node1-gpudra) host=node1 kind=${2#*-} ;;
   sshd | munged | mariadb | slurmdbd | slurmctld | etcd | apiserver | controllers | scheduler | coredns | apiproxy) ;;
   login2-sshd | node[12]-kubelet | node[12]-containerd | node[12]-slurmd | node[12]-proxy) host=${2%-*} kind=${2#*-} ;;
   *) die "no service $2: docs/lab.md lists them" ;;

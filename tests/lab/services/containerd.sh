@@ -24,7 +24,9 @@ version = 2
 CONF
   [[ $HOSTNAME != node1 ]] || configure_nri
   ln -s "$HERE/gpu-runtime.sh" "$dir/gpu-operator"
-  for handler in "runc=$runtime" "gpu-operator=$dir/gpu-operator" plain=runc; do
+  # A link, which a test can point at another runtime.
+  ln -s "$runtime" "$dir/runtime"
+  for handler in "runc=$dir/runtime" "gpu-operator=$dir/gpu-operator" plain=runc; do
     cat <<CONF
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.${handler%%=*}]
   runtime_type = "io.containerd.runc.v2"
