@@ -11,7 +11,7 @@ DRIVER_CONTAINER=/run/nvidia/driver
 install_mock_driver() {
   local place=$1 uuids=$2 root=$MOCK/host libraries=usr/lib/$HOSTTYPE-linux-gnu minor
   shift 2
-  mkdir -p "$MOCK/host/usr/bin" "$MOCK/host/$libraries/slurm-wlm" /etc/nvidia-container-runtime
+  mkdir -p "$MOCK/host/usr/bin" "$MOCK/host/$libraries/slurm-wlm"
   ln "$TOOLKIT"/nvidia-* "$MOCK/host/usr/bin"
   [[ ! -e /lab/ecosystem/slurm-nvml ]] || ln /lab/ecosystem/slurm-nvml/gpu_nvml.so "$MOCK/host/$libraries/slurm-wlm"
 
@@ -24,7 +24,6 @@ install_mock_driver() {
     mkdir -p "$root"/{dev,usr/bin,"$libraries"}
     cp -a /dev/nvidia* "$root/dev"
     mount --bind -o X-mount.mkdir "$root" $DRIVER_CONTAINER
-    printf '%s\n' '[nvidia-container-cli]' "root = \"$DRIVER_CONTAINER\"" >/etc/nvidia-container-runtime/config.toml
   fi
   ln /lab/ecosystem/nvidia-mock/nvidia-smi "$root/usr/bin"
   ln /lab/ecosystem/nvidia-mock/libnvidia-ml.so "$root/$libraries/libnvidia-ml.so.$MOCK_VERSION"
@@ -114,7 +113,11 @@ driver_root() { if [[ -d $DRIVER_CONTAINER ]]; then echo $DRIVER_CONTAINER; else
 use_runtime() {
   local program
   program=$(command -v runc)
-  [[ $1 != nvidia ]] || program=$TOOLKIT/nvidia-container-runtime
+  if [[ $1 == nvidia ]]; then
+    program=$TOOLKIT/nvidia-container-runtime
+    [[ ! -d $DRIVER_CONTAINER ]] || printf '%s\n' '[nvidia-container-cli]' "root = \"$DRIVER_CONTAINER\"" |
+      install -D -m 644 /dev/stdin /etc/nvidia-container-runtime/config.toml
+  fi
   ln -sfn "$program" /lab/node1/runtime
 }
 
