@@ -208,6 +208,8 @@ fn reload_slurm(script: &str) {
             "scontrol update node={NODE} state=resume; srun -I3 --nodes 2 --gres gpu:1 true"
         ))
     });
+    // It may have noticed that slurmd was gone.
+    until("the node has its agent", agent::is_labelled, |has| *has);
 }
 
 fn delete_slices() {
@@ -298,7 +300,8 @@ pub fn assert_main_job(lab: &Lab, spec: &PodSpec) {
         "exec {} -c main -- sh -c 'ls /usr/lib/*/libnvidia-ml.so.1'",
         pod.name
     ));
-    if agent::is_labelled() {
+    let agents = get(&format!("/apis/apps/v1/namespaces/{NAME}/daemonsets/{NAME}-agent"));
+    if agents["status"]["desiredNumberScheduled"] != 0 {
         pod.await_annotation("agent", "true");
     }
 

@@ -40,14 +40,14 @@ fn a_pod_gets_the_granted_file_where_minor_numbers_are_not_in_pci_order_and_the_
 fn a_pod_outside_slurm_gets_no_gpu_from_the_device_plugin_or_from_its_image() {
     let lab = Site::toolkit().set_up();
     let asker = lister("asker").unlabelled().gpus(1);
-    let kept_off = lab.create(&asker);
+    let kept_off = lab.create(&asker.clone().spec(json!({ "nodeSelector": null })));
     until(
         "the scheduler gives up on it",
         || kept_off.field("/status/conditions/0/reason"),
         |reason| reason == "Unschedulable",
     );
     kept_off.delete();
-    let refusal = lab.dry_run(&asker.spec(json!({ "nodeName": NODE }))).refusal();
+    let refusal = lab.dry_run(&asker).refusal();
     assert!(refusal.contains("cannot run on node1"), "{refusal}");
     assert_eq!(lab.create(&lister("cuda").unlabelled()).await_start(), "");
 
