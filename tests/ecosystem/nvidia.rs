@@ -83,7 +83,7 @@ impl Site {
         }
     }
 
-    /// Slurm has four shards of each GPU.
+    /// Slurm has four shards of type `a100` for each GPU.
     pub fn with_shards(self) -> Self {
         Self {
             has_shards: true,
@@ -168,26 +168,33 @@ impl Site {
     fn configure_slurm(self, lab: &Lab) {
         let saved = run("mktemp -d");
         run(&format!("cp /etc/slurm/*.conf {saved}"));
-        lab.afterwards(move || reload_slurm(&format!("cp {saved}/* .")));
-
         let (gpus, line) = self.gres;
+        let reload = move |script: &str| {
+            reload_slurm(script);
+            // The old replicas would go by the old GRES for a while.
+            if self.has_shards || gpus != 4 {
+                webhook::replace();
+            }
+        };
+        lab.afterwards(move || reload(&format!("cp {saved}/* .")));
+
         let mut edits = vec![
             format!("sed -i '/^NodeName={NODE}/ s/gpu:a100:4/gpu:a100:{gpus}/' slurm.conf"),
-            format!("sed -i 's/^Name=/NodeName=node2 &/; /^NodeName={NODE} /d' gres.conf"),
+            "sed -i 's/^Name=/NodeName=node2 &/' gres.conf".to_owned(),
             format!("echo 'NodeName={NODE} {line}' >>gres.conf"),
         ];
         if self.has_shards {
             let shards = 4 * gpus;
             edits.extend([
-                format!("sed -i '/^NodeName={NODE}/ s/Gres=[^ ]*/&,shard:{shards}/' slurm.conf"),
-                "sed -i '/^GresTypes=/ { /shard/! s/$/,shard/ }' slurm.conf".to_owned(),
-                format!("echo 'NodeName={NODE} Name=shard Count={shards}' >>gres.conf"),
+                format!("sed -i '/^NodeName={NODE}/ s/Gres=[^ ]*/&,shard:a100:{shards}/' slurm.conf"),
+                "sed -i 's/^GresTypes=.*/&,shard/; s|^AccountingStorageTRES=.*|&,gres/shard|' slurm.conf".to_owned(),
+                format!("echo 'NodeName={NODE} Name=shard Type=a100 Count={shards}' >>gres.conf"),
             ]);
         }
         if !self.constrains_devices {
             edits.push("sed -i /ConstrainDevices/d cgroup.conf".to_owned());
         }
-        reload_slurm(&edits.join("\n"));
+        reload(&edits.join("\n"));
     }
 }
 

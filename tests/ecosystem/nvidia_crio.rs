@@ -22,5 +22,5 @@ fn under_nvidias_runtime_the_main_job_works_with_the_agent_and_without_and_the_a
 
 #[test]
 fn with_only_a_cdi_file_the_main_job_works() {
-    assert_main_job(&under_crio(Site::cdi_file()), &lister("main").gpus(1));
+    assert_main_job(&under_crio(Site::cdi_file().with_shards()), &lister("main").gpus(1));
 }

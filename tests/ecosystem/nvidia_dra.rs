@@ -6,7 +6,7 @@ use crate::nvidia::*;
 
 #[test]
 fn a_pod_outside_slurm_that_is_allowed_gpus_gets_the_one_that_its_claim_selects() {
-    let lab = Site::dra_driver().with_minors([2, 3, 0, 1]).set_up();
+    let lab = Site::dra_driver().with_shards().with_minors([2, 3, 0, 1]).set_up();
     let devices = published_devices();
     let uuids = devices.iter().map(|device| &device["attributes"]["uuid"]["string"]);
     let mut uuids: Vec<_> = uuids.map(|uuid| uuid.as_str().unwrap()).collect();

@@ -16,7 +16,7 @@ fn the_main_job_works_with_the_agent_and_without() {
 #[test]
 fn a_pod_gets_no_gpu_of_which_a_batch_job_has_a_shard() {
     let lab = Site::toolkit().with_shards().set_up();
-    let batch = lab.submit(&format!("--nodelist {NODE} --gres shard:1"), "exec sleep 600");
+    let batch = lab.submit(&format!("--nodelist {NODE} --gres shard:a100:1"), "exec sleep 600");
     lab.await_job(batch, "RUNNING");
     assert_eq!(lab.create(&lister("whole").gpus(1)).await_start(), "/dev/nvidia1");
 }
