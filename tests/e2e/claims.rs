@@ -7,29 +7,13 @@ use crate::support::*;
 
 const DRA: &str = "resource.k8s.io/v1";
 
-/// Makes the template `gpus`. False if Kubernetes is too old for it.
-pub fn offer_template(lab: &Lab, count: u32) -> bool {
-    if !lab.has_kubernetes(34, "claims") {
-        return false;
-    }
-    let config = json!({ "opaque": { "driver": "gpu.nvidia.com", "parameters": { "sharing": "theirs" } } });
-    let request = json!({ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com", "count": count } });
-    lab.apply(&json!({
-        "apiVersion": DRA, "kind": "ResourceClaimTemplate", "metadata": { "name": "gpus" },
-        "spec": { "spec": { "devices": { "requests": [request], "config": [config] } } },
-    }));
-    let label = || node_label("node1", "slurm-dra-driver");
-    until("the driver is known", label, |state| state == "true");
-    true
+/// It has no runtime of NVIDIA's.
+fn without_runtime(name: &str) -> PodSpec {
+    pod(name).app(App::Listing).spec(json!({ "runtimeClassName": "plain" }))
 }
 
-/// It has no runtime of NVIDIA's.
-pub fn claiming(name: &str) -> PodSpec {
-    let entries = json!([{ "name": "own", "resourceClaimTemplateName": "gpus" }]);
-    pod(name)
-        .app(App::Listing)
-        .spec(json!({ "resourceClaims": entries, "runtimeClassName": "plain" }))
-        .container(json!({ "resources": { "claims": [{ "name": "own" }] } }))
+fn claiming(name: &str) -> PodSpec {
+    without_runtime(name).claiming()
 }
 
 fn claims(lab: &Lab) -> Vec<Value> {
@@ -39,7 +23,7 @@ fn claims(lab: &Lab) -> Vec<Value> {
 #[test]
 fn a_claim_has_the_granted_gpu_within_its_quota_and_goes_with_its_job() {
     let lab = Lab::alone();
-    if !offer_template(&lab, 1) {
+    if !lab.offer_gpu_template() {
         return;
     }
     lab.kubectl("create quota one --hard gpu.nvidia.com.deviceclass.resource.k8s.io/devices=1");
@@ -50,7 +34,7 @@ fn a_claim_has_the_granted_gpu_within_its_quota_and_goes_with_its_job() {
     assert!(
         claims(&lab)[0]["spec"]["devices"]["config"]
             .to_string()
-            .contains("theirs")
+            .contains("GpuConfig")
     );
     lab.apply(&claiming("first").json);
 
@@ -70,7 +54,7 @@ fn a_claim_has_the_granted_gpu_within_its_quota_and_goes_with_its_job() {
 #[test]
 fn a_gang_has_its_gpus_by_uuid_though_a_tenant_made_a_claim_of_our_name() {
     let lab = Lab::alone();
-    if !offer_template(&lab, 1) {
+    if !lab.offer_gpu_template() {
         return;
     }
     lab.show_gpu_uuids();
@@ -100,28 +84,13 @@ fn a_gang_has_its_gpus_by_uuid_though_a_tenant_made_a_claim_of_our_name() {
 #[test]
 fn a_plain_gpu_comes_by_a_claim_where_the_shared_nodes_have_the_driver() {
     let lab = Lab::alone();
-    if !offer_template(&lab, 1) {
+    if !lab.offer_gpu_template() {
         return;
     }
-    let rename = |name| json!({ "metadata": { "annotations": { format!("{NAME}/slurm-node-name"): name } } });
-    lab.afterwards(|| {
-        until(
-            "node2 is back",
-            || node_label("node2", "slurm-num-gpus"),
-            |count| count == "4",
-        );
-        webhook::replace();
-    });
-    patch_node(&lab, "node2", rename(json!("elsewhere")), rename(Value::Null));
+    lab.share_only_node1();
     lab.remove_agent();
     lab.occupy("node1", 2);
-    let plain = pod("plain")
-        .app(App::Listing)
-        .gpus(1)
-        .spec(json!({ "runtimeClassName": "plain" }));
-    // A request goes to either replica.
-    let has_claim = |_| lab.dry_run(&plain).text.contains("resourceClaimName");
-    until("admission knows", || (0..12).all(has_claim), |all| *all);
+    let plain = without_runtime("plain").gpus(1);
     lab.apply(&plain.json);
     assert_eq!(lab.await_pods(1)[0].await_start(), "/dev/nvidia2");
     lab.apply(&plain.json);

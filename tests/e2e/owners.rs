@@ -198,8 +198,11 @@ fn a_users_claim_and_shard_are_the_granted_ones() {
     let sharer = owner.create(&pod("sharer").app(App::Listing).key("gres", "shard:2").on("node1"));
     let shared = sharer.await_start();
     assert!(["/dev/nvidia2", "/dev/nvidia3"].contains(&&*shared), "{shared}");
-    if crate::claims::offer_template(&lab, 1) {
-        let mut both = [owner.create(&crate::claims::claiming("claimer")).await_start(), shared];
+    if lab.offer_gpu_template() {
+        let mut both = [
+            owner.create(&pod("claimer").app(App::Listing).claiming()).await_start(),
+            shared,
+        ];
         both.sort();
         assert_eq!(both, ["/dev/nvidia2", "/dev/nvidia3"]);
     }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::{Lab, eventually, on, queue, request, restart, run, try_run, until, webhook};
+use crate::{Lab, NAME, PodSpec, eventually, get, on, queue, request, restart, run, try_run, until, webhook};
 
 const NODES: [&str; 2] = ["node1", "node2"];
 
@@ -20,7 +20,56 @@ fn reload_slurm() {
     webhook::replace();
 }
 
+fn await_label(node: &str, label: &str, value: &str) {
+    let look = || get(&format!("/api/v1/nodes/{node}"))["metadata"]["labels"][format!("{NAME}/{label}")].take();
+    until(&format!("{node} has {label}={value}"), look, |seen| seen == value);
+}
+
+impl PodSpec {
+    /// It asks by the template of [`Lab::offer_gpu_template`].
+    pub fn claiming(self) -> Self {
+        self.spec(json!({ "resourceClaims": [{ "name": "own", "resourceClaimTemplateName": "gpu" }] }))
+            .container(json!({ "resources": { "claims": [{ "name": "own" }] } }))
+    }
+}
+
 impl Lab {
+    /// Makes a ResourceClaimTemplate for one GPU. False if Kubernetes is too old for that.
+    pub fn offer_gpu_template(&self) -> bool {
+        if !self.has_kubernetes(34, "claims") {
+            return false;
+        }
+        let parameters = json!({ "apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig" });
+        let config = json!({ "opaque": { "driver": "gpu.nvidia.com", "parameters": parameters } });
+        let request = json!({ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } });
+        self.apply(&json!({
+            "apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": { "name": "gpu" },
+            "spec": { "spec": { "devices": { "requests": [request], "config": [config] } } },
+        }));
+        await_label("node1", "slurm-dra-driver", "true");
+        true
+    }
+
+    /// Slurm no longer knows node2, so each shared node has a DRA driver.
+    pub fn share_only_node1(&self) {
+        assert!(self.turn.is_alone(), "other nodes need Lab::alone()");
+        await_label("node1", "slurm-dra-driver", "true");
+        self.afterwards(|| {
+            run(&format!("kubectl annotate node node2 {NAME}/slurm-node-name-"));
+            await_label("node2", "slurm-num-gpus", "4");
+            // A replica that has yet to see that would make claims for the next test.
+            webhook::replace();
+        });
+        run(&format!("kubectl annotate node node2 {NAME}/slurm-node-name=elsewhere"));
+        // A request goes to either replica.
+        let has_claim = |_| {
+            self.dry_run(&crate::pod("probe").gpus(1))
+                .text
+                .contains("resourceClaimName")
+        };
+        until("admission makes claims", || (0..12).all(has_claim), |all| *all);
+    }
+
     /// The drivers list UUIDs: `GPU-aMINOR` on node1, as its DRA driver does, and `GPU-bMINOR` on node2.
     pub fn show_gpu_uuids(&self) {
         assert!(self.turn.is_alone(), "other GPUs need Lab::alone()");

@@ -16,7 +16,10 @@ spec:
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceSlice
-metadata: { name: $DRA_SLICE }
+metadata:
+  name: $DRA_SLICE
+  ownerReferences:
+    - { apiVersion: v1, kind: Node, name: node1, uid: $(kubectl get node node1 --output 'jsonpath={.metadata.uid}'), controller: true }
 spec:
   driver: $DRA_DRIVER
   nodeName: node1

@@ -9,7 +9,7 @@ list_holders() {
 # Only scontrol tells which devices a job has. Most of what it prints stays behind.
 list_devices() {
   jobs=$(scontrol --all --details show job) || return
-  printf '%s\n' "$jobs" | sed -nE 's/^(JobId=[0-9]+).*/\1/p; /^ +Nodes=.*IDX:/p'
+  printf '%s\n' "$jobs" | sed -nE 's/^(JobId=[0-9]+).*/\1/p; /^ +Nodes=.*(IDX|shard):/p'
 }
 
 list_missing() {
