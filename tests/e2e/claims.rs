@@ -8,12 +8,9 @@ use crate::support::*;
 const DRA: &str = "resource.k8s.io/v1";
 
 /// It has no runtime of NVIDIA's.
-fn without_runtime(name: &str) -> PodSpec {
+fn without_runtime(lab: &Lab, name: &str) -> PodSpec {
+    lab.apply(&json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": { "name": "plain" }, "handler": "plain" }));
     pod(name).app(App::Listing).spec(json!({ "runtimeClassName": "plain" }))
-}
-
-fn claiming(name: &str) -> PodSpec {
-    without_runtime(name).claiming()
 }
 
 fn claims(lab: &Lab) -> Vec<Value> {
@@ -28,7 +25,7 @@ fn a_claim_has_the_granted_gpu_within_its_quota_and_goes_with_its_job() {
     }
     lab.kubectl("create quota one --hard gpu.nvidia.com.deviceclass.resource.k8s.io/devices=1");
     let batch = lab.occupy("node1", 2);
-    lab.apply(&claiming("first").json);
+    lab.apply(&without_runtime(&lab, "first").claiming().json);
     let first = lab.await_pods(1).remove(0);
     assert_eq!(first.await_start(), "/dev/nvidia2");
     assert!(
@@ -36,9 +33,9 @@ fn a_claim_has_the_granted_gpu_within_its_quota_and_goes_with_its_job() {
             .to_string()
             .contains("GpuConfig")
     );
-    lab.apply(&claiming("first").json);
+    lab.apply(&without_runtime(&lab, "first").claiming().json);
 
-    let second = lab.create(&claiming("second"));
+    let second = lab.create(&without_runtime(&lab, "second").claiming());
     second.await_annotation("reason", "allows 1 of gpu.nvidia.com");
     let overlaps = format!("! {}", first.app_check());
     let next = lab.submit("--nodelist node1 --gres gpu:2", &overlaps);
@@ -63,7 +60,9 @@ fn a_gang_has_its_gpus_by_uuid_though_a_tenant_made_a_claim_of_our_name() {
     let member = |name| {
         let keys = [("gang", "g"), ("gang-size", "2"), ("gang-pods-per-node", "2")];
         keys.iter()
-            .fold(claiming(name), |spec, (key, value)| spec.key(key, value))
+            .fold(without_runtime(&lab, name).claiming(), |spec, (key, value)| {
+                spec.key(key, value)
+            })
     };
     let first = lab.create(&member("a"));
     let requests = json!([{ "name": "gpu", "exactly": { "deviceClassName": "gpu.nvidia.com" } }]);
@@ -90,7 +89,7 @@ fn a_plain_gpu_comes_by_a_claim_where_the_shared_nodes_have_the_driver() {
     lab.share_only_node1();
     lab.remove_agent();
     lab.occupy("node1", 2);
-    let plain = without_runtime("plain").gpus(1);
+    let plain = without_runtime(&lab, "plain").gpus(1);
     lab.apply(&plain.json);
     assert_eq!(lab.await_pods(1)[0].await_start(), "/dev/nvidia2");
     lab.apply(&plain.json);

@@ -2,7 +2,7 @@
 //!
 //! The work on the node is in `tests/lab/services/nvidia.sh` and `crio.sh`.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use slurm_injector_tests::*;
 
 use crate::members::{final_state, scancel};
@@ -273,20 +273,6 @@ fn change_runtime(old: &str, new: &str) {
     agent::await_runtime();
     run("kubectl wait deployments --all --all-namespaces --for condition=Available --timeout 4m");
     webhook::settle();
-}
-
-/// The mock's UUID of `/dev/nvidiaMINOR`.
-pub fn uuid(minor: u32) -> String {
-    format!("GPU-0000a100-0000-4000-8000-00000000000{minor}")
-}
-
-/// The devices that the DRA driver has published.
-pub fn published_devices() -> Vec<Value> {
-    let slices = items(&format!(
-        "/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.driver={DRA_DRIVER}"
-    ));
-    let devices = slices.iter().filter_map(|slice| slice["spec"]["devices"].as_array());
-    devices.flatten().cloned().collect()
 }
 
 /// A pod on the node whose `await_start` gives its GPUs' device files, and nothing if it has none.

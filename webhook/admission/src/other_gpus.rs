@@ -15,12 +15,10 @@ use crate::podspec::is_mirror;
 use crate::podspec::json::{self, containers, text};
 use crate::settings::Settings;
 
-/// For a pod or a template that is injected. What `old` had already is let be.
-pub(crate) fn check_injected(pod: &Value, old: &Value, claims: &Known, settings: &Settings) -> Result<(), Denial> {
-    let [now, before] = [pod, old].map(|pod| bypass::of_injected(pod, |name| settings.maps(name)));
-    refuse_new(&now, &before)?;
-    let [now, before] = [pod, old].map(|pod| BTreeSet::from_iter(claims.for_gpus(&without_served(pod, claims))));
-    match now.difference(&before).next() {
+/// For a new pod or a template that is injected.
+pub(crate) fn check_injected(pod: &Value, claims: &Known, settings: &Settings) -> Result<(), Denial> {
+    refuse_new(&bypass::of_injected(pod, |name| settings.maps(name)), &BTreeSet::new())?;
+    match claims.for_gpus(&without_served(pod, claims)).next() {
         Some(claim) => Err(Denial::Forbidden(format!(
             "{claim} could give the pod a GPU that Slurm did not grant: ask by resources, or by a \
              ResourceClaimTemplate of a class in --gpu-device-classes, which needs Kubernetes 1.34. Pods cannot share a claim"
@@ -91,7 +89,8 @@ pub(crate) fn admit_uninjected(
 pub(crate) fn check_change(review: &AdmissionRequest, inputs: &AdmissionInputs<'_>) -> Result<(), Denial> {
     let (pod, old, settings) = (&review.object, &review.old_object, inputs.settings);
     if !old["metadata"]["labels"][annotation::STATUS].is_null() {
-        return check_injected(pod, old, &review.claims, settings);
+        let [now, before] = [pod, old].map(|pod| bypass::of_injected(pod, |name| settings.maps(name)));
+        return refuse_new(&now, &before);
     }
     let node = inputs.nodes.get(text(&old["spec"]["nodeName"]));
     let is_elsewhere = node.map_or(affinity::is_kept_off_shared_nodes(old), |node| !is_shared(node, inputs));

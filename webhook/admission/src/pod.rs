@@ -52,7 +52,7 @@ pub(crate) fn admit(
     let Some(mut request) = request_of(subject, &matched, inputs, warnings)? else {
         return other_gpus::admit_uninjected(pod, review, inputs, warnings).map(|()| None);
     };
-    other_gpus::check_injected(pod, &Value::Null, &review.claims, inputs.settings)?;
+    other_gpus::check_injected(pod, &review.claims, inputs.settings)?;
     inject::claims::prepare(pod, &mut request, &review.uid, inputs, warnings)?;
     request.ends_with = operators::ends_with(pod, &review.owner);
     warnings.extend(kueue::warnings("Pod", pod, pod, &request));

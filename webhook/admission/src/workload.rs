@@ -102,7 +102,7 @@ impl TemplateCheck<'_> {
         let Some(request) = request else {
             return other_gpus::check_uninjected(&pod, self.review, self.inputs, warnings).map(|_| None);
         };
-        other_gpus::check_injected(&pod, &Value::Null, &self.review.claims, self.inputs.settings)?;
+        other_gpus::check_injected(&pod, &self.review.claims, self.inputs.settings)?;
         warnings.extend(kueue::warnings(kind, &self.review.object, &pod, &request));
         gang::check_workload(kind, spec, &request, self.inputs)
     }

@@ -113,7 +113,7 @@ pub(crate) fn remove(pod: &mut Value, request: &Request) {
     }
 }
 
-/// For a manifest that is applied again. A merge leaves the template's name beside that of our claim.
+/// For a manifest that is applied again, which names its templates in place of our claims.
 pub(crate) fn restore(pod: &mut Value, old: &Value, old_without_ours: &Value) {
     let [old, theirs] = [old, old_without_ours].map(|pod| list(json::at(pod, &ENTRIES)));
     for entry in json::items_mut(pod, &ENTRIES) {

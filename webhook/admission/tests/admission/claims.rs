@@ -143,7 +143,7 @@ fn a_copy_asks_again_and_a_manifest_can_be_applied_again() {
     let stored = site.create(&claiming(&[])).unwrap().object;
     assert_eq!(site.create(&stored).unwrap().object, stored);
     let mut again = stored.clone();
-    again["spec"]["resourceClaims"][0]["resourceClaimTemplateName"] = "gpus".into();
+    again["spec"]["resourceClaims"] = claiming(&[])["spec"]["resourceClaims"].take();
     assert_eq!(Site::new(&[]).review("team", &again, &stored).unwrap().object, stored);
 }
 
