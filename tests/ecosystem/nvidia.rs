@@ -308,6 +308,17 @@ pub fn assert_main_job(lab: &Lab, spec: &PodSpec) {
     until("the queue is empty", queue, Vec::is_empty);
 }
 
+/// Beside a batch job on three GPUs, two pods share the last, and one outlives the other.
+#[track_caller]
+pub fn assert_sharing(lab: &Lab) {
+    lab.occupy(NODE, 3);
+    let [goes, stays] = ["goes", "stays"].map(|name| lab.create(&lister(name).key("gres", "shard:2")));
+    assert_eq!([goes.await_start(), stays.await_start()], ["/dev/nvidia3"; 2]);
+    scancel(goes.job());
+    goes.await_phase("Failed");
+    assert!(stays.app_runs());
+}
+
 /// Beside a batch job on the first GPU that Slurm has, a pod has the file `next` and no other.
 #[track_caller]
 pub fn assert_next_gpu(lab: &Lab, name: &str, next: &str) {

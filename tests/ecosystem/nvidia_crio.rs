@@ -21,6 +21,15 @@ fn under_nvidias_runtime_the_main_job_works_with_the_agent_and_without_and_the_a
 }
 
 #[test]
-fn with_only_a_cdi_file_the_main_job_works() {
-    assert_main_job(&under_crio(Site::cdi_file().with_shards()), &lister("main").gpus(1));
+fn with_only_a_cdi_file_the_main_job_and_shards_work() {
+    let lab = under_crio(Site::cdi_file().with_shards());
+    assert_main_job(&lab, &lister("main").gpus(1));
+    assert_sharing(&lab);
+}
+
+#[test]
+fn with_only_the_dra_driver_the_main_job_works_by_a_template() {
+    let lab = under_crio(Site::dra_driver());
+    assert!(lab.offer_gpu_template());
+    assert_main_job(&lab, &lister("main").claiming());
 }

@@ -23,13 +23,7 @@ fn a_pod_gets_no_gpu_of_which_a_batch_job_has_a_shard() {
 
 #[test]
 fn two_pods_share_the_last_gpu_and_one_outlives_the_other() {
-    let lab = Site::toolkit().with_shards().set_up();
-    lab.occupy(NODE, 3);
-    let [goes, stays] = ["goes", "stays"].map(|name| lab.create(&lister(name).key("gres", "shard:2")));
-    assert_eq!([goes.await_start(), stays.await_start()], ["/dev/nvidia3"; 2]);
-    crate::members::scancel(goes.job());
-    goes.await_phase("Failed");
-    assert!(stays.app_runs());
+    assert_sharing(&Site::toolkit().with_shards().set_up());
 }
 
 #[test]

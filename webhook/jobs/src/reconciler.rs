@@ -103,7 +103,11 @@ impl Reconciler {
     }
 
     pub(super) async fn explain(&self, pod: &Pod, why: &Stop) -> anyhow::Result<()> {
-        self.settle(pod, stop::explain(&self.context, pod, why).await).await
+        self.settle(pod, stop::explain(&self.context, pod, why).await).await?;
+        // The Event of the stop itself did not know the cause.
+        let (reason, message) = (why.reason.event_reason(), &why.detail.message);
+        self.context.announce(pod, EventType::Warning, &reason, message);
+        Ok(())
     }
 
     pub(super) async fn warn(&self, pod: &Pod, warning: Option<Warning>) -> anyhow::Result<()> {
