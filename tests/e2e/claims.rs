@@ -98,3 +98,23 @@ fn a_plain_gpu_comes_by_a_claim_where_the_shared_nodes_have_the_driver() {
             .contains("node1: a DRA driver. A GPU that is asked for as a resource goes by a claim")
     );
 }
+
+#[test]
+fn of_two_pods_that_start_together_the_one_without_room_in_kubernetes_waits() {
+    let lab = Lab::alone();
+    if !lab.offer_gpu_template() {
+        return;
+    }
+    let cpus = |spec: PodSpec, count: u32| spec.container(json!({ "resources": { "requests": { "cpu": count } } }));
+    let batch = lab.occupy("node1", 4);
+    lab.create(&cpus(pod("outside").unlabelled().on("node1"), 50))
+        .await_start();
+    let pods = ["a", "b"].map(|name| lab.create(&cpus(without_runtime(&lab, name).claiming(), 8)));
+    pods.iter().for_each(|pod| _ = pod.job());
+    run(&format!("scancel {batch}"));
+    let granted = || pods.iter().position(|pod| !pod.annotation("granted").is_empty());
+    let first = until("one has its grant", granted, Option::is_some).unwrap();
+    assert_eq!(pods[1 - first].annotation("pinned"), "");
+    pods[first].delete();
+    pods[1 - first].await_start();
+}

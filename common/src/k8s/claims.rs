@@ -148,12 +148,16 @@ impl Known {
         Ok(known)
     }
 
-    /// The pod's claims that may be for GPUs, in words.
-    pub fn for_gpus(&self, pod: &Value) -> impl Iterator<Item = String> {
-        let suspects = Claim::all_of(pod)
+    /// The pod's claims that may be for GPUs.
+    pub fn suspects(&self, pod: &Value) -> impl Iterator<Item = Claim> {
+        Claim::all_of(pod)
             .into_iter()
-            .filter(|claim| !self.other_devices.contains(claim));
-        suspects.map(|claim| match self.missing.contains(&claim) {
+            .filter(|claim| !self.other_devices.contains(claim))
+    }
+
+    /// The same, in words.
+    pub fn for_gpus(&self, pod: &Value) -> impl Iterator<Item = String> {
+        self.suspects(pod).map(|claim| match self.missing.contains(&claim) {
             true => format!("{claim}, which does not exist yet or names a class that does not,"),
             false => claim.to_string(),
         })

@@ -60,6 +60,11 @@ fn judge(nodes: &[Node], has_runtime_class: bool, has_cdi: impl Fn(&str) -> bool
         format!(
             "No claim can share a GPU: for shards, {nodes} must have NVIDIA's runtime, or a CDI file and the agent."
         )
+    } else if let Some(nodes) = those(&|node| !by_claims && node.serves_claims() && !has_cdi(&node.name)) {
+        format!(
+            "Unless {nodes} also has NVIDIA's runtime, such a pod has no GPU there: give it a CDI file and the agent, \
+             or run the DRA driver on most nodes and unset --runtime-class."
+        )
     } else {
         return Finding::pass(summary);
     };
@@ -128,6 +133,7 @@ mod tests {
         for nodes in [
             &[&[DRIVER][..], &[DRIVER], &[]][..],
             &[&[DRIVER], &[DRIVER, SHARDS]],
+            &[&[], &[DRIVER]],
             &[&[(label::DRA_DRIVER, "down")], &[]],
         ] {
             assert_eq!(judged(nodes).outcome, Warn, "{nodes:?}");

@@ -103,11 +103,20 @@ fn check(
         *list = names.collect::<Result<Vec<_>, _>>()?.join(",");
     }
     let offered = || info.nodes.values().flat_map(|node| &node.gres);
+    if request.shard_count() > 0 && !offered().any(Gres::is_shard) {
+        return Err("the pod asks for shards, and Slurm has none: ask for a whole GPU".into());
+    }
     if let Some(gpus) = &mut request.gpus
         && let Some(kind) = &mut gpus.gres.kind
     {
         let of_name = offered().filter(|gres| gres.name == gpus.gres.name);
-        *kind = pick_type(kind, of_name.filter_map(|gres| gres.kind.as_deref()))?;
+        let picked = pick_type(kind, of_name.filter_map(|gres| gres.kind.as_deref()));
+        *kind = picked.map_err(|why| {
+            format!(
+                "{why}. A MIG resource, a DeviceClass or {} can name it too",
+                Key::Gres.qualified()
+            )
+        })?;
     }
     for gres in &mut request.gres {
         gres.name = pick(Key::Gres, &gres.name, offered().map(|gres| gres.name.as_str()))?;
@@ -228,11 +237,12 @@ fn can_serve<'a>(
     }
     let too_much = |key: Key, what: String, asked: u64, has: &dyn Fn(&slurm::Node) -> u64| {
         let most = nodes.clone().map(has).max().unwrap_or(0);
-        let key = key.qualified();
+        let by = match key {
+            Key::Ngpus if !request.claims().is_empty() => "claims".to_owned(),
+            key => format!("resources or {}", key.qualified()),
+        };
         (asked > most).then(|| {
-            format!(
-                "the pod asks for {what}, by its resources or {key}, which is more than {place} has: use at most {most}"
-            )
+            format!("the pod asks for {what}, by its {by}, which is more than {place} has: use at most {most}")
         })
     };
     let mib = request.memory_mib.unwrap_or(0);

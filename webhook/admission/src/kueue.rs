@@ -29,5 +29,7 @@ pub(crate) fn warnings(kind: &str, object: &Value, template: &Value, request: &R
             "Slurm must pick a gang's nodes, so its pods are refused if Kueue picks them: remove the annotation {name}"
         )
     });
-    quota.into_iter().chain(topology).collect()
+    let by_claim = (is_uncounted && !request.claims().is_empty())
+        .then(|| format!("Kueue does not take the pods of a {kind} whose GPUs come by a claim: use a Job"));
+    by_claim.or(quota).into_iter().chain(topology).collect()
 }

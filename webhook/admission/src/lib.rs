@@ -38,6 +38,6 @@ pub use limit_range::LimitRange;
 pub use namespace_limits::NamespaceLimits;
 pub use pod::request_to_test;
 pub use policy::creator::STAMP;
-pub use quota::{GpuLimit, GpuQuota, Ledger};
+pub use quota::{GpuLimit, GpuQuota, Ledger, QuotaUnit};
 pub use review::{AdmissionRequest, Review};
 pub use settings::{GpuResource, Logins, Patterns, Settings};

@@ -26,12 +26,10 @@ impl NamespaceLimits {
         let Some(gpus) = request.gpus.as_ref().filter(|_| !self.quotas.is_empty()) else {
             return Ok(());
         };
-        let (scopes, count) = (
-            QuotaScopes::of(&PodSpec::deserialize(&pod["spec"]).unwrap_or_default()),
-            gpus.gres.count,
-        );
+        let scopes = QuotaScopes::of(&PodSpec::deserialize(&pod["spec"]).unwrap_or_default());
         for quota in &self.quotas {
-            if let Some(limit) = quota.limits_on(&scopes, gpus).find(|limit| count > limit.hard) {
+            if let Some(limit) = quota.limits_on(&scopes, gpus).find(|it| it.taken_by(gpus) > it.hard) {
+                let count = limit.taken_by(gpus);
                 return Err(Denial::Forbidden(format!(
                     "{}, and the pod asks for {count}: ask for fewer, or have the quota raised",
                     quota.allows(limit)

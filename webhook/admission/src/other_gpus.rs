@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use common::api::ReasonCode;
 use common::api::keys::{Key, annotation, node as label};
-use common::k8s::claims::Known;
+use common::k8s::claims::{Claim, Known};
 use common::k8s::{Node, bypass};
 use serde_json::Value;
 
@@ -18,13 +18,25 @@ use crate::settings::Settings;
 /// For a new pod or a template that is injected.
 pub(crate) fn check_injected(pod: &Value, claims: &Known, settings: &Settings) -> Result<(), Denial> {
     refuse_new(&bypass::of_injected(pod, |name| settings.maps(name)), &BTreeSet::new())?;
-    match claims.for_gpus(&without_served(pod, claims)).next() {
-        Some(claim) => Err(Denial::Forbidden(format!(
-            "{claim} could give the pod a GPU that Slurm did not grant: ask by resources, or by a \
-             ResourceClaimTemplate of a class in --gpu-device-classes, which needs Kubernetes 1.34. Pods cannot share a claim"
-        ))),
-        None => Ok(()),
-    }
+    let Some(claim) = claims.suspects(&without_served(pod, claims)).next() else {
+        return Ok(());
+    };
+    let way_out = match &claim {
+        _ if claims.missing.contains(&claim) => {
+            return Err(Denial::Forbidden(format!(
+                "{claim} does not exist yet, or names a class that does not: create that first"
+            )));
+        }
+        Claim::Shared(_) => "pods cannot share a claim, so use a ResourceClaimTemplate".to_owned(),
+        Claim::Class(_) => "ask by a resource of --gpu-resources, or by a ResourceClaimTemplate".to_owned(),
+        Claim::Template(_) => format!(
+            "use Kubernetes 1.34 or later, and for GPUs only a class of --gpu-device-classes, which has [{}]",
+            settings.gpu_device_classes.names().join(", ")
+        ),
+    };
+    Err(Denial::Forbidden(format!(
+        "{claim} could give the pod a GPU that Slurm did not grant: {way_out}"
+    )))
 }
 
 /// Refuses an injected pod that has gained a way to a GPU.

@@ -53,7 +53,7 @@ pub(crate) fn admit(
         return other_gpus::admit_uninjected(pod, review, inputs, warnings).map(|()| None);
     };
     other_gpus::check_injected(pod, &review.claims, inputs.settings)?;
-    inject::claims::prepare(pod, &mut request, &review.uid, inputs, warnings)?;
+    inject::claims::name(&mut request, &review.uid);
     request.ends_with = operators::ends_with(pod, &review.owner);
     warnings.extend(kueue::warnings("Pod", pod, pod, &request));
     limits.check(pod, &request, inputs.settings)?;
@@ -182,6 +182,7 @@ pub(crate) fn request_of(
     guard::check_injected(&unserved, &Value::Null, matched.namespace, inputs.settings)?;
     let bound_to = text(&pod["spec"]["nodeName"]);
     check::against_slurm(&mut request, bound_to, inputs)?;
+    inject::claims::settle(pod, &mut request, inputs, warnings)?;
     warnings.extend(job_memory::cover_limits(pod, &keys, &mut request, inputs));
     warnings.extend(other_scheduler(pod));
     warnings.extend(check::too_long(&request, inputs));

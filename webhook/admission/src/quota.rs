@@ -27,14 +27,21 @@ pub struct GpuQuota {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GpuLimit {
-    /// An extended resource, or a DeviceClass.
+    /// An extended resource, a DeviceClass, or the name under which claims are counted.
     pub resource: String,
-    /// Kubernetes counts our claims against it, once they are made.
-    pub is_class: bool,
-    pub gres: Gres,
+    pub unit: QuotaUnit,
     pub hard: u64,
     /// By plain pods. Nothing until Kubernetes has counted them.
     pub used: Option<u64>,
+}
+
+/// What a limit counts. Kubernetes itself counts our claims, once they are made.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum QuotaUnit {
+    /// An extended resource, with what Slurm calls it.
+    Gpus(Gres),
+    DevicesOfClass,
+    Claims,
 }
 
 /// What the leader has recorded on a quota: see [`USED`] and [`RESERVED`].
@@ -51,18 +58,18 @@ impl GpuQuota {
             quota.status.and_then(|status| status.used).unwrap_or_default(),
         );
         let limit = |(name, hard): (&String, &resource::Quantity)| {
-            let class = name.strip_suffix(".deviceclass.resource.k8s.io/devices");
-            let (resource, gres) = match class {
-                Some(class) => (class.to_owned(), settings.gpu_device_classes.find(class)?.gres.clone()),
-                None => settings
-                    .gpu_resource(name.strip_prefix("requests.")?)
-                    .map(|it| (it.resource, it.gres))?,
+            let (resource, unit) = match name.strip_suffix(".deviceclass.resource.k8s.io/devices") {
+                Some(class) => (class.to_owned(), QuotaUnit::DevicesOfClass),
+                None if name == "count/resourceclaims.resource.k8s.io" => (name.clone(), QuotaUnit::Claims),
+                None => {
+                    let mapped = settings.gpu_resource(name.strip_prefix("requests.")?)?;
+                    (mapped.resource, QuotaUnit::Gpus(mapped.gres))
+                }
             };
             let hard = Quantity::parse(&hard.0)?;
             Some(GpuLimit {
                 resource,
-                is_class: class.is_some(),
-                gres,
+                unit,
                 hard: (hard.thousandths() / 1000).try_into().unwrap_or(u64::MAX),
                 used: used
                     .get(name)
@@ -111,7 +118,9 @@ impl GpuQuota {
     /// The limits that a pod's GPUs count against.
     pub fn limits_on(&self, pod: &QuotaScopes, gpus: &Gpus) -> impl Iterator<Item = &GpuLimit> {
         let is_covered = self.covers(pod);
-        self.limits.iter().filter(move |limit| is_covered && limit.counts(gpus))
+        self.limits
+            .iter()
+            .filter(move |limit| is_covered && limit.taken_by(gpus) > 0)
     }
 
     /// The start of each message about one of its limits.
@@ -131,15 +140,18 @@ impl GpuQuota {
 }
 
 impl GpuLimit {
-    /// A key can ask for the type that another resource stands for, such as a MIG profile.
-    pub fn counts(&self, gpus: &Gpus) -> bool {
-        if self.is_class {
-            return gpus.claims.iter().any(|claim| claim.class == self.resource);
-        }
-        let is_its_type = match (&self.gres.kind, &gpus.gres.kind) {
-            (Some(own), Some(asked)) => self.gres.name == gpus.gres.name && is_type(asked, own),
-            _ => false,
+    /// How much of it one pod's GPUs take.
+    pub fn taken_by(&self, gpus: &Gpus) -> u64 {
+        let counts = match &self.unit {
+            QuotaUnit::Claims => return gpus.claims.len() as u64,
+            QuotaUnit::DevicesOfClass => gpus.claims.iter().any(|claim| claim.class == self.resource),
+            QuotaUnit::Gpus(own) => {
+                // A key can ask for the type that another resource stands for, such as a MIG profile.
+                let kinds = gpus.gres.kind.as_ref().zip(own.kind.as_ref());
+                let is_its_type = own.name == gpus.gres.name && kinds.is_some_and(|(asked, own)| is_type(asked, own));
+                gpus.resource == self.resource || is_its_type
+            }
         };
-        gpus.resource == self.resource || is_its_type
+        if counts { gpus.gres.count } else { 0 }
     }
 }

@@ -20,6 +20,7 @@ pub(crate) fn plan(pods: &[Arc<Pod>], owners: &Readings) -> Vec<Step> {
     }
     let mut steps = Vec::new();
     for pods in by_owner.into_values() {
+        // The operator owns the workers itself, and the launcher through a Job.
         let (workers, launchers): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| pod.is_remade_if_deleted);
         for (worker, step) in workers.into_iter().filter_map(|it| Some((it, remedy(it, &launchers)?))) {
             steps.push(Step::ReadOwner(worker.clone()));

@@ -29,12 +29,13 @@ impl Readings {
         self.0.get(&pod.uid)?.1
     }
 
-    pub fn record(&mut self, pod: &Pod, now: Epoch, reading: Reading) {
-        let next = match reading.has_ended {
+    /// Nothing, if the owner could not be read.
+    pub fn record(&mut self, pod: &Pod, now: Epoch, reading: Option<Reading>) {
+        let next = match reading.is_some_and(|it| it.has_ended) {
             true => Epoch::MAX,
             false => now + READ_AGAIN_SECONDS,
         };
-        self.0.insert(pod.uid.clone(), (next, Some(reading)));
+        self.0.insert(pod.uid.clone(), (next, reading));
     }
 
     /// Those of these pods whose owners are to be read now. It forgets all others.

@@ -8,16 +8,16 @@ use common::k8s::Node;
 use serde_json::{Value, json};
 
 use crate::podspec::json::{self, list, text};
+use crate::settings::NVIDIAS_CLASS;
 use crate::{AdmissionInputs, Denial};
 
 const ENTRIES: [&str; 2] = ["spec", "resourceClaims"];
 const NAMED: [&str; 2] = ["resources", "claims"];
 
-/// Settles whether the pod's GPUs come by claims, and names those after `uid`.
-pub(crate) fn prepare(
+/// Settles whether the GPUs of a pod or a template come by claims.
+pub(crate) fn settle(
     pod: &Value,
     request: &mut Request,
-    uid: &str,
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<(), Denial> {
@@ -43,6 +43,11 @@ pub(crate) fn prepare(
             "the pod's GPUs come by a claim, which only kube-scheduler allocates: use a nodeSelector in place of nodeName".into(),
         ));
     }
+    if gpus.gres.is_slice() && gpus.claims.iter().any(|claim| claim.class == NVIDIAS_CLASS) {
+        return Err(Denial::Invalid(format!(
+            "the class {NVIDIAS_CLASS} has no MIG devices: use a class that --gpu-device-classes maps to that type"
+        )));
+    }
     if request.mode == Mode::Kubernetes && inputs.settings.default_mode != Mode::Kubernetes {
         let key = Key::Mode.qualified();
         warnings.push(format!(
@@ -50,10 +55,14 @@ pub(crate) fn prepare(
         ));
     }
     request.mode = Mode::Slurm;
-    for (number, claim) in gpus.claims.iter_mut().enumerate() {
+    Ok(())
+}
+
+/// After the review's `uid`, since a pod has none yet and may have no name.
+pub(crate) fn name(request: &mut Request, uid: &str) {
+    for (number, claim) in request.gpus.iter_mut().flat_map(|gpus| &mut gpus.claims).enumerate() {
         claim.name = format!("slurm-{uid}-{number}");
     }
-    Ok(())
 }
 
 /// Nothing shows a node's runtime, unless a flag names its class.

@@ -138,6 +138,7 @@ impl<'a> MatchedRules<'a> {
     pub(crate) fn check_request(&self, request: &Request, keys: &Keys) -> Result<(), Denial> {
         let by_keys = |is_over: bool, asked: String| match (request.exclusive, is_over) {
             (true, _) => Some(format!("a whole node, by {}", Key::Exclusive.qualified())),
+            (false, true) if !request.claims().is_empty() => Some(format!("{asked}, by its claims or keys")),
             (false, true) => Some(format!("{asked}, by its keys")),
             (false, false) => None,
         };

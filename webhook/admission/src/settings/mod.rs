@@ -11,6 +11,7 @@ use common::api::request::{GpuOption, Mode, Share};
 use common::api::{AMD_VARIABLE, NVIDIA_VARIABLE};
 use common::units::Gres;
 pub(crate) use rules::RuleFlags;
+pub(crate) use values::NVIDIAS_CLASS;
 pub use values::{DeviceClass, DeviceClasses, GpuResource, Patterns};
 
 #[derive(Debug, Clone, Args)]

@@ -73,6 +73,9 @@ impl FromStr for GpuResource {
     }
 }
 
+/// It has whole GPUs only.
+pub(crate) const NVIDIAS_CLASS: &str = "gpu.nvidia.com";
+
 /// A DeviceClass whose devices Slurm hands out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeviceClass {
@@ -107,8 +110,7 @@ impl DeviceClasses {
     pub(crate) fn serving(&self, gpus: &Gpus) -> Option<&str> {
         let serves = |class: &&DeviceClass| class.gres.accepts(&gpus.gres) && class.variable() == gpus.variable;
         Some(match self.0.iter().find(serves)?.name.as_str() {
-            // NVIDIA's class has whole GPUs only.
-            "gpu.nvidia.com" if gpus.gres.is_slice() => "mig.nvidia.com",
+            NVIDIAS_CLASS if gpus.gres.is_slice() => "mig.nvidia.com",
             name => name,
         })
     }

@@ -114,7 +114,7 @@ fn what_slurm_cannot_honour_is_refused_by_name() {
     }
     let shared = json!({ "spec": { "resourceClaims": [{ "name": "own", "resourceClaimName": "gpus" }] } });
     for (pod, words) in [
-        (merged(claiming(&[]), shared), "Pods cannot share a claim"),
+        (merged(claiming(&[]), shared), "pods cannot share a claim"),
         (
             merged(claiming(&[]), json!({ "spec": { "nodeName": "node1" } })),
             "use a nodeSelector",
@@ -129,6 +129,24 @@ fn what_slurm_cannot_honour_is_refused_by_name() {
         let refusal = site(&[]).create(&pod).unwrap_err();
         assert!(refusal.contains(words), "{refusal}");
     }
+}
+
+#[test]
+fn a_workload_whose_pods_would_all_be_refused_is_refused() {
+    let bound = merged(claiming(&[]), json!({ "spec": { "nodeName": "node1" } }));
+    let deployment = json!({ "kind": "Deployment", "spec": { "template": bound } });
+    assert!(
+        site(&[])
+            .create(&deployment)
+            .unwrap_err()
+            .contains("use a nodeSelector")
+    );
+    let sliced = Site {
+        claims: site(&[]).claims,
+        ..Site::with_slices(&[])
+    };
+    let refusal = sliced.create(&claiming(&[("gpu-type", "1g.5gb")])).unwrap_err();
+    assert!(refusal.contains("has no MIG devices"), "{refusal}");
 }
 
 #[test]

@@ -69,12 +69,7 @@ pub async fn check(client: &Client, grant: &Grant, gpus: &NamedGpus) -> Result<(
 
 fn failure(grant: &Grant, error: kube::Error) -> GrantError {
     match error {
-        // As for a quota. The job is given back, since it would hold its GPUs for as long as that lasts.
-        kube::Error::Api(status) if status.code == 403 => GrantError::Unplaceable(format!(
-            "Kubernetes refused the pod's ResourceClaim ({})",
-            status.message
-        )),
-        kube::Error::Api(status) if [400, 422].contains(&status.code) => GrantError::refused(format!(
+        kube::Error::Api(status) if [400, 403, 422].contains(&status.code) => GrantError::refused(format!(
             "Kubernetes refused the pod's ResourceClaim: {}",
             status.message
         )),
@@ -95,9 +90,12 @@ async fn find_devices(client: &Client, grant: &Grant, gpus: &NamedGpus) -> Resul
     let own = gpus.names.iter().skip(grant.slot.first_gpu as usize);
     let find = |name: &String| {
         let found = find_device(&published, name, gpus.files.get(name));
-        found
-            .cloned()
-            .ok_or_else(|| GrantError::Unplaceable(format!("No DRA driver on {node} publishes GPU {name}")))
+        found.cloned().ok_or_else(|| {
+            GrantError::refused(format!(
+                "no DRA driver on {node} publishes GPU {name}, which Slurm granted: an administrator should compare \
+                 `kubectl get resourceslices` with gres.conf"
+            ))
+        })
     };
     own.take(grant.pod.request.gpu_count() as usize).map(find).collect()
 }

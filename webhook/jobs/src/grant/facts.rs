@@ -30,8 +30,6 @@ const REFUSED_SECONDS: Epoch = 120;
 pub enum GrantError {
     Transient(Reason),
     Permanent(Reason),
-    /// The job is given back, through no fault of the pod's.
-    Unplaceable(String),
 }
 
 impl GrantError {

@@ -58,7 +58,6 @@ pub async fn publish(reconciler: &Reconciler, grants: Vec<Grant>) -> anyhow::Res
                 Ok(())
             }
             Err(GrantError::Permanent(why)) => reconciler.stop(pod, Stop::refused_for(why).of(job)).await,
-            Err(GrantError::Unplaceable(why)) => reconciler.stop(pod, Stop::released(why, job.id).of(job)).await,
             Err(GrantError::Transient(why)) => {
                 let mut update = StatusUpdate::of(job);
                 update.reason = Some(why);

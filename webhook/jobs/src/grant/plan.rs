@@ -4,6 +4,7 @@ use std::ops::Add;
 use std::sync::Arc;
 
 use common::Epoch;
+use common::api::StopReason;
 use common::api::layout::Slot;
 use common::k8s::{Node, Pod};
 use common::slurm::Job;
@@ -34,6 +35,7 @@ impl<'a> JobPods<'a> {
     fn lacks_room(&self, pod: &Pod, node: &Node) -> bool {
         let pinned = self.plan.steps.iter().filter_map(|step| match step {
             Step::Pin(other, _, name) if *name == node.name => Some(other.footprint.size),
+            Step::Grant(it) if it.pod.node.is_none() && it.kubernetes_node == node.name => Some(it.pod.footprint.size),
             _ => None,
         });
         let need = self.inputs.used.need(&[pod], pinned.fold(pod.footprint.size, Add::add));
@@ -52,7 +54,12 @@ impl<'a> JobPods<'a> {
         let (nodes, placement_seconds) = (self.inputs.nodes, self.inputs.placement_seconds);
         let started = || self.inputs.queue.seen_in_this_phase(job).max(pod.created);
         let late = self.inputs.now >= pod.annotations.pinned_at.unwrap_or_else(started) + placement_seconds;
-        let released = |why| Stop::released(why, job.id);
+        let released = |why: String| {
+            Stop::new(
+                StopReason::Unplaceable,
+                format!("{why}, so Slurm job {} was released", job.id),
+            )
+        };
         if !self.has_started() && self.missing() > 0 {
             // A member that could not be placed takes the others with it. One that was deleted may be replaced.
             let failed = self.members.iter().find(|member| member.annotations.stopped.is_some());

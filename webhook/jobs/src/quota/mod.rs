@@ -15,7 +15,7 @@ use common::k8s::{Items, Pod};
 use super::queue::Queue;
 use super::status::StatusUpdate;
 use super::step::Step;
-use admission::{GpuLimit, GpuQuota, Ledger};
+use admission::{GpuLimit, GpuQuota, Ledger, QuotaUnit};
 
 pub(super) struct QuotaInputs<'a> {
     pub quotas: &'a Items<GpuQuota>,
@@ -227,9 +227,11 @@ impl Tally {
     }
 
     fn changes(mut self) -> Vec<(Arc<GpuQuota>, Ledger)> {
-        // A class is left out, since the policy would then refuse our own claims.
+        // Claims are left out, since the policy would then refuse our own.
         let counts = rows(&self.quotas).zip(self.counted);
-        for ((quota, limit), counted) in counts.filter(|((_, limit), counted)| *counted > 0 && !limit.is_class) {
+        for ((quota, limit), counted) in
+            counts.filter(|((_, limit), counted)| *counted > 0 && matches!(limit.unit, QuotaUnit::Gpus(_)))
+        {
             let used = &mut self.ledgers.entry(quota.name.clone()).or_default().used;
             let comma = if used.is_empty() { "" } else { "," };
             *used += &format!("{comma}requests.{}={counted}", limit.resource);
@@ -245,20 +247,19 @@ impl Tally {
 /// A gang's job keeps the GPUs of a member that has gone, for its replacement. So those count too.
 fn gpus_against(members: &[&Arc<Pod>], quota: &GpuQuota, limit: &GpuLimit) -> u64 {
     let (inside, outside): (Vec<&Arc<Pod>>, Vec<_>) = members.iter().partition(|pod| quota.covers(&pod.quota_scopes));
-    if limit.is_class {
-        let without_claims = inside
+    let QuotaUnit::Gpus(gres) = &limit.unit else {
+        let yet_to_claim = inside
             .iter()
             .filter(|pod| pod.gated.is_some())
             .flat_map(|pod| &pod.request.gpus);
-        let counted = without_claims.filter(|gpus| limit.counts(gpus));
-        return counted.fold(0, |sum, gpus| gpus.gres.count.saturating_add(sum));
-    }
+        return yet_to_claim.fold(0, |sum, gpus| limit.taken_by(gpus).saturating_add(sum));
+    };
     let Some(all) = inside.first().and_then(|pod| pod.layout().gpus()) else {
         return 0;
     };
     let is_counted = match members.iter().find_map(|pod| pod.request.gpus.as_ref()) {
-        Some(gpus) => limit.counts(gpus),
-        None => limit.gres.accepts(&all),
+        Some(gpus) => limit.taken_by(gpus) > 0,
+        None => gres.accepts(&all),
     };
     let uncovered = outside
         .iter()

@@ -101,14 +101,7 @@ fn a_job_with_no_room_yields_to_the_pods_that_may_fill_its_nodes_and_is_released
 }
 
 #[test]
-fn a_pod_counts_against_its_class_only_until_kubernetes_counts_its_claim() {
-    let amount = |count| json!({ "gpu.nvidia.com.deviceclass.resource.k8s.io/devices": count });
-    let quota = |used| {
-        let metadata = json!({ "namespace": "team", "name": "q" });
-        [read(
-            json!({ "metadata": metadata, "spec": { "hard": amount("2") }, "status": { "used": amount(used) } }),
-        )]
-    };
+fn a_pod_counts_against_quotas_on_claims_only_until_kubernetes_counts_its_own() {
     let claiming = |name| {
         let mut pod = pod(name, 1);
         pod.request.gpus.as_mut().unwrap().claims = from_value(json!([{ "class": "gpu.nvidia.com" }])).unwrap();
@@ -117,8 +110,19 @@ fn a_pod_counts_against_its_class_only_until_kubernetes_counts_its_claim() {
             ..pod
         }
     };
-    let mut pods = ["a", "b", "c"].map(claiming);
-    assert_eq!(round(&quota("0"), &pods, &[]).1, [" ab"]);
-    (pods[0].gated, pods[0].annotations.granted) = (None, true);
-    assert_eq!(round(&quota("1"), &pods, &[]).1, [" b"]);
+    for name in [
+        "gpu.nvidia.com.deviceclass.resource.k8s.io/devices",
+        "count/resourceclaims.resource.k8s.io",
+    ] {
+        let quota = |used| {
+            let metadata = json!({ "namespace": "team", "name": "q" });
+            [read(
+                json!({ "metadata": metadata, "spec": { "hard": { name: "2" } }, "status": { "used": { name: used } } }),
+            )]
+        };
+        let mut pods = ["a", "b", "c"].map(claiming);
+        assert_eq!(round(&quota("0"), &pods, &[]).1, [" ab"]);
+        (pods[0].gated, pods[0].annotations.granted) = (None, true);
+        assert_eq!(round(&quota("1"), &pods, &[]).1, [" b"]);
+    }
 }

@@ -50,13 +50,6 @@ impl Stop {
             .of(job)
     }
 
-    pub fn released(why: String, job: u32) -> Self {
-        Self::new(
-            StopReason::Unplaceable,
-            format!("{why}, so Slurm job {job} was released"),
-        )
-    }
-
     pub fn refused(why: impl AsRef<str>) -> Self {
         Self::new(StopReason::Refused, why)
     }

@@ -30,11 +30,20 @@ pub(super) fn find_with_room(
     (taken, need): (&Taken, &Need),
 ) -> Result<Placement, String> {
     let mut request = members.first().ok_or("the gang has no member")?.job_request();
-    let anywhere = find_among(members, &request, volumes, info, map, |_| true)?;
+    let has_claims = members.iter().any(|pod| !pod.request.claims().is_empty());
+    let has_driver = |node: &Node| !has_claims || node.serves_claims();
+    let anywhere = find_among(members, &request, volumes, info, map, has_driver).map_err(|why| {
+        match has_claims && find_among(members, &request, volumes, info, map, |_| true).is_ok() {
+            true => "its GPUs come by a claim, and too few of the nodes that suit it have a working DRA driver: \
+                     `kubectl slurm doctor` tells which have one"
+                .to_owned(),
+            false => why,
+        }
+    })?;
     // Room comes and goes, so it has no say in the partition.
     request.partition = Some(anywhere.partition.clone());
     let with_room = find_among(members, &request, volumes, info, map, |node| {
-        taken.leaves_room(node, need)
+        has_driver(node) && taken.leaves_room(node, need)
     });
     Ok(with_room.unwrap_or(Placement {
         has_room: false,
@@ -60,16 +69,14 @@ fn find_among(
     volumes: &[Terms],
     info: &ClusterInfo,
     map: &NodeMap<'_>,
-    has_room: impl Fn(&Node) -> bool,
+    is_usable: impl Fn(&Node) -> bool,
 ) -> Result<Placement, String> {
-    let has_claims = members.iter().any(|pod| !pod.request.claims().is_empty());
     let suits = |node: &Node| {
         members
             .iter()
             .filter_map(|pod| pod.gated.as_deref())
             .all(|constraints| allows(constraints, node))
-            && has_room(node)
-            && (!has_claims || node.serves_claims())
+            && is_usable(node)
             && volumes.iter().all(|terms| matches_any(terms, node))
     };
     let is_open =
@@ -104,14 +111,9 @@ fn find_among(
             ),
             None => ("the request".to_owned(), ""),
         };
-        let driver = if has_claims {
-            ", a DRA driver for its claims"
-        } else {
-            ""
-        };
         format!(
             "no partition has {} that can give {what} and that Kubernetes would allow \
-             (selector, affinity, taints, cordons, readiness, volumes{driver}); {} in all{advice}",
+             (selector, affinity, taints, cordons, readiness, volumes); {} in all{advice}",
             common::text::count(request.nodes(), "node"),
             able.len()
         )

@@ -51,12 +51,12 @@ pub fn without_place(pod: &Pod) -> Value {
     patch.into()
 }
 
-/// A failure is recorded as a reading that tells nothing, so that it is not retried sooner.
+/// A failure is recorded too, so that it is not retried sooner.
 pub async fn read_owners(client: &Client, readings: &Mutex<Readings>, pods: Vec<Arc<Pod>>) -> anyhow::Result<()> {
     let mut result = Ok(());
     for pod in pods {
         let reading = read(client, &pod).await;
-        let known = reading.as_ref().copied().unwrap_or_default();
+        let known = reading.as_ref().ok().copied();
         readings.lock().record(&pod, common::now(), known);
         let what = || format!("cannot read the owner of pod {}/{}", pod.namespace, pod.name);
         result = reading.map(drop).with_context(what).and(result);
