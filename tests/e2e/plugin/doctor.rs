@@ -50,7 +50,7 @@ fn a_sound_installation_passes_and_a_trial_pod_that_slurm_refuses_fails() {
     let passed = report
         .lines()
         .filter(|line| starts.iter().any(|start| line.starts_with(start)));
-    assert_eq!(passed.count(), 19, "{report}");
+    assert_eq!(passed.count(), 20, "{report}");
     assert_says(
         &failures(&lab, "--key account=nobody", &["trial-pod"]),
         &["Invalid account", "--key account=NAME"],
