@@ -122,7 +122,8 @@ fn keys_and_known_hosts_are_taken_as_people_save_them_and_host_keys_are_checked(
         "--from-file id_ed25519={dir}/ed25519.crlf --from-file known_hosts={dir}/new_hosts"
     ));
     held.await_log("slurm-shim", "Slurm answers again");
-    assert_eq!((enrolled().as_str(), held.app_runs()), ("2", true));
+    until("the new key is enrolled too", enrolled, |lines| lines == "2");
+    assert!(held.app_runs());
     held.delete();
     lab.await_no_jobs();
 }

@@ -72,6 +72,11 @@ impl Node {
         self.labels.get(keys::node::GPUS).is_some_and(|count| count != "0")
     }
 
+    /// Also while that is down.
+    pub fn has_dra_driver(&self) -> bool {
+        self.labels.contains_key(keys::node::DRA_DRIVER)
+    }
+
     pub fn serves_claims(&self) -> bool {
         self.labels
             .get(keys::node::DRA_DRIVER)
@@ -81,9 +86,7 @@ impl Node {
     /// Of those with GPUs. It does not ask for all, since a node joins before its driver starts.
     pub fn most_have_a_dra_driver<'a>(nodes: impl Iterator<Item = &'a Self> + Clone) -> bool {
         let with_gpus = nodes.filter(|node| node.has_gpus());
-        let with_driver = with_gpus
-            .clone()
-            .filter(|node| node.labels.contains_key(keys::node::DRA_DRIVER));
+        let with_driver = with_gpus.clone().filter(|node| node.has_dra_driver());
         2 * with_driver.count() > with_gpus.count()
     }
 

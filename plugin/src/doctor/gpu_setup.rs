@@ -53,7 +53,7 @@ fn judge(nodes: &[Node], has_runtime_class: bool, has_cdi: impl Fn(&str) -> bool
         let names = Vec::from_iter(with_gpus().filter(|node| holds(node)).map(|node| &node.name));
         (!names.is_empty()).then(|| some_of(names))
     };
-    let is_down = |node: &Node| !node.serves_claims() && (by_claims || node.labels.contains_key(label::DRA_DRIVER));
+    let is_down = |node: &Node| !node.serves_claims() && (by_claims || node.has_dra_driver());
     let fix = if let Some(nodes) = those(&is_down) {
         format!("No pod with a claim can go to {nodes}: run the DRA driver there, or {NO_CLAIMS}.")
     } else if let Some(nodes) = those(&|node| by_claims && has_shards(node) && !has_cdi(&node.name)) {

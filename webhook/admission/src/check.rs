@@ -62,8 +62,8 @@ pub(crate) fn too_many_shards(request: &Request, inputs: &AdmissionInputs<'_>) -
     })
 }
 
-/// How many of the nodes that the pod may use have the agent, and how many do not. Its affinity is not looked at.
-pub(crate) fn count_agents(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> (usize, usize) {
+/// The shared nodes that the pod may use. Its affinity is not looked at.
+pub(crate) fn usable_nodes<'a>(pod: &Value, request: &Request, inputs: &AdmissionInputs<'a>) -> Vec<&'a Arc<Node>> {
     let spec = &pod["spec"];
     let named = request.node.as_deref().or(spec["nodeName"].as_str());
     let is_selected = |node: &&Arc<Node>| {
@@ -71,8 +71,14 @@ pub(crate) fn count_agents(pod: &Value, request: &Request, inputs: &AdmissionInp
             && node.labels.contains_key(label::CPUS)
             && entries(&spec["nodeSelector"]).all(|(name, value)| node.labels.get(name).is_some_and(|it| value == it))
     };
-    let (with, without): (Vec<_>, Vec<_>) = inputs.nodes.values().filter(is_selected).partition(|it| it.has_agent());
-    (with.len(), without.len())
+    inputs.nodes.values().filter(is_selected).collect()
+}
+
+/// How many of those have the agent, and how many do not.
+pub(crate) fn count_agents(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> (usize, usize) {
+    let nodes = usable_nodes(pod, request, inputs);
+    let with = nodes.iter().filter(|node| node.has_agent()).count();
+    (with, nodes.len() - with)
 }
 
 /// Only an agent passes signals on.

@@ -7,6 +7,7 @@ use common::api::request::{GpuClaim, Gpus, Mode, Request};
 use common::k8s::Node;
 use serde_json::{Value, json};
 
+use crate::check::usable_nodes;
 use crate::podspec::json::{self, list, text};
 use crate::settings::NVIDIAS_CLASS;
 use crate::{AdmissionInputs, Denial};
@@ -21,10 +22,11 @@ pub(crate) fn settle(
     inputs: &AdmissionInputs<'_>,
     warnings: &mut Vec<String>,
 ) -> Result<(), Denial> {
+    let needs_claims = request.gpus.is_some() && has_only_the_driver(pod, request, inputs);
     let Some(gpus) = &mut request.gpus else {
         return Ok(());
     };
-    if gpus.claims.is_empty() && has_only_the_driver(inputs) {
+    if gpus.claims.is_empty() && needs_claims {
         match inputs.settings.gpu_device_classes.serving(gpus) {
             _ if gpus.gres.is_shard() => warnings.push(
                 "a DRA driver gives a GPU to one pod at a time, so shards need the runtime's variable, or a CDI file \
@@ -65,9 +67,13 @@ pub(crate) fn name(request: &mut Request, uid: &str) {
     }
 }
 
-/// Nothing shows a node's runtime, unless a flag names its class.
-fn has_only_the_driver(inputs: &AdmissionInputs<'_>) -> bool {
-    inputs.settings.runtime_class.is_none() && Node::most_have_a_dra_driver(inputs.nodes.values().map(AsRef::as_ref))
+/// Nothing shows a node's runtime, unless a flag names its class. A pod that keeps to the other nodes needs no claim.
+fn has_only_the_driver(pod: &Value, request: &Request, inputs: &AdmissionInputs<'_>) -> bool {
+    inputs.settings.runtime_class.is_none()
+        && Node::most_have_a_dra_driver(inputs.nodes.values().map(AsRef::as_ref))
+        && usable_nodes(pod, request, inputs)
+            .iter()
+            .any(|node| node.has_dra_driver())
 }
 
 /// One claim for each run of GPUs that the same containers have.

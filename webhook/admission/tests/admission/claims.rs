@@ -170,7 +170,7 @@ fn with_drivers(flags: &[&str], count: usize) -> Site {
     let mut site = Site::new(flags);
     for (place, node) in site.nodes.values_mut().enumerate() {
         let labels = &mut Arc::make_mut(node).labels;
-        labels.insert(label::GPUS.into(), "4".into());
+        labels.extend([label::GPUS, label::CPUS].map(|name| (name.into(), "4".into())));
         labels.extend((place < count).then(|| (label::DRA_DRIVER.into(), "true".into())));
     }
     site
@@ -196,6 +196,8 @@ fn a_resource_goes_by_claims_where_most_nodes_have_the_driver() {
     assert_eq!(named("/spec/containers/0"), ["slurm-gpus-0"]);
     assert_eq!(named("/spec/containers/1"), ["slurm-gpus-1", "slurm-gpus-2"]);
     assert_eq!(site.create(&stored).unwrap().object, stored);
+    let elsewhere = merged(pod(&[("ngpus", "1")]), json!({ "spec": { "nodeName": "third" } }));
+    assert!(site.create(&elsewhere).unwrap().request().claims().is_empty());
     for site in [
         with_drivers(&[], 1),
         with_drivers(&["--runtime-class=nvidia"], 3),
